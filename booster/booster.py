@@ -1,0 +1,212 @@
+"""Booster: the object that a training script talks to."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
+from booster.checkpoint_io.checkpoint_io import DEFAULT_TIMEOUT
+from booster.checkpoint_io.model_state import IncompatibleKeys
+from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.torch_internals import map_tensors
+from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, get_plugin, world
+
+
+class Booster:
+    """Runs one training loop under any plugin, and saves and loads its state.
+
+    Every rank must make every call, in the same order. A failed save or load raises `CheckpointError` on all of them.
+
+    Args:
+        device: where to train. By default this rank's accelerator, or the CPU if there is none.
+        mixed_precision: "bf16" or "fp16". Weights and optimizer state keep their own type.
+        plugin: a plugin, its name, or its name with options, such as "zero3:max_norm=1.0".
+        checkpoint_timeout: how many seconds a save or load waits for a rank that is absent or makes no progress.
+    """
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        mixed_precision: str | torch.dtype | None = None,
+        plugin: Plugin | str | None = None,
+        *,
+        checkpoint_timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        if not isinstance(plugin, Plugin | str | None):
+            raise TypeError(f"plugin must be a name such as 'ddp' or an instance of Plugin, not {plugin!r}.")
+        if not isinstance(checkpoint_timeout, int | float) or not 0 < checkpoint_timeout < 1e8:
+            raise ValueError(f"checkpoint_timeout must be a positive number of seconds, not {checkpoint_timeout!r}.")
+        self.plugin = plugin if isinstance(plugin, Plugin) else get_plugin("single" if plugin is None else plugin)
+        self.device = world.find_device(device)
+        self.plugin.bind(self.device, mixed_precision)
+        self.checkpoint_io = self.plugin.get_checkpoint_io()
+        self.checkpoint_io.timeout = checkpoint_timeout
+
+    def boost(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        criterion: Any = None,
+        dataloader: DataLoader[Any] | None = None,
+        lr_scheduler: Any = None,
+    ) -> tuple[ModelWrapper, Any, Any, Any, Any]:
+        """Distribute the objects and return all five, in this order. Use the returned ones from here on.
+
+        Every rank gets the weights of rank 0. Call it again for further models or optimizers.
+        """
+        for name, value, kind in (("optimizer", optimizer, Optimizer), ("dataloader", dataloader, DataLoader)):
+            if value is not None and not isinstance(value, kind):
+                raise TypeError(
+                    f"boost() got a {type(value).__name__} as its {name}, which must be a torch {kind.__name__}. The "
+                    "order is model, optimizer, criterion, dataloader, lr_scheduler."
+                )
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"boost() takes a torch.nn.Module first, not a {type(model).__name__}.")
+        if criterion is not None and not callable(criterion):
+            raise TypeError(f"boost() got a {type(criterion).__name__} as its criterion. Pass it by keyword.")
+        loader = None if dataloader is None else self.plugin.boost_dataloader(dataloader)
+        if isinstance(criterion, nn.Module):
+            criterion.to(self.device)
+        wrapped_model, wrapped_optimizer = self.plugin.boost(model, optimizer)
+        return wrapped_model, wrapped_optimizer, criterion, loader, lr_scheduler
+
+    def backward(self, loss: torch.Tensor, optimizer: Optimizer) -> None:
+        """Add the loss's gradients. To accumulate, divide the loss and call it several times before a step."""
+        _boosted(optimizer).backward(loss)
+
+    def no_sync(
+        self, model: nn.Module | None = None, optimizer: Optimizer | None = None
+    ) -> AbstractContextManager[None]:
+        """Skip the exchange of gradients for the forward passes within. The last pass before a step must be outside.
+
+        It applies to the model, else to the optimizer's models, else to all. Under `zero2` and `zero3` each rank holds
+        whole gradients meanwhile; accumulate without it to keep them sharded.
+        """
+        return self.plugin.no_sync(model, optimizer)
+
+    def execute_pipeline(
+        self,
+        data_iter: Iterator[Any],
+        model: nn.Module,
+        criterion: Callable[[Any, Any], torch.Tensor],
+        optimizer: Optimizer | None = None,
+        return_loss: bool = True,
+        return_outputs: bool = False,
+    ) -> dict[str, Any]:
+        """Run one batch forward and, given an optimizer, backward. It does not step.
+
+        A dict is passed to the model as keywords and a list or tuple as positional arguments, as far as its `forward`
+        takes them. `criterion(outputs, batch)` gives the loss. Returns this rank's detached "loss" and "outputs".
+        """
+        if not isinstance(data_iter, Iterator):
+            raise TypeError("execute_pipeline takes an iterator. Call iter(dataloader) once an epoch, and pass that.")
+        wrapper = None if optimizer is None else _boosted(optimizer)
+        loss, outputs = self.plugin.execute_pipeline(data_iter, self.plugin.boosted(model), criterion, wrapper)
+        return {
+            "loss": loss.detach() if return_loss else None,
+            "outputs": map_tensors(torch.Tensor.detach, outputs) if return_outputs else None,
+        }
+
+    def save_model(
+        self,
+        model: nn.Module,
+        checkpoint: PathLike,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: float = DEFAULT_SHARD_MIB,
+        use_safetensors: bool | None = None,
+        use_async: bool = False,
+        *,
+        dtype: torch.dtype | str | None = None,
+    ) -> None:
+        """Save whole weights, atomically and durably. A folder with a transformers model opens in `from_pretrained`.
+
+        Args:
+            checkpoint: a folder if `shard` is set or it is one already; otherwise the name of a file.
+            shard: let all ranks write, in files of at most `size_per_shard` MiB, under an index.
+            gather_dtensor: accepted for ColossalAI scripts; weights are always whole.
+            prefix: keeps several models apart in one folder. transformers calls it `variant`.
+            use_safetensors: False, or a file named .pt, .pth or .bin, selects the format of `torch.save`.
+            use_async: return once the values are copied, and write in the background. See `wait`.
+            dtype: store floating-point tensors as this type.
+        """
+        self.checkpoint_io.save_model(
+            model, checkpoint, shard, gather_dtensor, prefix, size_per_shard, use_safetensors, use_async, dtype=dtype
+        )
+
+    def load_model(
+        self,
+        model: nn.Module,
+        checkpoint: PathLike,
+        strict: bool = True,
+        low_cpu_mem_mode: bool = True,
+        num_threads: int | None = None,
+        *,
+        prefix: str | None = None,
+    ) -> IncompatibleKeys:
+        """Load a file or folder from `save_model`, from `save_pretrained` or from the hub, verifying what is read.
+
+        Keys and shapes are checked before anything changes. With `strict=False`, missing and unexpected keys are
+        returned instead of raised. `num_threads` is the number of reads that a rank keeps in flight.
+        """
+        return self.checkpoint_io.load_model(model, checkpoint, strict, low_cpu_mem_mode, num_threads, prefix=prefix)
+
+    def save_optimizer(
+        self,
+        optimizer: Optimizer,
+        checkpoint: PathLike,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: float = DEFAULT_SHARD_MIB,
+        use_async: bool = False,
+        *,
+        use_safetensors: bool | None = None,
+    ) -> None:
+        """Save state and group settings by parameter name. The arguments are those of `save_model`."""
+        self.checkpoint_io.save_optimizer(
+            optimizer,
+            checkpoint,
+            shard,
+            gather_dtensor,
+            prefix,
+            size_per_shard,
+            use_async,
+            use_safetensors=use_safetensors,
+        )
+
+    def load_optimizer(
+        self,
+        optimizer: Optimizer,
+        checkpoint: PathLike,
+        low_cpu_mem_mode: bool = True,
+        num_threads: int | None = None,
+        *,
+        prefix: str | None = None,
+    ) -> None:
+        """Load state and group settings, whatever plugin and world size saved them. Build any scheduler first."""
+        self.checkpoint_io.load_optimizer(optimizer, checkpoint, low_cpu_mem_mode, num_threads, prefix=prefix)
+
+    def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+        """Save to one JSON file, or in the format of `torch.save` if it is named .pt, .pth or .bin."""
+        self.checkpoint_io.save_lr_scheduler(lr_scheduler, checkpoint)
+
+    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+        """Load a scheduler's position. The current learning rates come with the optimizer."""
+        self.checkpoint_io.load_lr_scheduler(lr_scheduler, checkpoint)
+
+    def wait(self) -> None:
+        """Block until the background save, if any, is durable, and raise its error."""
+        self.checkpoint_io.wait()
+
+
+def _boosted(optimizer: Optimizer) -> OptimizerWrapper:
+    if not isinstance(optimizer, OptimizerWrapper):
+        raise TypeError(f"Pass the optimizer that boost() returned, not a plain {type(optimizer).__name__}.")
+    return optimizer

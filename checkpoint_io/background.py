@@ -1,0 +1,62 @@
+"""The one save that may be in flight in this process."""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.snapshot import Arena
+
+
+class _Background:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.arena = Arena()
+        self._thread: threading.Thread | None = None
+        self._done = threading.Event()
+        self._error: BaseException | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._error = error
+            finally:
+                self._done.set()
+
+        self._done.clear()
+        # No daemon: the interpreter waits for the write before it exits.
+        self._thread = threading.Thread(target=run, name="booster-save", daemon=False)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Block until the save in flight is durable, and raise its error once."""
+        if self._thread is threading.current_thread():
+            raise CheckpointError("A callback of a background save cannot save, load or wait. Do that in the loop.")
+        if self._thread is not None:
+            self._done.wait()  # an interrupted `join` can leave a running thread marked as finished
+            self._thread = None
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def at_exit(self) -> None:
+        try:
+            self.wait()
+        except Exception:
+            print("A background save failed, and the program ended before it heard of that:", file=sys.stderr)
+            traceback.print_exc()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)  # an exception in an exit handler would leave the exit status at 0
+
+
+BACKGROUND = _Background()
+atexit.register(BACKGROUND.at_exit)
+os.register_at_fork(after_in_child=BACKGROUND.reset)

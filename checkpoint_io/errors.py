@@ -1,0 +1,44 @@
+"""What a save or load raises."""
+
+from collections.abc import Iterable
+
+
+class CheckpointError(RuntimeError):
+    """Base of every checkpoint failure. It is raised on all ranks, whichever of them met the cause."""
+
+
+class CheckpointMissingError(CheckpointError):
+    """There is no checkpoint at the path."""
+
+
+class CheckpointDamagedError(CheckpointError):
+    """A file of the checkpoint is absent, truncated, malformed or fails its checksum."""
+
+
+class CheckpointMismatchError(CheckpointError):
+    """The checkpoint is sound but does not fit the object that it was to be loaded into."""
+
+
+class CheckpointTimeoutError(CheckpointError):
+    """A rank did not take part in time."""
+
+
+def damaged(path: object, why: str) -> CheckpointDamagedError:
+    return CheckpointDamagedError(f"{path} is damaged ({why}). Load an earlier checkpoint, or restore the file.")
+
+
+def mismatched(path: object, target: str, problems: Iterable[str], fix: str) -> CheckpointMismatchError:
+    lines = "".join(f"\n  - {problem}" for problem in problems)
+    return CheckpointMismatchError(f"{path} does not fit this {target}, so nothing was loaded:{lines}\n{fix}")
+
+
+def listing(items: Iterable[object], limit: int = 20) -> str:
+    """Join items for a message, cutting a long list short."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + rest
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {listing(numbers)}"

@@ -1,0 +1,119 @@
+"""Boxes of tensors: pure functions on which all sharding and resharding rests."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """A rectangular region of a tensor, in the tensor's coordinates."""
+
+    offset: Shape
+    shape: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> Box:
+        return cls((0,) * len(shape), shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def intersect(self, other: Box) -> Box | None:
+        """The elements in both boxes, or None if there are none."""
+        offset, shape = [], []
+        for a, m, b, n in zip(*self, *other, strict=True):
+            low, high = max(a, b), min(a + m, b + n)
+            if low >= high:
+                return None
+            offset.append(low)
+            shape.append(high - low)
+        return Box(tuple(offset), tuple(shape))
+
+    def slices(self, outer: Box) -> tuple[slice, ...]:
+        """The index that selects this box from a tensor that holds `outer`."""
+        return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.offset, strict=True))
+
+    def span(self, outer: Box) -> tuple[int, int]:
+        """The shortest range of `outer`'s row-major elements that contains this (non-empty) box."""
+        first = last = 0
+        for a, m, b, n in zip(*self, *outer, strict=True):
+            first = first * n + a - b
+            last = last * n + a - b + m - 1
+        return first, last + 1
+
+
+def range_boxes(outer: Box, start: int, stop: int) -> list[Box]:
+    """Row-major elements `start` to `stop` of a box, as at most 2n-1 contiguous boxes, in order."""
+    if start >= stop:
+        return []
+    if stop - start == outer.numel:
+        return [outer]
+    origin, row = outer.offset[0], Box(outer.offset[1:], outer.shape[1:])
+    size = row.numel
+
+    def within_row(index: int, low: int, high: int) -> list[Box]:
+        return [Box((origin + index, *box.offset), (1, *box.shape)) for box in range_boxes(row, low, high)]
+
+    first, last = -(-start // size), stop // size  # the rows that the range covers fully
+    if first > last:
+        return within_row(last, start % size, stop % size)
+    head = within_row(first - 1, start % size, size) if start % size else []
+    body = [Box((origin + first, *row.offset), (last - first, *row.shape))] if first < last else []
+    return head + body + within_row(last, 0, stop % size)
+
+
+def covers_exactly(shape: Shape, boxes: Iterable[Box]) -> bool:
+    """Whether the boxes hold each element of the tensor once, and nothing outside it.
+
+    A box is a signed sum of the orthants at its corners. In an exact tiling all corners cancel but the origin, which
+    takes time linear in the number of boxes where comparing them in pairs would not.
+    """
+    corners: Counter[Shape] = Counter()
+    for box in boxes:
+        if len(box.offset) != len(shape) or len(box.shape) != len(shape):
+            return False
+        if any(a < 0 or n < 0 or a + n > size for a, n, size in zip(*box, shape, strict=True)):
+            return False
+        if box.numel:
+            edges = [
+                ((a, 1),) if a + n == size else ((a, 1), (a + n, -1)) for a, n, size in zip(*box, shape, strict=True)
+            ]
+            for corner in product(*edges):
+                corners[tuple(at for at, _ in corner)] += prod(sign for _, sign in corner)
+    left = {corner: count for corner, count in corners.items() if count}
+    return left == ({(0,) * len(shape): 1} if prod(shape) else {})
+
+
+class Cut(NamedTuple):
+    """The elements `part` of a contiguous `slab` that lies at byte `position` of a window."""
+
+    position: int
+    slab: Box
+    part: Box
+
+
+def window_cuts(start: int, itemsize: int, stored: Box, wanted: Box, window: int) -> Iterator[tuple[int, Cut]]:
+    """Where `wanted` lies in a byte stream that is divided into windows, as (window number, cut) pairs.
+
+    The stream holds `stored`, row-major, from byte `start`. Both `start` and `window` are multiples of `itemsize`.
+    """
+    overlap = wanted.intersect(stored)
+    if overlap is None:
+        return
+    first, stop = overlap.span(stored)
+    while first < stop:
+        number, position = divmod(start + first * itemsize, window)
+        end = min(stop, first + (window - position) // itemsize)
+        for slab in range_boxes(stored, first, end):
+            part = slab.intersect(overlap)
+            if part is not None:
+                yield number, Cut(position, slab, part)
+            position += slab.numel * itemsize
+        first = end

@@ -1,0 +1,144 @@
+"""The header of a safetensors file, with Booster's checksums in its metadata."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from booster.checkpoint_io.buffers import WINDOW
+from booster.checkpoint_io.documents import (
+    check_version,
+    checksum,
+    compact,
+    parse_count,
+    parse_object,
+    parse_shape,
+    parsing,
+)
+from booster.checkpoint_io.dtypes import DTYPES
+from booster.checkpoint_io.errors import CheckpointError, damaged
+from booster.checkpoint_io.geometry import Shape
+from booster.checkpoint_io.plan import Entry
+from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage.direct import ALIGNMENT, align
+from booster.checkpoint_io.version import FORMAT_VERSION
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+DIGEST_BYTES = 8
+
+_BLOCKS_PER_FILE = 4096
+_OPENING = b'{"__metadata__":{"booster_checksum":"'
+_CHECKSUM = slice(8 + len(_OPENING), 8 + len(_OPENING) + 2 * DIGEST_BYTES)
+_BLANK = "0" * 2 * DIGEST_BYTES
+
+
+def block_size(data_bytes: int) -> int:
+    """How many bytes one checksum covers.
+
+    A rank that needs part of a block reads all of it, so blocks are as small as a modest header allows.
+    """
+    size = ALIGNMENT
+    while size < WINDOW and size * _BLOCKS_PER_FILE < data_bytes:
+        size *= 2
+    return size
+
+
+def build_header(entries: Sequence[Entry], body: dict[str, Any], block: int, digests: bytes) -> tuple[bytes, str]:
+    """The bytes before the data, padded for direct I/O, and their checksum.
+
+    The length does not depend on the digests' values, so the data can be written first.
+    """
+    description = compact({"format": FORMAT_VERSION, "block_size": block, **body})
+    metadata = {"booster_checksum": _BLANK, "format": "pt", "booster": description, "booster_blocks": digests.hex()}
+    table: dict[str, Any] = {"__metadata__": metadata}
+    for entry in entries:
+        if entry.key in table:
+            raise CheckpointError(f"The name '{entry.key}' is reserved or used twice. Rename that tensor.")
+        offsets = [entry.start, entry.start + entry.nbytes]
+        table[entry.key] = {"dtype": entry.dtype, "shape": entry.box.shape, "data_offsets": offsets}
+    text = compact(table).encode()
+    length = align(8 + len(text)) - 8
+    if length > MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"A safetensors header would take {length} bytes, over that format's limit of {MAX_HEADER_BYTES}. Save "
+            "with shard=True and a smaller size_per_shard."
+        )
+    header = bytearray(length.to_bytes(8, "little") + text.ljust(length))
+    digest = checksum(bytes(header))
+    header[_CHECKSUM] = digest.encode()
+    return bytes(header), digest
+
+
+class Slot(NamedTuple):
+    """Where a tensor lies in a file's data."""
+
+    dtype: str
+    shape: Shape
+    start: int
+    stop: int
+
+
+@dataclass
+class Header:
+    data_start: int
+    data_size: int
+    slots: dict[str, Slot]
+    checksum: str
+    body: dict[str, Any] | None = None
+    """None in another library's file, which has no digests either."""
+    block: int = ALIGNMENT
+    digests: bytes = b""
+
+
+def read_header(path: Path) -> Header:
+    size = local.file_size(path)
+    length = int.from_bytes(local.read_range(path, 0, 8), "little")
+    if size < 8 or length > min(MAX_HEADER_BYTES, size - 8):
+        raise damaged(path, f"it is truncated or no safetensors file: {size} bytes, with a header of {length}")
+    return parse_header(local.read_range(path, 0, 8 + length), size, path)
+
+
+def parse_header(raw: bytes, file_size: int, path: object) -> Header:
+    table = parse_object(raw[8:], path)
+    with parsing(path):
+        metadata = table.pop("__metadata__", None) or {}
+        header = Header(len(raw), file_size - len(raw), {}, checksum(raw))
+        # Either mark counts, so that damage to one cannot pass the file off as another library's.
+        if "booster_checksum" in metadata or "booster_blocks" in metadata:
+            header.checksum = checksum(raw[: _CHECKSUM.start] + _BLANK.encode() + raw[_CHECKSUM.stop :])
+            header.body = body = json.loads(metadata["booster"])
+            check_version(body["format"], path, intact=header.checksum == metadata["booster_checksum"])
+            header.block, header.digests = parse_count(body["block_size"]), bytes.fromhex(metadata["booster_blocks"])
+        header.slots = {key: _parse_slot(key, fields, path) for key, fields in table.items()}
+        _check_extent(header, path)
+    return header
+
+
+def _parse_slot(key: str, fields: Any, path: object) -> Slot:
+    start, stop = map(parse_count, fields["data_offsets"])
+    slot = Slot(fields["dtype"], parse_shape(fields["shape"]), start, stop)
+    if slot.dtype not in DTYPES:
+        raise damaged(path, f"'{key}' has the unknown type {slot.dtype!r:.40}")
+    if stop - start != prod(slot.shape) * DTYPES[slot.dtype].itemsize:
+        raise ValueError(f"the size of '{key}' does not match its shape")
+    return slot
+
+
+def _check_extent(header: Header, path: object) -> None:
+    end = 0
+    for slot in sorted(header.slots.values(), key=lambda slot: (slot.start, slot.stop)):
+        if slot.start != end:
+            raise ValueError("its tensors overlap or leave gaps")
+        if header.body is not None and slot.start % DTYPES[slot.dtype].itemsize:
+            raise ValueError("a tensor is misaligned")
+        end = slot.stop
+    if end != header.data_size:
+        raise damaged(path, f"it is truncated or overlong: {header.data_size} bytes of data where {end} are listed")
+    if header.body is not None and (
+        header.block < ALIGNMENT
+        or WINDOW % header.block
+        or len(header.digests) != -(-end // header.block) * DIGEST_BYTES
+    ):
+        raise ValueError("its checksums do not match its size")

@@ -1,0 +1,87 @@
+"""The index of a sharded tensor set: a Hugging Face index, with Booster's own description beside it."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from booster.checkpoint_io.documents import parse_count, parse_member, parse_shape, parsing, seal
+from booster.checkpoint_io.dtypes import DTYPES
+from booster.checkpoint_io.errors import damaged
+from booster.checkpoint_io.geometry import Box, covers_exactly
+from booster.checkpoint_io.plan import FilePlan
+from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.stored import Source, Stored, StoredPiece, StoredTensor
+
+MAX_SPLIT_DIMENSIONS = 6
+"""Checking coverage takes time exponential in the number of dimensions along which one piece is cut."""
+
+
+class Receipt(NamedTuple):
+    """A file that is on the disk. The checksum of a safetensors file is its header's, which holds those of the data."""
+
+    size: int
+    checksum: str
+
+    @classmethod
+    def parse(cls, fields: Any) -> "Receipt":
+        return cls(parse_count(fields["size"]), str(fields["checksum"]))
+
+
+def check_size(path: Path, receipt: Receipt | None) -> None:
+    size = local.file_size(path)
+    if receipt is not None and size != receipt.size:
+        state = "truncated" if size < receipt.size else "overlong"
+        raise damaged(path, f"it is {state}: {size} bytes, where {receipt.size} were written")
+
+
+def build_index(kind: str, content: dict[str, Any], files: Sequence[tuple[str, FilePlan, Receipt]]) -> bytes:
+    weight_map: dict[str, str] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    for name, plan, _ in files:
+        for entry in plan.entries:
+            weight_map[entry.key] = name
+            tensor = tensors.setdefault(entry.name, {"dtype": entry.dtype, "shape": entry.shape})
+            if entry.key != entry.name:
+                tensor.setdefault("pieces", {})[entry.key] = entry.box
+    body = {
+        "kind": kind,
+        "files": {name: receipt._asdict() for name, _, receipt in files},
+        "tensors": tensors,
+        "content": content,
+    }
+    metadata = {"total_size": sum(plan.size for _, plan, _ in files)}
+    return seal(body, beside={"metadata": metadata, "weight_map": weight_map})
+
+
+def listed_files(document: dict[str, Any], path: Path) -> dict[str, Path]:
+    """The files of an index, Booster's or another library's."""
+    with parsing(path):
+        return {name: parse_member(path.parent, name) for name in dict.fromkeys(document["weight_map"].values())}
+
+
+def parse_index(
+    document: dict[str, Any], body: dict[str, Any], path: Path, open_file: Callable[[Path, Receipt], Source]
+) -> Stored:
+    """Describe the tensors of one of Booster's indexes, without opening any of its files."""
+    with parsing(path):
+        receipts = {name: Receipt.parse(fields) for name, fields in body["files"].items()}
+        sources = {name: open_file(parse_member(path.parent, name), receipt) for name, receipt in receipts.items()}
+        weight_map = document["weight_map"]
+        tensors = {}
+        for name, fields in body["tensors"].items():
+            shape = parse_shape(fields["shape"])
+            boxes = {key: Box(*map(parse_shape, box)) for key, box in fields.get("pieces", {}).items()}
+            if any(sum(map(int.__ne__, box.shape, shape)) > MAX_SPLIT_DIMENSIONS for box in boxes.values()):
+                raise ValueError(f"a piece of '{name}' is cut along over {MAX_SPLIT_DIMENSIONS} dimensions")
+            if boxes and not covers_exactly(shape, boxes.values()):
+                raise ValueError(f"the pieces of '{name}' overlap or leave gaps")
+            boxes = boxes or {name: Box.whole(shape)}
+            pieces = [StoredPiece(box, sources[weight_map[key]], key) for key, box in boxes.items()]
+            tensors[name] = StoredTensor(DTYPES[fields["dtype"]], shape, pieces)
+        # Loads allocate what the index describes, so it may not describe more than the files can hold.
+        described = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
+        if described > sum(receipt.size for receipt in receipts.values()):
+            raise ValueError("it lists more tensor data than its files hold")
+        kind, content = str(body["kind"]), dict(body["content"])
+        return Stored(path, document["booster_checksum"], tensors, kind, content, list(sources.values()))

@@ -1,0 +1,178 @@
+"""Layouts: a model's or an optimizer's tensors as one rank holds them.
+
+The classes here cover plain tensors, which are replicas, and DTensors. A plugin that keeps state in another way
+overrides them; the engine knows nothing else about plugins.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.geometry import Box, Shape
+from booster.checkpoint_io.pieces import Piece, tensor_pieces
+from booster.checkpoint_io.torch_internals import COMPILED_PREFIX, local_tensor, uncompiled
+
+EXTRA_STATE = "_extra_state"
+
+
+def portable_name(key: str) -> str:
+    """A `state_dict` key without the marks of `torch.compile`."""
+    return key.replace(COMPILED_PREFIX, "")
+
+
+def reshard(module: nn.Module) -> None:
+    """Put FSDP's shards back in place of any gathered parameters, as a forward pass without backward leaves them."""
+    for child in module.modules():
+        if isinstance(child, FSDPModule):
+            child.reshard()
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    """Equal for two tensors if they are the same values in the same place."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+        return id(tensor)
+    return (
+        (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if tensor.numel()
+        else id(tensor)
+    )
+
+
+class ModelLayout:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module = uncompiled(module)
+        reshard(module)
+        self._entries = module.state_dict(keep_vars=True)
+        self.tensors: dict[str, torch.Tensor] = {}
+        """One name for each distinct tensor."""
+        self.aliases: dict[str, str] = {}
+        """The further names of tied tensors, each with its name in `tensors`."""
+        self.extra: dict[str, Any] = {}
+        """Entries that are no weights: the values of `get_extra_state`."""
+        first: dict[object, str] = {}
+        for key, value in self._entries.items():
+            name = portable_name(key)
+            if not isinstance(value, torch.Tensor) or name.endswith(EXTRA_STATE):
+                self.extra[name] = value
+            elif (original := first.setdefault(_memory(value), name)) == name:
+                self.tensors[name] = value
+            else:
+                self.aliases[name] = original
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def pieces(self) -> list[Piece]:
+        # Each rank updates its buffers from its own batches; as in DDP, those of rank 0 count.
+        first_rank = not dist.is_initialized() or dist.get_rank() == 0
+        return [
+            piece
+            for name, tensor in self.tensors.items()
+            for piece in tensor_pieces(
+                name, tensor, authoritative=first_rank or isinstance(tensor, nn.Parameter | DTensor)
+            )
+        ]
+
+    def before_save(self) -> None:
+        """Raise if the model is in no state to be saved."""
+
+    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+        """Called once the pieces of `names` hold their new values."""
+        live = {_memory(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
+        # A state_dict hook may hand out copies, which only the module's own loading can put to use.
+        if extra or any(_memory(self.tensors[name]) not in live for name in names):
+            entries = self._entries
+            entries.update({key: extra[portable_name(key)] for key in entries if portable_name(key) in extra})
+            self.module.load_state_dict(entries, strict=False)
+
+
+class OptimizerLayout:
+    def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
+        self.optimizer = optimizer
+        self.groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+        self.parameters = {names[p]: p for group in optimizer.param_groups for p in group["params"]}
+
+    def holds_state(self, name: str) -> bool:
+        """Whether this rank keeps any state for a parameter."""
+        return True
+
+    def shard(self, name: str) -> Box | None:
+        """The part of a parameter that this rank updates, or None if the parameter is not sharded."""
+        parameter = self.parameters[name]
+        if not isinstance(parameter, DTensor):
+            return None
+        return next((piece.box for piece in tensor_pieces(name, parameter)), Box((0,), (0,)))
+
+    def state(self, name: str) -> Mapping[Any, Any]:
+        state: Mapping[Any, Any] = self.optimizer.state.get(self.parameters[name], {})
+        return state
+
+    def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
+        """The pieces of a state value that has one element for each of the parameter's. None for any other value."""
+        parameter = self.parameters[name]
+        if (
+            isinstance(value, torch.Tensor)
+            and key != "step"
+            and value.layout == torch.strided
+            and value.shape == parameter.shape
+            and isinstance(value, DTensor) == isinstance(parameter, DTensor)
+        ):
+            return tensor_pieces(stored_name, value)
+        return None
+
+    def allocate(self, name: str, key: str, dtype: torch.dtype) -> Any:
+        """Memory for an element-wise state value: the present one if it fits, so that a load needs no more."""
+        present = self.state(name).get(key)
+        if present is not None and self.elementwise_pieces(name, key, present, key) and present.dtype == dtype:
+            return present
+        return torch.empty_like(self.parameters[name], dtype=dtype, requires_grad=False)
+
+    def device(self, name: str) -> torch.device:
+        return local_tensor(self.parameters[name]).device
+
+    def install(self, states: dict[str, dict[Any, Any]]) -> None:
+        """Make the loaded values the optimizer's whole state."""
+        for name, parameter in self.parameters.items():
+            self.optimizer.state.pop(parameter, None)
+            if states.get(name):
+                self.optimizer.state[parameter] = states[name]
+
+
+class Layouts(Protocol):
+    """What a plugin gives its CheckpointIO. A layout is valid within its context."""
+
+    def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]: ...
+
+    def optimizer_layout(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerLayout]: ...
+
+
+class PlainLayouts:
+    """Layouts of objects that no plugin has wrapped."""
+
+    @contextmanager
+    def model_layout(self, model: nn.Module) -> Iterator[ModelLayout]:
+        yield ModelLayout(model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model)
+
+    @contextmanager
+    def optimizer_layout(self, optimizer: Optimizer) -> Iterator[OptimizerLayout]:
+        if not all("param_names" in group for group in optimizer.param_groups):
+            raise CheckpointError(
+                "Optimizer state is stored by parameter name, and this optimizer's names are unknown. Pass it to "
+                "boost() with its model, or build it from model.named_parameters()."
+            )
+        names = {
+            parameter: portable_name(name)
+            for group in optimizer.param_groups
+            for name, parameter in zip(group["param_names"], group["params"], strict=True)
+        }
+        if len(set(names.values())) != len(names):
+            raise CheckpointError("Two of this optimizer's parameters have the same name. Pass it to boost().")
+        yield OptimizerLayout(optimizer, names)

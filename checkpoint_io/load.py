@@ -1,0 +1,79 @@
+"""A load from start to end: check that everything fits, read and verify the tensors, then restore the rest."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, name_ranks
+from booster.checkpoint_io.geometry import Box
+from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.stored import Read, Source, StoredTensor
+from booster.checkpoint_io.team import Team
+from booster.checkpoint_io.workers import THREADS, Job, run_jobs
+
+Fill = tuple[StoredTensor, Piece]
+
+
+@dataclass
+class Restore:
+    """What one rank will do to load one object. Preparing it changes nothing."""
+
+    identity: str
+    """Tells this save from others, so that ranks cannot load different ones."""
+    fills: list[Fill] = field(default_factory=list)
+    apply: Callable[[], object] = lambda: None
+    """Runs once the tensors of all objects on all ranks have been verified."""
+
+
+def _jobs(fills: Iterable[Fill], *, copy: bool) -> list[Job]:
+    reads: dict[Source, list[Read]] = defaultdict(list)
+    for tensor, target in fills:
+        wanted = target.box
+        for box, source, key in tensor.pieces:
+            if box.intersect(wanted) is not None:
+                reads[source].append(Read(key, tensor.dtype, box, target))
+    return [job for source, wanted_reads in reads.items() for job in source.jobs(wanted_reads, copy=copy)]
+
+
+def read_box(tensor: StoredTensor, box: Box | None = None) -> torch.Tensor:
+    """Read part of a tensor, or all of it, into new host memory, on this rank alone."""
+    box = box or Box.whole(tensor.shape)
+    result = torch.empty(box.shape, dtype=tensor.dtype, device="cpu")
+    run_jobs([_jobs([(tensor, Piece("", tensor.shape, box.offset, result))], copy=True)], (), lambda: None)
+    return result
+
+
+def run_load(
+    team: Team, prepare: Callable[[], Sequence[Restore]], *, threads: int = THREADS, verify_first: bool = False
+) -> None:
+    """Tensors are read into place, since a second copy may not fit.
+
+    Damage can thus be met when some have changed. `verify_first` rules that out by reading everything twice.
+    """
+
+    def plan() -> tuple[Sequence[Restore], list[Fill], list[Job]]:
+        restores = prepare()
+        fills = [fill for restore in restores for fill in restore.fills]
+        return restores, fills, _jobs(fills, copy=True)
+
+    restores, fills, jobs = team.run(plan)
+    team.lead([restore.identity for restore in restores], _check_same)
+    if verify_first:
+        team.run(lambda: run_jobs([_jobs(fills, copy=False)], (), team.tick, threads))
+    try:
+        team.run(lambda: run_jobs([jobs], (piece.view for _, piece in fills), team.tick, threads))
+    except CheckpointDamagedError as error:
+        raise CheckpointDamagedError(f"{error} Some tensors were already loaded: do not train on from them.") from None
+    team.run(lambda: [restore.apply() for restore in restores])
+
+
+def _check_same(identities: list[list[str]]) -> list[None]:
+    odd = [rank for rank, identity in enumerate(identities) if identity != identities[0]]
+    if odd:
+        raise CheckpointError(
+            f"Rank 0 and {name_ranks(odd)} opened different checkpoints, or load different objects, so nothing was "
+            "loaded. Pass the same path and state on every rank."
+        )
+    return [None] * len(identities)

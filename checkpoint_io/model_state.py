@@ -1,0 +1,143 @@
+"""Models as tensor sets: what to store of one, and how a stored one maps onto it."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.buffers import WINDOW
+from booster.checkpoint_io.documents import parsing
+from booster.checkpoint_io.encoding import decode, encode
+from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, listing, mismatched
+from booster.checkpoint_io.geometry import range_boxes
+from booster.checkpoint_io.layout import EXTRA_STATE, ModelLayout, portable_name
+from booster.checkpoint_io.load import Restore, read_box
+from booster.checkpoint_io.naming import Target
+from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.save import Content, Draft, TensorSet
+from booster.checkpoint_io.stored import Stored, StoredTensor
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_model(strict=False)` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def add_model(
+    draft: Draft, layout: ModelLayout, target: Target, dtype: torch.dtype | None, *, coordinator: bool
+) -> None:
+    layout.before_save()
+    pieces, aliases = layout.pieces(), dict(layout.aliases)
+    if huggingface.is_pretrained(layout.module):
+        # A tie that the model's config does not declare would come back from `from_pretrained` as a random tensor.
+        for alias in sorted(aliases.keys() - huggingface.restored_ties(layout.module)):
+            original = aliases.pop(alias)
+            pieces += [replace(piece, name=alias) for piece in pieces if piece.name == original]
+        if coordinator and target.naming is not None:
+            files = huggingface.side_files(layout.module, dtype)
+            draft.documents.update({target.folder / name: data for name, data in files.items()})
+    if dtype is not None:
+        _check_range(pieces, dtype)
+    content = {"aliases": aliases, "extra": encode(layout.extra, "the model's state_dict()")}
+    draft.sets.append(TensorSet(target, pieces, content, whole=True, float_dtype=dtype, as_plain=_as_plain))
+
+
+def _check_range(pieces: list[Piece], dtype: torch.dtype) -> None:
+    limit = torch.finfo(dtype).max
+    for piece in pieces:
+        view = piece.view
+        if view.is_floating_point() and view.numel() and torch.finfo(view.dtype).max > 2 * limit:
+            low, high = (float(bound) for bound in torch.aminmax(view))
+            if limit < max(-low, high) < float("inf"):
+                raise CheckpointError(
+                    f"'{piece.name}' holds {max(low, high, key=abs):g}, beyond the range of {dtype}. Save it as "
+                    "bfloat16 or float32."
+                )
+
+
+def _as_plain(content: Content, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    aliases = {alias: tensors[original] for alias, original in content["aliases"].items()}
+    return {**tensors, **aliases, **decode(content["extra"])}
+
+
+def model_from_plain(value: Any, path: Path) -> tuple[Content, dict[str, torch.Tensor]]:
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise CheckpointMismatchError(f"{path} holds a {type(value).__name__} that is not a model's state_dict.")
+    tensors = {k: v for k, v in value.items() if isinstance(v, torch.Tensor) and not k.endswith(EXTRA_STATE)}
+    return {"extra": encode({k: v for k, v in value.items() if k not in tensors}, str(path))}, tensors
+
+
+def restore_model(layout: ModelLayout, stored: Stored, *, strict: bool) -> tuple[Restore, IncompatibleKeys]:
+    shapes, module = layout.shapes(), layout.module
+    names = {name: [name] for name in shapes}
+    for alias, original in layout.aliases.items():
+        names[original].append(alias)
+    wanted = {*shapes, *layout.aliases}
+
+    with parsing(stored.path):
+        tensors = {portable_name(name): tensor for name, tensor in stored.tensors.items()}
+        tensors |= {alias: tensors[original] for alias, original in stored.content.get("aliases", {}).items()}
+        extra = dict(decode(stored.content.get("extra", {})))
+    pretrained = huggingface.is_pretrained(module)
+    if pretrained:
+        tensors = huggingface.translate(module, tensors, wanted)
+    found = {name: [tensors[each] for each in tied if each in tensors] for name, tied in names.items()}
+    used = {tensor for candidates in found.values() for tensor in candidates}
+
+    absent = [name for name, candidates in found.items() if not candidates]
+    absent += [name for name in layout.extra if name not in extra]
+    unused = [name for name, tensor in tensors.items() if tensor not in used]
+    unused += [name for name in extra if name not in layout.extra]
+    if pretrained:
+        absent = [name for name in absent if not huggingface.may_be_missing(module, name)]
+        unused = [name for name in unused if not huggingface.may_be_unused(module, name)]
+    misshapen = [
+        f"'{name}' is {list(tensor.shape)} in the checkpoint and {list(shapes[name])} in the model"
+        for name, candidates in found.items()
+        for tensor in dict.fromkeys(candidates)
+        if tensor.shape != shapes[name]
+    ]
+    pieces = [piece for piece in layout.pieces() if found[piece.name]]
+    problems = [f"wrong shape: {listing(misshapen)}"] if misshapen else _value_problems(pieces, found, names, strict)
+    if strict and absent:
+        problems.append(f"missing from the checkpoint: {listing(absent)}")
+    if strict and unused:
+        problems.append(f"not in the model: {listing(unused)}")
+    if problems:
+        hint = " strict=False passes over missing and unexpected keys." if strict and (absent or unused) else ""
+        raise mismatched(stored.path, "model", problems, f"Build the model as it was when saved.{hint}")
+    if shapes and not used:
+        warnings.warn(f"No key of {stored.path} matches the model, so nothing was loaded.", stacklevel=2)
+
+    loaded = {name for name, candidates in found.items() if candidates}
+    extra = {name: value for name, value in extra.items() if name in layout.extra}
+    fills = [(found[piece.name][0], piece) for piece in pieces]
+    return Restore(stored.identity, fills, lambda: layout.after_load(loaded, extra)), IncompatibleKeys(absent, unused)
+
+
+def _value_problems(
+    pieces: list[Piece], found: dict[str, list[StoredTensor]], names: dict[str, list[str]], strict: bool
+) -> list[str]:
+    """Loads that would succeed only by dropping information."""
+    problems = []
+    for piece in pieces:
+        first, *others = dict.fromkeys(found[piece.name])
+        if not torch.can_cast(first.dtype, piece.view.dtype) and piece.view.dtype != torch.bool:
+            problems.append(f"'{piece.name}' is {first.dtype} in the checkpoint and {piece.view.dtype} in the model")
+        elif strict and not all(_same_values(first, other, piece) for other in others):
+            problems.append(f"{listing(names[piece.name])} are tied in the model but differ in the checkpoint")
+    return problems
+
+
+def _same_values(first: StoredTensor, second: StoredTensor, piece: Piece) -> bool:
+    size = piece.box.numel
+    return all(
+        torch.allclose(read_box(first, box), read_box(second, box).to(first.dtype), rtol=0, atol=0, equal_nan=True)
+        for start in range(0, size, WINDOW)
+        for box in range_boxes(piece.box, start, min(size, start + WINDOW))
+    )

@@ -1,0 +1,98 @@
+"""The names of a checkpoint's files. Those of models are the ones that transformers looks for."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from booster.checkpoint_io.errors import CheckpointError
+
+MANIFEST = "checkpoint.json"
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+
+_STEMS = {"model": ("model", "pytorch_model"), "optimizer": ("optimizer", "pytorch_optim"), "state": ("state", "state")}
+_SUFFIXES = (".safetensors", ".bin")
+_PREFIX = r"[\w.+=-]{1,100}"
+_STAGED = re.compile(r"\.(.+)\.([0-9a-f]{16})\.tmp")
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The files of one kind of tensor set within a folder. A prefix is what transformers calls a variant."""
+
+    kind: str
+    prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.prefix and not (isinstance(self.prefix, str) and re.fullmatch(_PREFIX, self.prefix)):
+            raise CheckpointError(f"prefix={self.prefix!r} is part of file names. Use letters, digits and . _ - + =.")
+
+    @property
+    def _infix(self) -> str:
+        return f".{self.prefix}" if self.prefix else ""
+
+    def entry(self, *, sharded: bool, torch_format: bool) -> str:
+        """The name of the index, or of the single file."""
+        stem, suffix = _STEMS[self.kind][torch_format], _SUFFIXES[torch_format]
+        return f"{stem}{suffix}.index{self._infix}.json" if sharded else f"{stem}{self._infix}{suffix}"
+
+    def entries(self) -> list[str]:
+        """Every name that an entry can have. Of several, transformers and Booster read the first."""
+        return [self.entry(sharded=s, torch_format=t) for t in (False, True) for s in (False, True)]
+
+    def shard(self, number: int, count: int, generation: int, *, torch_format: bool) -> str:
+        mark = f"-v{generation}" if generation > 1 else ""
+        return (
+            f"{_STEMS[self.kind][torch_format]}{self._infix}-{number:05d}-of-{count:05d}{mark}{_SUFFIXES[torch_format]}"
+        )
+
+    def is_shard(self, name: str) -> bool:
+        return any(
+            re.fullmatch(rf"{stem}{re.escape(self._infix)}-\d{{5,}}-of-\d{{5,}}(-v\d+)?\{suffix}", name)
+            for stem, suffix in zip(_STEMS[self.kind], _SUFFIXES, strict=True)
+        )
+
+    @classmethod
+    def of_entry(cls, kind: str, name: str) -> "Naming | None":
+        """The naming under which `name` is an entry, if any."""
+        for stem, suffix in zip(_STEMS[kind], _SUFFIXES, strict=True):
+            for pattern in (rf"{stem}\{suffix}\.index(?:\.({_PREFIX}))?\.json", rf"{stem}(?:\.({_PREFIX}))?\{suffix}"):
+                match = re.fullmatch(pattern, name)
+                if match and not re.search(r"-\d{5,}-of-\d{5,}", name):
+                    return cls(kind, match[1])
+        return None
+
+
+class Target(NamedTuple):
+    """Where a tensor set is saved."""
+
+    entry: Path
+    """The index, or the single file."""
+    kind: str
+    naming: Naming | None
+    """None for a single file under a name of the user's own."""
+    shard_bytes: int | None
+    """None for a single file."""
+    torch_format: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.entry.parent
+
+    @classmethod
+    def sharded(
+        cls, folder: Path, naming: Naming, shard_bytes: int = 1 << 30, *, torch_format: bool = False
+    ) -> "Target":
+        entry = folder / naming.entry(sharded=True, torch_format=torch_format)
+        return cls(entry, naming.kind, naming, shard_bytes, torch_format)
+
+
+def staged_path(path: Path, save_id: str) -> Path:
+    """Where a save keeps a file until the file takes its final name."""
+    return path.with_name(f".{path.name}.{save_id}.tmp")
+
+
+def parse_staged(name: str) -> tuple[str, str] | None:
+    """The final name and the save's id, if this is the name of a staged file."""
+    match = _STAGED.fullmatch(name)
+    return (match[1], match[2]) if match else None

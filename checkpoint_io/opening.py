@@ -1,0 +1,120 @@
+"""From a path to a description of the tensors there: find the entry, tell its format, parse it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from booster.checkpoint_io.documents import checksum, parsing, read_object, unseal
+from booster.checkpoint_io.errors import (
+    CheckpointError,
+    CheckpointMismatchError,
+    CheckpointMissingError,
+    damaged,
+    listing,
+)
+from booster.checkpoint_io.index import Receipt, listed_files, parse_index
+from booster.checkpoint_io.manifest import current_version
+from booster.checkpoint_io.naming import MANIFEST, Naming
+from booster.checkpoint_io.read import SafetensorsFile
+from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.stored import Stored
+from booster.checkpoint_io.team import Team
+from booster.checkpoint_io.torch_format import TorchFile, describe_tensors, is_torch_file
+
+FromPlain = Callable[[Any, Path], tuple[dict[str, Any], dict[str, torch.Tensor]]]
+"""Splits the object in a single torch file into content and tensors."""
+
+PART_FOLDERS = {"model": "modeling", "optimizer": "optimizer"}
+"""Where a whole-run checkpoint keeps the objects with these keys."""
+
+
+def missing(path: Path, wanted: str) -> CheckpointMissingError:
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    names = [name for name in local.names_in(existing) if not name.startswith(".")]
+    problem = f"{path} holds no {wanted}" if existing == path else f"{path} does not exist"
+    return CheckpointMissingError(f"{problem}. Check the path; {existing} contains: {listing(names, 10) or 'nothing'}.")
+
+
+def find_entry(path: Path, kind: str, prefix: str | None) -> Path:
+    """The index or single file that a path stands for."""
+    if not path.is_dir():
+        if not path.exists():
+            raise missing(path, kind)
+        return current_version(path)
+    for name in Naming(kind, prefix).entries():
+        if (entry := current_version(path / name)).exists():
+            return entry
+    variants = {naming.prefix for name in local.names_in(path) if (naming := Naming.of_entry(kind, name))} - {None}
+    if not prefix and len(variants) == 1:
+        return find_entry(path, kind, variants.pop())
+    if variants:
+        raise CheckpointMissingError(
+            f"{path} holds {kind}s under the prefixes {sorted(map(str, variants))}. Pass one as prefix=."
+        )
+    if (path / MANIFEST).exists() and (path / PART_FOLDERS[kind]).is_dir():
+        return find_entry(path / PART_FOLDERS[kind], kind, prefix)
+    raise missing(path, f"{kind} checkpoint ({listing(Naming(kind, prefix).entries())})")
+
+
+def sniff(path: Path) -> str:
+    """A file's format by its first bytes, whatever its name: "torch", "json" or "safetensors"."""
+    local.file_size(path)
+    start = local.read_range(path, 0, 64)
+    if start.startswith(b"version https://git-lfs"):
+        raise damaged(path, "it is a Git LFS pointer; fetch the real file with 'git lfs pull'")
+    if is_torch_file(start):
+        return "torch"
+    # The length that opens a safetensors file may begin with the byte of a brace, but JSON has no zero bytes.
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return "json" if text.startswith(b"{") and b"\0" not in start else "safetensors"
+
+
+def open_tensors(entry: Path, kind: str, from_plain: FromPlain, team: Team) -> Stored:
+    form = "json" if entry.suffix == ".json" else sniff(entry)
+    if form == "json":
+        return open_index(read_object(entry), entry, kind, team)
+    if form == "torch":
+        archive = TorchFile(entry, tick=team.tick)
+        content, tensors = from_plain(archive.value, entry)
+        return Stored(entry, archive.identity, describe_tensors(tensors), None, content)
+    file = SafetensorsFile(entry)
+    stored = Stored(entry, file.header.checksum, file.tensors())
+    if file.header.body is not None:
+        with parsing(entry):
+            check_kind(entry, str(file.header.body["kind"]), kind)
+            stored.kind, stored.content = kind, dict(file.header.body["content"])
+    return stored
+
+
+def open_index(document: dict[str, Any], path: Path, kind: str, team: Team) -> Stored:
+    def open_file(file: Path, receipt: Receipt | None = None) -> SafetensorsFile | TorchFile:
+        return SafetensorsFile(file, receipt) if file.suffix == ".safetensors" else TorchFile(file, receipt, team.tick)
+
+    body = unseal(document, path)
+    if body is not None:
+        with parsing(path):
+            check_kind(path, str(body["kind"]), kind)
+        stored = parse_index(document, body, path, open_file)
+        for source in stored.sources[team.rank :: team.size]:
+            source.check()
+        return stored
+    if "weight_map" not in document:
+        raise CheckpointError(f"{path} is not an index of a {kind}: it has no weight_map. Pass the folder instead.")
+    files = {name: open_file(file) for name, file in listed_files(document, path).items()}
+    held = {name: file.tensors() for name, file in files.items()}
+    tensors = {}
+    for key, name in document["weight_map"].items():
+        if key not in held[name]:
+            raise damaged(files[name].path, f"it lacks '{key}', which the index lists")
+        tensors[key] = held[name][key]
+    marks = [file.identity if isinstance(file, TorchFile) else file.header.checksum for file in files.values()]
+    return Stored(path, checksum("".join(marks).encode()), tensors)
+
+
+def check_kind(path: Path, found: str, wanted: str) -> None:
+    if found == "shard":
+        raise CheckpointMismatchError(f"{path} is only one shard of a checkpoint. Pass its folder.")
+    if found != wanted:
+        raise CheckpointMismatchError(f"{path} holds a saved {found}, but the {wanted} was asked for. Check the path.")

@@ -1,0 +1,64 @@
+"""Pieces: how a plugin tells the engine which part of which tensor a rank holds."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.geometry import Box, Shape
+from booster.checkpoint_io.torch_internals import local_tensor, shard_offset
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A box of the tensor `name`, and the local memory that holds it.
+
+    Equal boxes on several ranks are replicas, and any one of them is saved. Set `authoritative=False` on a replica that
+    may have drifted (BatchNorm statistics off rank 0): it is loaded into, but never saved.
+    """
+
+    name: str
+    global_shape: Shape
+    offset: Shape
+    view: torch.Tensor
+    authoritative: bool = True
+
+    @property
+    def box(self) -> Box:
+        return Box(self.offset, tuple(self.view.shape))
+
+    def select(self, part: Box) -> torch.Tensor:
+        """The memory of a box that lies within this piece."""
+        return self.view if part.shape == self.view.shape else self.view[part.slices(self.box)]
+
+
+def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True) -> list[Piece]:
+    """This rank's pieces of a plain tensor (all of it) or of a DTensor (what its placements state)."""
+    if nn.parameter.is_lazy(tensor):
+        raise CheckpointError(f"'{name}' belongs to a lazy module and has no shape yet. Run one forward pass first.")
+    view = local_tensor(tensor)
+    if view.is_meta:
+        raise CheckpointError(f"'{name}' is on the meta device and has no memory. Pass its model to boost() first.")
+    if view.layout != torch.strided or view.is_quantized or type(view).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        raise CheckpointError(
+            f"'{name}' is a sparse, quantized or custom tensor ({type(view).__name__}, {view.layout}, {view.dtype}), "
+            "which safetensors cannot hold. Keep it as dense tensors."
+        )
+    shape = tuple(tensor.shape)
+    offset = (0,) * len(shape)
+    if isinstance(tensor, DTensor):
+        if any(type(placement) not in (Shard, Replicate) for placement in tensor.placements):
+            raise CheckpointError(
+                f"'{name}' has the placements {tensor.placements}, which do not give each rank one box of final "
+                "values. Redistribute it to Shard or Replicate."
+            )
+        if tensor.numel():
+            if not view.numel():
+                return []
+            offset = shard_offset(tensor)
+    return [Piece(name, shape, offset, view.detach(), authoritative)]
+
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__

@@ -1,0 +1,43 @@
+"""The global random generators of Python, NumPy, torch and the device, as one value."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+HostState = dict[str, Any]
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that differs for any difference in the parts, as sums of small numbers would not."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def host_state() -> HostState:
+    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
+
+
+def set_host_state(state: HostState) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+
+
+@contextmanager
+def host_rng_aside() -> Iterator[None]:
+    """Whatever is drawn or seeded within leaves the training's streams where they were."""
+    state = host_state()
+    try:
+        yield
+    finally:
+        set_host_state(state)

@@ -1,0 +1,21 @@
+"""How an object with `state_dict` and `load_state_dict` tells a checkpoint more about its state."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+
+class Stateful(ABC):
+    @property
+    def per_rank(self) -> bool:
+        """Whether each rank has a state of its own, rather than the same as all others."""
+        return False
+
+    @abstractmethod
+    def state_dict(self) -> Any: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Any) -> None: ...
+
+    def misfit(self, state: Any) -> str | None:
+        """Why a saved state cannot be loaded, if so. It is asked before a load changes anything."""
+        return None

@@ -1,0 +1,109 @@
+"""Large files, read and written in windows, past the page cache where the file system allows it."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+
+from booster.checkpoint_io.errors import damaged
+from booster.checkpoint_io.storage import local
+
+ALIGNMENT = 4096
+"""Direct I/O wants offsets, lengths and addresses that are multiples of this."""
+
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+_REFUSALS = local.UNSUPPORTED | {errno.EFAULT}  # EFAULT: some drivers' pinned memory cannot be the target of a disk
+
+
+def align(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class _File:
+    """A buffered descriptor, and a direct one for as long as the file system accepts it."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self.path = path
+        self._buffered = os.open(path, flags, 0o666)
+        self._direct: int | None = None
+        try:
+            if _O_DIRECT:
+                self._direct = os.open(path, flags & os.O_ACCMODE | _O_DIRECT)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                os.close(self._buffered)
+                raise
+        self._refused = False
+
+    def _give_up_direct(self, error: OSError) -> None:
+        if error.errno not in _REFUSALS:
+            raise error
+        self._refused = True
+
+    def close(self) -> None:
+        try:
+            os.close(self._buffered)
+        finally:
+            if self._direct is not None:
+                os.close(self._direct)
+
+
+class WindowWriter(_File):
+    """A new file of known size, into which several threads write aligned windows."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self._size = size
+        self._reserved = False
+        self._lock = threading.Lock()
+
+    def _reserve(self) -> None:
+        # Writes that extend a file are serialised by the kernel; and this way a full disk shows at once. Through the
+        # direct descriptor, glibc's byte-by-byte emulation fails fast on file systems that cannot preallocate.
+        with self._lock:
+            if not self._reserved and self._direct is not None:
+                try:
+                    os.posix_fallocate(self._direct, 0, align(self._size))
+                except OSError as error:
+                    if error.errno not in local.UNSUPPORTED:
+                        raise
+            self._reserved = True
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """Write an aligned buffer. Padding past the file's size is cut off by `finish`."""
+        with local.naming(self.path):
+            self._reserve()
+            if self._direct is not None and not self._refused:
+                try:
+                    return local.write_all(self._direct, data, offset)
+                except OSError as error:
+                    self._give_up_direct(error)
+            local.write_all(self._buffered, data, offset)
+
+    def finish(self) -> None:
+        with local.naming(self.path):
+            os.ftruncate(self._buffered, self._size)
+            local.flush(self._buffered)
+
+
+class WindowReader(_File):
+    """An existing file, read by one thread."""
+
+    def __init__(self, path: Path) -> None:
+        with local.reading(path):
+            super().__init__(path, os.O_RDONLY)
+
+    def read(self, offset: int, length: int, buffer: memoryview, *, direct: bool) -> None:
+        """Fill the start of an aligned buffer, which has room for `length` rounded up."""
+        done = 0
+        with local.reading(self.path):
+            if direct and self._direct is not None and not self._refused and offset % ALIGNMENT == 0:
+                try:
+                    done = os.preadv(self._direct, [buffer[: align(length)]], offset)
+                except OSError as error:
+                    self._give_up_direct(error)
+            while done < length:
+                count = os.preadv(self._buffered, [buffer[done:length]], offset + done)
+                if not count:
+                    raise damaged(self.path, "it is truncated")
+                done += count

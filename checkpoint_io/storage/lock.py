@@ -1,0 +1,47 @@
+"""Advisory locks that the kernel releases when their process dies."""
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+_held: set["Lock"] = set()
+
+
+class Lock:
+    """An exclusive lock on a folder, or on a file that is created if need be."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+        self.enforced = True
+        """False once it is known that the file system has no locks."""
+
+    def acquire(self) -> bool:
+        """Take the lock, or return False at once if it is held."""
+        descriptor = os.open(self._path, os.O_RDONLY if self._path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                os.close(descriptor)
+                return False
+            self.enforced = False
+        self._descriptor = descriptor
+        _held.add(self)
+        return True
+
+    def release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        _held.discard(self)
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _drop_inherited() -> None:
+    # A forked loader worker shares its parent's locks, and would keep them after the parent's death.
+    for lock in list(_held):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_drop_inherited)

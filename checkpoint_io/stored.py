@@ -1,0 +1,80 @@
+"""What a saved set of tensors holds, whatever its format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from booster.checkpoint_io.geometry import Box, Shape
+from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.workers import Job, Worker
+
+
+class Read(NamedTuple):
+    """Fill `target` wherever it overlaps the box that a source holds under `key`."""
+
+    key: str
+    dtype: torch.dtype
+    box: Box
+    target: Piece
+
+
+class Source(ABC):
+    """Something that holds pieces under keys, usually a file."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if damage shows without reading, as that of a missing or truncated file does."""
+
+    @abstractmethod
+    def jobs(self, reads: Sequence[Read], *, copy: bool) -> list[Job]:
+        """The work that carries out the reads. Without `copy`, it verifies the same bytes and changes nothing."""
+
+
+class TensorSource(Source):
+    """A source that can produce each of its pieces as a tensor."""
+
+    def __init__(self, load: Callable[[str], torch.Tensor]) -> None:
+        self._load = load
+
+    def jobs(self, reads: Sequence[Read], *, copy: bool) -> list[Job]:
+        return [partial(self._copy, read) for read in reads] if copy else []
+
+    def _copy(self, read: Read, worker: Worker) -> None:
+        part = read.box.intersect(read.target.box)
+        if part is not None:
+            worker.mover.copy(read.target.select(part), self._load(read.key)[part.slices(read.box)])
+            worker.mover.flush()
+
+
+class StoredPiece(NamedTuple):
+    box: Box
+    source: Source
+    key: str
+
+
+@dataclass(eq=False)
+class StoredTensor:
+    dtype: torch.dtype
+    shape: Shape
+    pieces: list[StoredPiece]
+
+    @classmethod
+    def whole(cls, dtype: torch.dtype, shape: Shape, source: Source, key: str) -> "StoredTensor":
+        return cls(dtype, shape, [StoredPiece(Box.whole(shape), source, key)])
+
+
+@dataclass
+class Stored:
+    path: Path
+    identity: str
+    """Equal on two ranks if they opened the same save."""
+    tensors: dict[str, StoredTensor]
+    kind: str | None = None
+    """None if another library wrote it."""
+    content: dict[str, Any] = field(default_factory=dict)
+    """Everything but the tensors, as JSON data. Its structure depends on the kind."""
+    sources: list[Source] = field(default_factory=list)

@@ -1,0 +1,71 @@
+"""Every private name of torch that Booster relies on. tests/checkpoint_io/test_internals.py pins each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.nn.modules.batchnorm import _NormBase as RunningNormBase
+from torch.utils._pytree import tree_map, tree_map_only
+
+__all__ = ["BatchNormBase", "RunningNormBase"]
+
+COMPILED_PREFIX = "_orig_mod."
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's memory of a tensor. Unlike `to_local`, it costs no autograd call."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def shard_offset(tensor: DTensor) -> tuple[int, ...]:
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper, or the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map(function, tree)
+
+
+def convert_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Convert parameters and buffers as `Module.to` does, so that FSDP follows the change."""
+    module._apply(function)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters, which also accepts tensors that are no `Parameter`."""
+    return module._parameters
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning about the order of calls when a step was skipped on purpose."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -1,0 +1,23 @@
+"""How training is spread over ranks: the plugins, their registry, and the wrappers that `boost` returns."""
+
+from booster.plugins.base import Plugin
+from booster.plugins.ddp import TorchDDPPlugin
+from booster.plugins.fsdp import TorchFSDPPlugin
+from booster.plugins.model_wrapper import ModelWrapper
+from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.registry import get_plugin, plugin_names, register_plugin
+from booster.plugins.single import SingleDevicePlugin
+from booster.plugins.zero import LowLevelZeroPlugin
+
+__all__ = [
+    "LowLevelZeroPlugin",
+    "ModelWrapper",
+    "OptimizerWrapper",
+    "Plugin",
+    "SingleDevicePlugin",
+    "TorchDDPPlugin",
+    "TorchFSDPPlugin",
+    "get_plugin",
+    "plugin_names",
+    "register_plugin",
+]

@@ -1,0 +1,283 @@
+"""The base of all plugins: their common options, and the steps of `boost` that they share."""
+
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
+from numbers import Real
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
+from booster.checkpoint_io.layout import PlainLayouts
+from booster.checkpoint_io.torch_internals import uncompiled
+from booster.plugins import data, world
+from booster.plugins.engine import Engine, Setting
+from booster.plugins.model_wrapper import ModelWrapper, engine_of
+from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.precision import LossScaler, parse_precision
+from booster.plugins.sync_batchnorm import synchronise_batchnorm
+
+_SCALER_OPTIONS = ("initial_scale", "growth_factor", "backoff_factor", "growth_interval")
+
+
+@dataclass(kw_only=True, eq=False)
+class Plugin:
+    """A way to spread training over ranks. A subclass supplies `make_engine`, and perhaps `wrap_optimizer`."""
+
+    max_norm: float | None = 0.0
+    """Clip each optimizer's gradients to this global norm in `step`. 0 or None clips nothing."""
+    norm_type: float = 2.0
+    precision: str | None = None
+    """"fp32", "bf16" or "fp16": the same as `Booster(mixed_precision=...)`."""
+    initial_scale: float = 2.0**16
+    """fp16's first loss scale. It is multiplied by `backoff_factor` after an overflow, and by `growth_factor` after
+    `growth_interval` steps without one."""
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    sync_batchnorm: bool = False
+    """Compute BatchNorm's statistics over the batches of all ranks."""
+
+    setting: Setting = field(init=False, repr=False)
+    """Set when a Booster takes the plugin."""
+
+    def __post_init__(self) -> None:
+        parse_precision(self.precision)
+        self._require("max_norm", self.max_norm is None or _is_number(self.max_norm, lambda x: x >= 0), "0 or more")
+        self._require("norm_type", _is_number(self.norm_type, lambda x: x > 0), "positive")
+        self._require("initial_scale", _is_number(self.initial_scale, lambda x: 0 < x < 2**127), "positive")
+        self._require("growth_factor", _is_number(self.growth_factor, lambda x: x >= 1), "1 or more")
+        self._require("backoff_factor", _is_number(self.backoff_factor, lambda x: 0 < x < 1), "between 0 and 1")
+        self._require("growth_interval", _is_number(self.growth_interval, lambda x: x >= 1), "1 or more")
+        for option in fields(self):
+            if option.type is bool:
+                self._require(option.name, getattr(self, option.name) in (True, False), "True or False")
+
+    def _require(self, option: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ValueError(f"{type(self).__name__}'s {option} must be {expected}, not {getattr(self, option)!r}.")
+
+    @property
+    def dp_rank(self) -> int:
+        """This rank's place among those that see different data."""
+        return world.rank()
+
+    @property
+    def dp_size(self) -> int:
+        return world.size()
+
+    @property
+    def dp_group(self) -> dist.ProcessGroup | None:
+        return dist.group.WORLD
+
+    def prepare_dataloader(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 1024,
+        drop_last: bool = False,
+        pin_memory: bool = False,
+        num_workers: int = 0,
+        distributed_sampler_cls: Callable[..., Any] | None = None,
+        *,
+        split: bool = True,
+        **kwargs: Any,
+    ) -> data.Loader:
+        """A loader of this rank's share, `batch_size` samples a step, in an order that only seed and epoch decide.
+
+        Pass `split=False` for a dataset that already holds only this rank's share. Other keywords go to DataLoader.
+        """
+        if distributed_sampler_cls is not None:
+            sampler = distributed_sampler_cls(dataset, num_replicas=self.dp_size, rank=self.dp_rank, shuffle=shuffle)
+            if hasattr(sampler, "seed"):
+                sampler.seed = seed
+            kwargs["sampler"], shuffle = sampler, False
+        plain = DataLoader(
+            dataset, batch_size, shuffle, drop_last=drop_last, pin_memory=pin_memory, num_workers=num_workers, **kwargs
+        )
+        loader = data.distribute(plain, data.Share(self.dp_rank, self.dp_size, seed, split))
+        if "setting" in vars(self):
+            loader.device = self.setting.device
+        return loader
+
+    def get_checkpoint_io(self) -> CheckpointIO:
+        return CheckpointIO(self)
+
+    # What a subclass may override.
+
+    def connect(self, device: torch.device) -> None:
+        """Set up the process groups."""
+        world.join(device=device)
+
+    def make_engine(self, module: nn.Module) -> Engine:
+        raise NotImplementedError(f"{type(self).__name__} must implement make_engine, or extend a plugin that does.")
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """Raise if this optimizer would train differently here than in one process."""
+
+    def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
+        return OptimizerWrapper(optimizer, self.setting, self.max_norm or 0.0, self.norm_type)
+
+    def execute_pipeline(
+        self,
+        data_iter: Iterator[Any],
+        model: ModelWrapper,
+        criterion: Callable[[Any, Any], torch.Tensor],
+        optimizer: OptimizerWrapper | None,
+    ) -> tuple[torch.Tensor, Any]:
+        """The loss and outputs of one batch. Without stages, that is a plain forward and backward pass."""
+        batch = world.move_to(next(data_iter), self.setting.device)
+        with torch.set_grad_enabled(optimizer is not None and torch.is_grad_enabled()):
+            outputs = _call_on_batch(model, batch)
+            loss = criterion(outputs, batch)
+            if optimizer is not None and torch.is_grad_enabled():
+                optimizer.backward(loss)
+        return loss, outputs
+
+    # What Booster calls.
+
+    def bind(self, device: torch.device, mixed_precision: str | torch.dtype | None) -> None:
+        ours, theirs = parse_precision(self.precision), parse_precision(mixed_precision)
+        if ours and theirs and ours != theirs:
+            raise ValueError(
+                f"mixed_precision={mixed_precision!r} conflicts with the plugin's {self.precision!r}. Set only one."
+            )
+        dtype = ours or theirs or torch.float32
+        if "setting" in vars(self):
+            if (self.setting.device, self.setting.dtype) != (device, dtype):
+                raise ValueError("This plugin serves a Booster with another device or precision. Create another.")
+            return
+        scaler = None
+        if dtype == torch.float16:
+            scaler = LossScaler(self.initial_scale, self.growth_factor, self.backoff_factor, self.growth_interval)
+        elif changed := [name for name in _SCALER_OPTIONS if getattr(self, name) != getattr(Plugin, name)]:
+            warnings.warn(f"{', '.join(changed)} has no effect: only fp16 scales the loss.", stacklevel=3)
+        self.connect(device)
+        self.setting = Setting(device, dtype, scaler)
+
+    @cached_property
+    def _models(self) -> list[weakref.ref[Engine]]:
+        return []
+
+    @cached_property
+    def _optimizers(self) -> list[weakref.ref[OptimizerWrapper]]:
+        return []
+
+    def _engine_for(self, model: nn.Module) -> Engine | None:
+        return engine_of(model) or next((engine for engine in _alive(self._models) if engine.module is model), None)
+
+    def _wrapper_for(self, optimizer: Optimizer) -> OptimizerWrapper | None:
+        if isinstance(optimizer, OptimizerWrapper):
+            return optimizer
+        return next((wrapper for wrapper in _alive(self._optimizers) if wrapper.optim is optimizer), None)
+
+    def boost(self, model: nn.Module, optimizer: Optimizer | None) -> tuple[ModelWrapper, OptimizerWrapper | None]:
+        wrapper = None if optimizer is None else self._wrapper_for(optimizer)
+        if optimizer is not None and wrapper is None:
+            if self.setting.scaler is not None and isinstance(optimizer, torch.optim.LBFGS):
+                raise ValueError("LBFGS cannot skip the steps on which fp16 overflows. Use bf16 or fp32.")
+            self.check_optimizer(optimizer)
+        engine = self._engine_for(model)
+        if engine is None:
+            self._check_model(model)
+            if self.sync_batchnorm and self.dp_size > 1:
+                synchronise_batchnorm(model, self.setting.device)
+            engine = self.make_engine(model)
+            self._models.append(weakref.ref(engine))
+        elif engine.setting is not self.setting:
+            raise ValueError("This model was boosted by another Booster. Use that one, or build the model anew.")
+        if optimizer is not None and wrapper is None:
+            wrapper = self.wrap_optimizer(optimizer)
+            self._optimizers.append(weakref.ref(wrapper))
+        for each in _alive(self._optimizers):  # an earlier optimizer may also train this model
+            each._adopt(partial(_alive, self._models))
+        return model if isinstance(model, ModelWrapper) else ModelWrapper(engine), wrapper
+
+    def boosted(self, model: nn.Module) -> ModelWrapper:
+        engine = engine_of(model)
+        if engine is None:
+            raise TypeError(f"Pass the model that boost() returned, not a plain {type(model).__name__}.")
+        return cast(ModelWrapper, model)  # or its compiled form, which forwards attributes
+
+    def boost_dataloader(self, loader: DataLoader[Any]) -> data.Loader:
+        if not isinstance(loader, data.Loader):
+            if type(loader).__iter__ is not DataLoader.__iter__ and type(loader).__name__ != "StatefulDataLoader":
+                raise TypeError(
+                    f"boost() cannot divide a {type(loader).__name__} without losing its own __iter__. Pass a plain "
+                    "DataLoader, or give this one a DistributedSampler and keep it out of boost()."
+                )
+            generator = getattr(loader.sampler, "generator", None) or loader.generator or torch.default_generator
+            seed = world.from_first_rank(generator.initial_seed())
+            loader = data.distribute(loader, data.Share(self.dp_rank, self.dp_size, seed))
+        loader.device = self.setting.device
+        return loader
+
+    def _check_model(self, model: nn.Module) -> None:
+        if isinstance(model, nn.parallel.DistributedDataParallel) or any(
+            isinstance(parameter, DTensor) for parameter in model.parameters()
+        ):
+            raise ValueError("This model, or a part of it, is already distributed. Pass the plain model to boost().")
+        if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+            raise ValueError(
+                "This model keeps different parameters on each rank (_ddp_params_and_buffers_to_ignore). "
+                f"{type(self).__name__} would train and save them as replicas, so it does not support that."
+            )
+        if self.setting.scaler is not None:
+            for name, parameter in model.named_parameters():
+                if parameter.requires_grad and parameter.dtype == torch.float16:
+                    raise ValueError(
+                        f"'{name}' is float16, but fp16 training updates fp32 weights. Call model.float()."
+                    )
+
+    @contextmanager
+    def no_sync(self, model: nn.Module | None, optimizer: Optimizer | None) -> Iterator[None]:
+        wrapper = None if optimizer is None else self._wrapper_for(optimizer)
+        engine = None if model is None else self._engine_for(model)
+        if (model is not None and engine is None) or (optimizer is not None and wrapper is None):
+            raise TypeError("no_sync takes the model or optimizer that boost() returned.")
+        with ExitStack() as stack:
+            for each in [engine] if engine else wrapper._engines if wrapper else _alive(self._models):
+                stack.enter_context(each.no_sync())
+            yield
+
+    def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]:
+        engine = self._engine_for(model)
+        return PlainLayouts().model_layout(model) if engine is None else engine.layout()
+
+    def optimizer_layout(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerLayout]:
+        wrapper = self._wrapper_for(optimizer)
+        return PlainLayouts().optimizer_layout(optimizer) if wrapper is None else wrapper._layout()
+
+
+def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
+    """In the order of boosting, which is the same on all ranks."""
+    return [target for reference in references if (target := reference()) is not None]
+
+
+def _is_number(value: object, test: Callable[[Any], bool]) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and test(value)
+
+
+def _call_on_batch(model: ModelWrapper, batch: Any) -> Any:
+    """Give the model what its `forward` takes, and leave the rest of the batch to the criterion."""
+    parameters = inspect.signature(uncompiled(model.module).forward).parameters
+    kinds = [parameter.kind for parameter in parameters.values()]
+    if isinstance(batch, Mapping):
+        everything = inspect.Parameter.VAR_KEYWORD in kinds
+        chosen = {key: value for key, value in batch.items() if everything or key in parameters}
+        return model(**chosen) if chosen else model(batch)
+    if isinstance(batch, list | tuple):
+        positional = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
+        return model(*(batch if inspect.Parameter.VAR_POSITIONAL in kinds else batch[:positional]))
+    return model(batch)

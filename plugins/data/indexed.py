@@ -1,0 +1,174 @@
+"""Loaders of datasets that are indexed."""
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    get_worker_info,
+)
+
+from booster.checkpoint_io.rng import derive_seed, host_rng_aside, seed_host
+from booster.plugins.data.dealing import deal
+from booster.plugins.data.loader import Loader, Share, worker_options
+
+
+def _seed_worker(seed: int, indices: Any) -> Any:
+    if get_worker_info() is not None:
+        seed_host(seed)
+    return indices
+
+
+class _Seeded:
+    """A batch's indices on their way to a worker, whose generators are seeded as it unpickles them.
+
+    Random augmentation then depends on the batch, not on what that worker did before, and so survives a resume.
+    """
+
+    def __init__(self, seed: int, indices: Any) -> None:
+        self._arguments = (seed, indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, self._arguments
+
+
+class _Feed:
+    """The inner loader's sampler, refilled for each epoch."""
+
+    def __init__(self) -> None:
+        self.requests: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.requests
+
+
+class _SamplerFace:
+    """What `loader.sampler` is, for scripts that call `set_epoch` or their own sampler's methods on it."""
+
+    def __init__(self, loader: "IndexedLoader", sampler: Any) -> None:
+        self._loader, self._sampler = loader, sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices, _ in self._loader._steps(self._loader._order(self._loader.epoch), 0):
+            yield from indices if self._loader._collated else [indices]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_sampler"), name)
+
+
+class IndexedLoader(Loader):
+    """The position counts the samples that all ranks together have consumed, so it holds for any number of them."""
+
+    def __init__(self, plain: DataLoader[Any], share: Share) -> None:
+        batches: Any = plain.batch_sampler
+        self._collated = batches is not None
+        # A batch sampler of the user's own decides the batches: then those are dealt out, rather than samples.
+        self._whole_batches = self._collated and type(batches) is not BatchSampler
+        source: Any = batches if self._whole_batches else batches.sampler if self._collated else plain.sampler
+        if not isinstance(source, Sized):
+            raise TypeError(
+                f"The sampler {type(source).__name__} has no length, so its epochs cannot be divided. Give it one."
+            )
+        self._source: Any = source
+        self._samplers: list[Any] = [source, *([source.sampler] if hasattr(source, "sampler") else [])]
+        if type(source) is DistributedSampler:
+            share = share._replace(seed=source.seed)
+        elif any(hasattr(sampler, "num_replicas") or hasattr(sampler, "rank") for sampler in self._samplers):
+            share = share._replace(split=False)
+        super().__init__(plain, share)
+        per_sample = self._collated and not self._whole_batches
+        self._batch_size: int = batches.batch_size if per_sample else 1
+        self._drop_last = bool(
+            batches.drop_last if per_sample else getattr(batches, "drop_last", False) and share.split
+        )
+        self._rank, self._ranks = (share.rank, share.size) if share.split else (0, 1)
+        self.epoch = self._epoch_told = int(getattr(source, "epoch", 0))
+        self._plain = plain
+        self._idle: list[tuple[_Feed, DataLoader[Any]]] = []
+        vars(self)["sampler"] = _SamplerFace(self, source)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._epoch_told = self.epoch
+        for sampler in self._samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        told = getattr(self._source, "epoch", self._epoch_told)  # the script may have told its own sampler instead
+        self.set_epoch(told if told != self._epoch_told and hasattr(self._source, "set_epoch") else self.epoch)
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        count, full = self._count(), self._batch_size * self._ranks
+        return count // full if self._drop_last else -(-count // full)
+
+    def _count(self) -> int:
+        if type(self._source) is not DistributedSampler:
+            return len(self._source)
+        count = len(self._source.dataset)  # type: ignore[arg-type]
+        return count - count % self._ranks if self._source.drop_last else count
+
+    def _order(self, epoch: int) -> Any:
+        source, seed = self._source, self.share.seed
+        shuffled = type(source) is RandomSampler and not source.replacement and len(source) == len(source.data_source)
+        if type(source) is SequentialSampler or (type(source) is DistributedSampler and not source.shuffle):
+            return range(self._count())
+        if shuffled or type(source) is DistributedSampler:
+            size = len(source) if shuffled else len(source.dataset)
+            generator = torch.Generator().manual_seed((seed + epoch) % 2**64)  # the order of DistributedSampler
+            return torch.randperm(size, generator=generator, device="cpu")[: self._count()]
+        with host_rng_aside():
+            seed_host(derive_seed(seed, epoch))
+            for sampler in self._samplers:
+                if isinstance(getattr(sampler, "generator", None), torch.Generator):
+                    sampler.generator.manual_seed(derive_seed(seed, epoch))
+            return list(source)
+
+    def _steps(self, order: Any, start: int) -> Iterator[tuple[Any, int]]:
+        for places, position in deal(len(order), start, self._batch_size, self._rank, self._ranks, self._drop_last):
+            chosen = order[places.start : places.stop : places.step]
+            indices = chosen.tolist() if isinstance(chosen, torch.Tensor) else list(chosen)
+            yield (indices if self._collated and not self._whole_batches else indices[0]), position
+
+    def _batches(self, epoch: int, start: int | None) -> Iterator[tuple[Any, int]]:
+        order, (rank, _, seed, _) = self._order(epoch), self.share
+        feed, inner = self._idle.pop() if self._idle else self._make_inner()
+        feed.requests = (
+            _Seeded(derive_seed(seed, epoch, position, rank), indices) if inner.num_workers else indices
+            for indices, position in self._steps(order, start or 0)
+        )
+        inner.generator.manual_seed(derive_seed(seed, epoch, rank))
+        try:
+            yield from zip(inner, (position for _, position in self._steps(order, start or 0)), strict=True)
+        finally:
+            self._idle.append((feed, inner))  # with its persistent workers
+
+    def _make_inner(self) -> tuple[_Feed, DataLoader[Any]]:
+        feed, plain = _Feed(), self._plain
+        sampling: dict[str, Any] = {"batch_sampler": feed} if self._collated else {"sampler": feed, "batch_size": None}
+        inner = DataLoader(
+            plain.dataset,
+            collate_fn=self.collate_fn,
+            persistent_workers=plain.persistent_workers,
+            generator=torch.Generator(),  # else starting an epoch would draw from the training's stream
+            **sampling,
+            **worker_options(plain),
+        )
+        return feed, inner
+
+    def _outline(self) -> dict[str, Any]:
+        ordered = type(self._source) is SequentialSampler or not getattr(self._source, "shuffle", True)
+        unit = "batches" if self._whole_batches else "samples"
+        return {unit: self._count(), "shuffle": not ordered}

@@ -1,0 +1,89 @@
+"""What all of Booster's loaders share: epochs, and a position that counts only what training has received."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from booster.checkpoint_io.stateful import Stateful
+from booster.plugins.world import move_to
+
+
+class Share(NamedTuple):
+    rank: int
+    size: int
+    seed: int
+    split: bool = True
+    """False if the dataset or sampler already yields only this rank's samples."""
+
+
+def worker_options(plain: DataLoader[Any]) -> dict[str, Any]:
+    """The settings of a loader that do not affect which samples come when."""
+    names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+    return {name: getattr(plain, name) for name in names}
+
+
+class Loader(DataLoader[Any], Stateful):
+    """Each `for` loop over it is one epoch, and a finished epoch leads to the next by itself.
+
+    A new loop starts its epoch from the beginning, except after a load, when it goes on at the first unseen sample.
+    """
+
+    def __init__(self, plain: DataLoader[Any], share: Share) -> None:
+        # DataLoader.__init__ is not called: the work is done by inner loaders, and the base class is for type checks.
+        vars(self).update({name: value for name, value in vars(plain).items() if not name.startswith("_")})
+        self.share = share
+        self.device = torch.device("cpu")
+        """Where batches are moved to."""
+        self.epoch = 0
+        self._position: Any = None
+        self._resuming = False
+
+    @property
+    def per_rank(self) -> bool:
+        return not self.share.split
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's order. Naming the epoch that was just loaded keeps the loaded position."""
+        if epoch != self.epoch:
+            self.epoch, self._position, self._resuming = int(epoch), None, False
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        start = self._position if self._resuming else None
+        epoch, self._position, self._resuming = self.epoch, start, False
+        for batch, position in self._batches(epoch, start):
+            self.epoch, self._position = epoch, position
+            yield move_to(batch, self.device)
+            if self._resuming:  # a checkpoint was loaded in the middle of this loop
+                yield from self
+                return
+        self.set_epoch(epoch + 1)
+
+    @abstractmethod
+    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, Any]]:
+        """An epoch's batches from a position on (None is the beginning), each with the position after it."""
+
+    @abstractmethod
+    def _outline(self) -> dict[str, Any]:
+        """What must be the same for a saved position to mean the same samples."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "seed": self.share.seed, "position": self._position, "outline": self._outline()}
+
+    def misfit(self, state: Any) -> str | None:
+        if not isinstance(state, dict) or not {"epoch", "seed", "position", "outline"} <= state.keys():
+            return "it is not the state of a loader"
+        if state["position"] is not None:
+            for key, value in self._outline().items():
+                if (saved := state["outline"].get(key)) != value:
+                    return f"it is in the middle of an epoch with {key}={saved}, and here that is {value}"
+        return None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if problem := self.misfit(state):
+            raise ValueError(f"The state does not fit this loader: {problem}.")
+        self.set_epoch(state["epoch"])
+        self.share = self.share._replace(seed=state["seed"])
+        self._position, self._resuming = state["position"], True

@@ -1,0 +1,130 @@
+"""Loaders of iterable datasets, resumed through torchdata's StatefulDataLoader.
+
+Unless the dataset divides itself, every rank reads the whole stream and keeps its share. The stream's state is then the
+same on all ranks, and resumes on any number of them.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from booster.checkpoint_io import rng
+from booster.plugins.data.loader import Loader, Share, worker_options
+
+
+class _Steps(Iterator[list[Any]]):
+    """This rank's samples for each step. The dataset draws from generators of its own, which agree on all ranks."""
+
+    def __init__(self, stream: "_Stream") -> None:
+        self._stream, self._dataset = stream, stream.dataset
+        info = get_worker_info()
+        self._worker = None if info is None else info.id
+        share = stream.share
+        self._seed = rng.derive_seed(share.seed, stream.epoch, self._worker, None if share.split else share.rank)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._taken = 0
+        with rng.host_rng_aside():
+            rng.seed_host(self._seed)
+            self._samples = iter(self._dataset)
+            self._rng = rng.host_state()
+
+    def _drawing(self, action: Callable[[], Any]) -> Any:
+        with rng.host_rng_aside():
+            rng.set_host_state(self._rng)
+            result = action()
+            self._rng = rng.host_state()
+        return result
+
+    def __next__(self) -> list[Any]:
+        share, full = self._stream.share, self._stream.batch_size
+        rank, ranks = (share.rank, share.size) if share.split else (0, 1)
+        samples: list[Any] = self._drawing(lambda: list(islice(self._samples, full * ranks)))
+        self._taken += len(samples)
+        if not samples or (self._stream.drop_last and len(samples) < full * ranks):
+            raise StopIteration
+        if self._worker is not None:
+            rng.seed_host(rng.derive_seed(self._seed, self._taken, share.rank))  # for the collate function
+        return samples[rank::ranks] or [samples[rank % len(samples)]]
+
+    def state_dict(self) -> dict[str, Any]:
+        holders = {"dataset": self._dataset, "iterator": self._samples}
+        own = {name: copy.deepcopy(each.state_dict()) for name, each in holders.items() if hasattr(each, "state_dict")}
+        # In lists, since torchdata flattens nested dicts and loses the empty ones.
+        return {"taken": self._taken, "own": [own], "rng": [self._rng if own else None]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        own = state["own"][0]
+        if "dataset" in own:
+            self._dataset.load_state_dict(own["dataset"])
+            self._restart()
+        if "iterator" in own:
+            self._samples.load_state_dict(own["iterator"])
+        if own:
+            self._rng = state["rng"][0]
+        else:  # it keeps no state, so it is read again up to the position
+            self._drawing(lambda: sum(1 for _ in islice(self._samples, state["taken"])))
+        self._taken = state["taken"]
+
+
+class _Stream(IterableDataset[list[Any]]):
+    def __init__(self, dataset: Any, share: Share, epoch: int, batch_size: int, drop_last: bool) -> None:
+        self.dataset, self.share, self.epoch = dataset, share, epoch
+        self.batch_size, self.drop_last = batch_size, drop_last
+
+    def __iter__(self) -> _Steps:
+        return _Steps(self)
+
+
+def _first(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
+    return convert(samples[0])
+
+
+def _start_worker(initialise: Callable[[int], None] | None, number: int) -> None:
+    """Show the user's own dataset to code that asks `get_worker_info()`."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if initialise is not None:
+        initialise(number)
+
+
+class StreamLoader(Loader):
+    def __init__(self, plain: DataLoader[Any], share: Share) -> None:
+        if getattr(plain.dataset, "_distributed", None) is not None:  # from datasets' split_dataset_by_node
+            share = share._replace(split=False)
+        if plain.persistent_workers:
+            warnings.warn("persistent_workers has no effect for an iterable dataset.", stacklevel=4)
+        super().__init__(plain, share)
+        self._options = worker_options(plain) | {"worker_init_fn": partial(_start_worker, plain.worker_init_fn)}
+
+    def __len__(self) -> int:
+        count = len(self.dataset)  # type: ignore[arg-type]
+        full = (self.batch_size or 1) * (self.share.size if self.share.split else 1)
+        return count // full if self.drop_last else -(-count // full)
+
+    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, Any]]:
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        inner = StatefulDataLoader(
+            _Stream(self.dataset, self.share, epoch, self.batch_size or 1, self.drop_last),
+            batch_size=None,
+            collate_fn=self.collate_fn if self.batch_size else partial(_first, self.collate_fn),
+            generator=torch.Generator().manual_seed(rng.derive_seed(self.share.seed, epoch)),
+            **self._options,
+        )
+        if start is not None:
+            inner.load_state_dict(copy.deepcopy(start))
+        for batch in inner:
+            yield batch, inner.state_dict()
+
+    def _outline(self) -> dict[str, Any]:
+        return {"iterable": True, "num_workers": self.num_workers}

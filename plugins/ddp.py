@@ -1,0 +1,60 @@
+"""`ddp`: every rank holds the whole model, and DistributedDataParallel averages the gradients."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from booster.plugins import world
+from booster.plugins.base import Plugin
+from booster.plugins.engine import Engine, Setting
+
+
+class DDPEngine(Engine):
+    def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool, **options: Any) -> None:
+        super().__init__(module, setting, share_buffers=share_buffers)
+        self.reduced = {parameter for parameter in module.parameters() if parameter.requires_grad}
+        self._ddp = None
+        if self.reduced and world.size() > 1:
+            self._ddp = DistributedDataParallel(module, broadcast_buffers=False, init_sync=False, **options)
+
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        if self._ddp is None or not torch.is_grad_enabled():
+            return super().forward(args, kwargs)
+        with self._ddp.no_sync() if self.deferred else nullcontext():
+            return self._ddp(*args, **kwargs)
+
+
+@dataclass(kw_only=True, eq=False)
+class TorchDDPPlugin(Plugin):
+    """Data parallelism with a full copy of the model and of the optimizer's state on each rank."""
+
+    find_unused_parameters: bool | None = None
+    """Cope with parameters that a rank does not use in a step, which would otherwise hang the others. On unless
+    `static_graph` is. Turn it off for a little speed, or for reentrant activation checkpointing."""
+    broadcast_buffers: bool = True
+    """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
+    bucket_cap_mb: float = 25
+    gradient_as_bucket_view: bool = False
+    static_graph: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(
+            "bucket_cap_mb", isinstance(self.bucket_cap_mb, int | float) and self.bucket_cap_mb > 0, "positive"
+        )
+
+    def make_engine(self, module: nn.Module) -> Engine:
+        find_unused = self.find_unused_parameters
+        return DDPEngine(
+            module,
+            self.setting,
+            share_buffers=self.broadcast_buffers,
+            find_unused_parameters=not self.static_graph if find_unused is None else find_unused,
+            bucket_cap_mb=self.bucket_cap_mb,
+            gradient_as_bucket_view=self.gradient_as_bucket_view,
+            static_graph=self.static_graph,
+        )

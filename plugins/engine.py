@@ -1,0 +1,150 @@
+"""An engine runs one model on this rank. The base class serves a model that is whole and needs no communication."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io.errors import CheckpointError, listing
+from booster.checkpoint_io.layout import ModelLayout, portable_name
+from booster.checkpoint_io.torch_internals import is_persistent, uncompiled
+from booster.plugins import meta, world
+from booster.plugins.precision import LossScaler
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how a Booster computes."""
+
+    device: torch.device
+    dtype: torch.dtype
+    scaler: LossScaler | None
+
+
+class Engine:
+    hides_gradients = False
+    """Whether gradients accumulated under `no_sync` are kept elsewhere than in `.grad`."""
+
+    def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool = False) -> None:
+        self.module, self.setting = module, setting
+        self._share_buffers = share_buffers and world.size() > 1
+        self.syncing = True
+        self.deferred = False
+        """Whether the last forward pass that recorded gradients ran under `no_sync`."""
+        self.reduced: set[torch.Tensor] = set()
+        """The parameters whose gradients the engine averages over ranks."""
+        self.blank = set(map(portable_name, meta.meta_names(module)))
+        """The entries that came from the meta device and may have no values yet."""
+        _check_same_on_all_ranks(module)
+        real = [tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_meta]
+        meta.materialise_buffers(module, setting.device)
+        world.broadcast(real, setting.device)
+        self.place()
+        self.parameters: set[torch.Tensor] = set(module.parameters())
+
+    def place(self) -> None:
+        """Put the parameters where training needs them. All ranks have rank 0's values by now."""
+        meta.materialise_in_place(list(self.module.parameters()), self.setting.device)
+        self.module.to(self.setting.device)
+
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.syncing = self.syncing, False
+        try:
+            yield
+        finally:
+            self.syncing = before
+
+    def current(self, parameter: torch.Tensor) -> torch.Tensor:
+        """What has taken the place of a parameter from before `boost`."""
+        return parameter
+
+    def parameter_names(self) -> dict[torch.Tensor, str]:
+        """Each parameter's name in a checkpoint."""
+        entries = ModelLayout(self.module).tensors
+        names: dict[torch.Tensor, str] = {p: portable_name(n) for n, p in uncompiled(self.module).named_parameters()}
+        return names | {tensor: name for name, tensor in entries.items() if tensor in names}
+
+    @contextmanager
+    def layout(self) -> Iterator[ModelLayout]:
+        yield _EngineLayout(self)
+
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        """Finish the gradients that an optimizer is about to use."""
+
+    def after_step(self, parameters: list[torch.Tensor]) -> None:
+        # Here rather than before each forward pass, as in DDP: buffers then agree whenever a checkpoint is taken, two
+        # passes can share one backward, and a single rank can evaluate alone.
+        if self._share_buffers:
+            buffers = (
+                buffer
+                for child in self.module.modules()
+                for name, buffer in child.named_buffers(recurse=False)
+                if is_persistent(child, name)
+            )
+            world.broadcast(buffers, self.setting.device)
+
+    def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        """The gradients of these parameters are now None, or zeros that stand for a real gradient."""
+
+    def copy_module(self, memo: dict[int, Any]) -> nn.Module:
+        return copy.deepcopy(self.module, memo)
+
+    def refuse_blank_weights(self) -> None:
+        if self.blank:
+            here = _still_blank(self.blank, ModelLayout(self.module))
+            if names := {name for names in world.from_all_ranks(here) for name in names}:
+                raise RuntimeError(_blank_message(names))
+            self.blank.clear()
+
+
+class _EngineLayout(ModelLayout):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.module)
+        self._blank = engine.blank
+
+    def before_save(self) -> None:
+        if names := _still_blank(self._blank, self):
+            raise CheckpointError(_blank_message(names))
+
+    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+        super().after_load(names, extra)
+        self._blank.intersection_update(self.tensors.keys() - names)
+
+
+def _still_blank(candidates: set[str], layout: ModelLayout) -> set[str]:
+    return {name for name in candidates & layout.tensors.keys() if meta.is_blank(layout.tensors[name])}
+
+
+def _blank_message(names: set[str]) -> str:
+    return (
+        f"The model was built on the meta device, and these weights have no values yet: {listing(sorted(names), 8)}. "
+        "Call booster.load_model(), or initialise them, first."
+    )
+
+
+def _check_same_on_all_ranks(module: nn.Module) -> None:
+    """A broadcast between tensors of different sizes would abort the process."""
+    outline = []
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(
+                f"'{name}' belongs to a lazy module and has no shape yet. Run a forward pass before boost()."
+            )
+        traits = [str(tensor.dtype), *["trainable"] * tensor.requires_grad, *["meta"] * tensor.is_meta]
+        outline.append(f"'{name}' {list(tensor.shape)} ({', '.join(traits)})")
+    first = world.from_first_rank(outline)
+    pairs = zip([*first, "nothing"], [*outline, "nothing"], strict=False)
+    for rank, difference in enumerate(world.from_all_ranks(next((pair for pair in pairs if pair[0] != pair[1]), None))):
+        if difference is not None:
+            raise ValueError(
+                f"The model differs between ranks: rank 0 has {difference[0]} where rank {rank} has {difference[1]}. "
+                "Build the same model on every rank."
+            )

@@ -1,0 +1,43 @@
+"""`zero3`: parameters, gradients and optimizer state are all sharded, by FSDP2."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+from torch.optim import Optimizer
+
+from booster.plugins.base import Plugin
+from booster.plugins.engine import Engine
+from booster.plugins.fsdp.blocks import find_blocks
+from booster.plugins.fsdp.engine import FSDPEngine
+from booster.plugins.optimizer_kinds import require_elementwise
+
+
+@dataclass(kw_only=True, eq=False)
+class TorchFSDPPlugin(Plugin):
+    """Data parallelism in which a rank holds a block's whole parameters only while it computes with them."""
+
+    block_classes: Sequence[str | type[nn.Module]] | None = None
+    """The modules that are gathered one at a time, by class or class name; the rest is gathered for the whole pass.
+    By default, the blocks that a transformers model declares, and the large members of other models' lists."""
+    check_control_flow: bool = True
+    """Before each block, check that all ranks are about to run the same one. It costs a small message on the host.
+    Without it, ranks that take different paths hang or mix up parameters."""
+    broadcast_buffers: bool = True
+    """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
+
+    def make_engine(self, module: nn.Module) -> Engine:
+        return self._shard(module, reshard_after_forward=True)
+
+    def _shard(self, module: nn.Module, *, reshard_after_forward: bool) -> Engine:
+        return FSDPEngine(
+            module,
+            self.setting,
+            find_blocks(module, self.block_classes),
+            reshard_after_forward=reshard_after_forward,
+            check_control_flow=self.check_control_flow,
+            share_buffers=self.broadcast_buffers,
+        )
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        require_elementwise(optimizer, "zero3")

@@ -1,0 +1,48 @@
+"""Which modules of a model FSDP gathers one at a time."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.errors import listing
+
+MIN_BLOCK_ELEMENTS = 1 << 16
+"""A smaller module would save less memory than its own collectives cost time."""
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def find_blocks(root: nn.Module, classes: Sequence[str | type[nn.Module]] | None) -> dict[str, nn.Module]:
+    """The outermost blocks, by name. One that shares a parameter with the rest of the model is left to the root."""
+    if classes is None:
+        names = huggingface.block_class_names(root)
+    else:
+        given = [classes] if isinstance(classes, str | type) else classes
+        names = {each if isinstance(each, str) else each.__name__ for each in given}
+        present = {type(module).__name__ for module in root.modules()}
+        if not names <= present:
+            raise ValueError(
+                f"block_classes names {listing(sorted(names - present))}; the model has {listing(sorted(present))}."
+            )
+    by_size = classes is None and not names
+    uses = _count_uses(root)
+
+    def walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in module.named_children():
+            listed = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
+            chosen = type(child).__name__ in names or (
+                by_size and listed and sum(p.numel() for p in child.parameters()) >= MIN_BLOCK_ELEMENTS
+            )
+            callable_ = type(child).forward is not nn.Module.forward
+            if chosen and callable_ and all(uses[key] == count for key, count in _count_uses(child).items()):
+                yield path + name, child
+            else:
+                yield from walk(child, f"{path}{name}.")
+
+    return dict(walk(root, ""))
+
+
+def _count_uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

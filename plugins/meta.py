@@ -1,0 +1,68 @@
+"""Models built on the meta device: give them memory, and make sure that it is filled before it is used."""
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.torch_internals import convert_tensors, is_persistent, local_tensor
+
+
+def _blank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """NaN marks memory that nothing has written, however the user goes on to fill it."""
+    blank = torch.empty_like(tensor, device=device)
+    local_tensor(blank).fill_(float("nan") if tensor.is_floating_point() else 0)
+    return blank
+
+
+def is_blank(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and bool(local_tensor(tensor).isnan().any())
+
+
+def meta_names(module: nn.Module) -> set[str]:
+    entries = module.state_dict(keep_vars=True).items()
+    return {name for name, value in entries if isinstance(value, torch.Tensor) and value.is_meta}
+
+
+def materialise_buffers(root: nn.Module, device: torch.device) -> None:
+    """No checkpoint holds non-persistent buffers, so those are computed anew. Call it while parameters are meta."""
+    models = {name: module for name, module in root.named_modules() if huggingface.is_pretrained(module)}
+    for path, module in root.named_modules():
+        names = [name for name, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
+        for name in names:
+            setattr(module, name, _blank(module.get_buffer(name), device))
+        lost = [name for name in names if not is_persistent(module, name)]
+        owners = [name for name in models if f"{path}.".startswith(f"{name}." if name else "")]
+        if lost and owners and all(parameter.is_meta for parameter in module.parameters()):
+            lost = _recompute(models[owners[-1]], module, lost)
+        if lost:
+            raise ValueError(
+                f"The buffer '{'.'.join(filter(None, [path, lost[0]]))}' is on the meta device and not persistent, so "
+                "no checkpoint can fill it. Create it on a real device (pass device='cpu' where it is computed), or "
+                "assign its value before boost()."
+            )
+
+
+def _recompute(model: nn.Module, module: nn.Module, names: list[str]) -> list[str]:
+    """Let transformers compute buffers. Returns those that it left as they were."""
+    attempts = []
+    for filler in (0, 1):  # a buffer that it does set comes out the same, whatever it held
+        for name in names:
+            module.get_buffer(name).fill_(filler)
+        huggingface.initialise(model, module)
+        attempts.append({name: module.get_buffer(name).clone() for name in names})
+    return [name for name in names if not torch.equal(attempts[0][name], attempts[1][name])]
+
+
+def materialise_in_place(parameters: list[nn.Parameter], device: torch.device) -> None:
+    """Keep the objects themselves, so that ties and optimizers stay valid."""
+    for parameter in parameters:
+        if parameter.is_meta:
+            real = nn.Parameter(_blank(parameter, device), parameter.requires_grad)
+            vars(real).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, real)
+
+
+def materialise_shards(module: nn.Module, device: torch.device) -> None:
+    if any(parameter.is_meta for parameter in module.parameters()):
+        convert_tensors(module, lambda t: _blank(t, device) if t.is_meta and isinstance(t, DTensor) else t)

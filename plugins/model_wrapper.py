@@ -1,0 +1,74 @@
+"""What `boost` returns for a model."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io.torch_internals import map_tensors, uncompiled
+from booster.plugins.engine import Engine
+from booster.plugins.world import move_to
+
+
+class ModelWrapper(nn.Module):
+    """Call it as you would the model. Attributes and `state_dict()` keys are the model's own.
+
+    Inputs move to the device. Under mixed precision the forward pass is autocast, and its outputs are fp32.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.module = engine.module
+        self.training = engine.module.training
+        self._engine = engine
+
+    def unwrap(self) -> nn.Module:
+        """The model that was passed to `boost`."""
+        return self.module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        engine = self._engine
+        engine.refuse_blank_weights()
+        if torch.is_grad_enabled():
+            engine.deferred = not engine.syncing
+        device, dtype = engine.setting.device, engine.setting.dtype
+        mixed = dtype != torch.float32
+        with torch.autocast(device.type, dtype) if mixed else nullcontext():
+            outputs = engine.forward(*move_to((args, kwargs), device))
+        return map_tensors(lambda t: t.float() if t.dtype == dtype else t, outputs) if mixed else outputs
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Gradients of the forward passes within accumulate on this rank, until a pass outside has its backward."""
+        return self._engine.no_sync()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy is a plain model, such as an EMA needs."""
+        return self._engine.copy_module(memo)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.module.named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.module.named_buffers(*args, **kwargs)
+
+
+def engine_of(model: nn.Module) -> Engine | None:
+    """The engine of a wrapper, also of one that was passed to `torch.compile`."""
+    inner = uncompiled(model)
+    return inner._engine if isinstance(inner, ModelWrapper) else None

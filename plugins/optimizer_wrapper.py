@@ -1,0 +1,235 @@
+"""What `boost` returns for an optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from booster.checkpoint_io.layout import OptimizerLayout
+from booster.checkpoint_io.torch_internals import mark_stepped
+from booster.plugins import gradients, world
+from booster.plugins.engine import Engine, Setting
+
+
+class OptimizerWrapper(Optimizer):
+    """Use it as you would the optimizer, whose groups and state it shares. Schedulers may be built on either.
+
+    `step` also undoes the loss scale, skips an fp16 step that overflowed, and clips to the plugin's `max_norm`.
+    All ranks must call `step`, `unscale_grad` and the clipping methods together.
+    """
+
+    def __init__(self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float) -> None:
+        # Optimizer.__init__ would make groups and state of its own. The base class is for schedulers' type checks.
+        self.optim = optim
+        self._setting, self._max_norm, self._norm_type = setting, max_norm, norm_type
+        self._all_engines: Callable[[], list[Engine]] = list
+        self._engines: list[Engine] = []
+        """Those of the models that this optimizer trains."""
+        self._known: set[torch.Tensor] = set()
+        self._unscaled = False
+        self._overflow = False
+        self._last_norm: tuple[torch.Tensor, float] | None = None
+        self._passes_at_last_step = 0
+        self.step_was_skipped = False
+        """Whether the last `step` changed nothing because fp16 gradients overflowed."""
+        if setting.scaler is not None:
+            setting.scaler.owners.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optim":
+            raise AttributeError(name)
+        return getattr(self.optim, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("param_groups", "state", "defaults"):
+            setattr(self.optim, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def unwrap(self) -> Optimizer:
+        """The optimizer that was passed to `boost`."""
+        return self.optim
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    @property
+    def loss_scale(self) -> float:
+        """What the next loss will be multiplied by: 1 unless training in fp16."""
+        return 1.0 if self._setting.scaler is None else float(self._setting.scaler.state_dict()["scale"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share. `Booster.save_optimizer` stores all of it."""
+        return self.optim.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optim.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optim.add_param_group(param_group)
+        self._adopt(self._all_engines)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optim.zero_grad(set_to_none)
+        self._unscaled = False
+        for engine in self._engines:
+            engine.after_zero_grad(self.parameters)
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self._setting.scaler is None else self._setting.scaler.scale_loss(loss)
+
+    def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
+        self.scale_loss(loss).backward(inputs=inputs, retain_graph=retain_graph)
+
+    def unscale_grad(self) -> None:
+        """Make `.grad` the true gradients of the global batch. Calling it again does no harm."""
+        parameters, scaler = self.parameters, self._setting.scaler
+        if world.size() > 1 and any(engine.deferred for engine in self._engines):
+            raise RuntimeError(
+                "The last forward pass ran under no_sync(), so the ranks' gradients are not combined. Run the last "
+                "micro-batch before a step outside no_sync()."
+            )
+        for engine in self._engines:
+            engine.before_step(parameters)
+        self._average_loose_gradients(parameters)
+        if scaler is not None and not self._unscaled:
+            if scaler.backward_passes == self._passes_at_last_step and gradients.local_values(parameters):
+                raise RuntimeError(
+                    "fp16 needs a scaled loss: call booster.backward(loss, optimizer), not loss.backward()."
+                )
+            gradients.multiply(parameters, 1 / scaler.scale)
+            self._overflow = not gradients.all_finite(parameters, self._setting.device)
+            self._unscaled = True
+
+    def get_grad_norm(self, norm_type: float = 2.0) -> float | None:
+        """The global norm before the last clipping, or None if nothing has clipped. It involves no other rank."""
+        if self._last_norm is None:
+            return None
+        norm, measured = self._last_norm
+        if float(norm_type) != measured:
+            raise ValueError(f"The last clipping measured the {measured:g}-norm. Pass norm_type={measured:g}.")
+        return float(norm)
+
+    def clip_grad_by_norm(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """Clip by the norm over all ranks' shards, and return that norm."""
+        self.unscale_grad()
+        return self._clip(max_norm, float(norm_type), error_if_nonfinite)
+
+    def clip_grad_by_value(self, clip_value: float) -> None:
+        self.unscale_grad()
+        with torch.no_grad():
+            for value in gradients.local_values(self.parameters):
+                value.clamp_(-clip_value, clip_value)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is not None and isinstance(self.optim, torch.optim.LBFGS):
+            loss = self.optim.step(lambda: self._reevaluate(closure))
+        else:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            self._finish_gradients()
+            self.step_was_skipped = self._overflow
+            if self._overflow:
+                mark_stepped(self.optim)
+            else:
+                self._update()
+        if (scaler := self._setting.scaler) is not None:
+            scaler.record_step(overflow=self._overflow)
+            self._passes_at_last_step = scaler.backward_passes
+        for engine in self._engines:
+            engine.after_step(self.parameters)
+        return loss
+
+    def _update(self) -> None:
+        kinds = {isinstance(parameter, DTensor) for parameter in self.parameters}
+        with implicit_replication() if len(kinds) > 1 else nullcontext():  # foreach kernels take one list of both
+            self.optim.step()
+
+    def _finish_gradients(self) -> None:
+        self.unscale_grad()
+        if self._max_norm:
+            self._clip(self._max_norm, self._norm_type, False)
+
+    def _clip(self, max_norm: float, norm_type: float, error_if_nonfinite: bool) -> torch.Tensor:
+        parameters = self.parameters
+        norm = gradients.total_norm(parameters, norm_type, self._setting.device)
+        self._last_norm = (norm, norm_type)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(f"The gradients' norm is {float(norm)}, so they cannot be clipped.")
+        gradients.multiply(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def _reevaluate(self, closure: Callable[[], Any]) -> torch.Tensor:
+        """A line search decides by the loss, so every rank must see the same one."""
+        loss = torch.as_tensor(closure()).detach().to(self._setting.device, copy=True)
+        self._finish_gradients()
+        if world.size() > 1:
+            dist.all_reduce(loss)
+        return loss / world.size()
+
+    def _average_loose_gradients(self, parameters: list[torch.Tensor]) -> None:
+        """Those of parameters outside the model, of ones unfrozen after `boost`, and of scalars under FSDP."""
+        if world.size() > 1:
+            loose = [p for p in parameters if p.requires_grad and not any(p in e.reduced for e in self._engines)]
+            used = world.highest([parameter.grad is not None for parameter in loose])
+            gradients.average([p for p, anywhere in zip(loose, used, strict=True) if anywhere], self._setting.device)
+
+    def _has_unsynced_gradients(self) -> bool:
+        return any(engine.deferred and engine.hides_gradients for engine in self._engines)
+
+    def _rescale_gradients(self, factor: float, scale: float) -> None:
+        """Before a backward pass, bring gradients that it will add to onto the scale that it will use."""
+        factor = scale if self._unscaled else factor
+        self._unscaled = False
+        if factor != 1:
+            gradients.multiply(self.parameters, factor)
+
+    def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
+        """Follow the parameters to where the Booster's engines have put them."""
+        self._all_engines, engines = all_engines, all_engines()
+        for group in self.param_groups:
+            for position, old in enumerate(group["params"]):
+                new = old
+                for engine in engines:
+                    new = engine.current(new)
+                group["params"][position] = new
+                if old in self.state:
+                    self.state[new] = {key: _follow(key, value, new) for key, value in self.state.pop(old).items()}
+        self._engines = [engine for engine in engines if not engine.parameters.isdisjoint(self.parameters)]
+        fresh = [p for p in self.parameters if p not in self._known and not p.is_meta and not isinstance(p, DTensor)]
+        world.broadcast((p for p in fresh if not any(p in e.parameters for e in engines)), self._setting.device)
+        self._known = set(self.parameters)
+
+    @contextmanager
+    def _layout(self) -> Iterator[OptimizerLayout]:
+        yield OptimizerLayout(self.optim, self._names())
+
+    def _names(self) -> dict[torch.Tensor, str]:
+        """As in the model's `state_dict`. Further models get a prefix, and parameters of none their position."""
+        names: dict[torch.Tensor, str] = {}
+        for number, engine in enumerate(self._engines):
+            prefix = f"model{number + 1}:" if number else ""
+            names = {parameter: prefix + name for parameter, name in engine.parameter_names().items()} | names
+        others = [parameter for parameter in self.parameters if parameter not in names]
+        return names | {parameter: f"other:{number}" for number, parameter in enumerate(others)}
+
+
+def _follow(key: str, value: Any, parameter: torch.Tensor) -> Any:
+    """State that an optimizer had before `boost`, placed like its parameter."""
+    if not isinstance(value, torch.Tensor) or isinstance(value, DTensor) or key == "step":
+        return value
+    if value.is_meta:
+        raise ValueError(
+            "This optimizer creates its state at once, and that is on the meta device. Build it after boost()."
+        )
+    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        return distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
+    return value.to(parameter.device)

@@ -1,0 +1,144 @@
+"""Plugins by name: "zero3", or with options, "zero3:max_norm=1.0,precision=bf16"."""
+
+import ast
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, TypeVar, overload
+
+from booster.plugins.base import Plugin
+from booster.plugins.ddp import TorchDDPPlugin
+from booster.plugins.fsdp import TorchFSDPPlugin
+from booster.plugins.single import SingleDevicePlugin
+from booster.plugins.zero import LowLevelZeroPlugin
+
+ENTRY_POINT_GROUP = "booster.plugins"
+
+Factory = Callable[..., Plugin]
+F = TypeVar("F", bound=Factory)
+
+_factories: dict[str, Factory] = {
+    "single": SingleDevicePlugin,
+    "ddp": TorchDDPPlugin,
+    "zero1": partial(LowLevelZeroPlugin, 1),
+    "zero2": partial(LowLevelZeroPlugin, 2),
+    "zero3": TorchFSDPPlugin,
+    "fsdp": TorchFSDPPlugin,
+}
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name).lower()
+
+
+def _find(name: str, among: Iterable[str]) -> str | None:
+    return next((each for each in among if _fold(each) == _fold(name)), None)
+
+
+def _unknown(what: str, name: str, valid: Iterable[str]) -> ValueError:
+    folded = {_fold(each): each for each in valid}
+    nearest = difflib.get_close_matches(_fold(name), folded, n=1, cutoff=0.5)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+    return ValueError(f"Unknown {what} {name!r}.{hint} Valid: {', '.join(sorted(folded.values())) or 'none'}.")
+
+
+@overload
+def register_plugin(name: str, factory: F, *, replace: bool = False) -> F: ...
+
+
+@overload
+def register_plugin(name: str, *, replace: bool = False) -> Callable[[F], F]: ...
+
+
+def register_plugin(name: str, factory: Any = None, *, replace: bool = False) -> Any:
+    """Give a plugin class, or a function that returns a plugin, a name. It also works as a decorator."""
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]*[^\W_][\w.-]*", name):
+        raise ValueError(f"{name!r} cannot be a plugin's name. Use letters, digits, '-', '_' and '.'.")
+    if factory is None:
+        return partial(register_plugin, name, replace=replace)
+    if not callable(factory):
+        raise TypeError(f"register_plugin takes a plugin's class or a function, not a {type(factory).__name__}.")
+    taken = _find(name, _factories)
+    if taken is not None and _factories[taken] is not factory and not replace:
+        raise ValueError(f"A plugin named {taken!r} exists. Choose another name, or pass replace=True.")
+    _factories[taken or name] = factory
+    return factory
+
+
+def _installed() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def plugin_names() -> list[str]:
+    """The names that `get_plugin` knows, those of installed packages included."""
+    return sorted({_fold(name): name for name in (*_installed(), *_factories)}.values())
+
+
+def _factory(name: str) -> Factory:
+    if (known := _find(name, _factories)) is not None:
+        return _factories[known]
+    installed = _installed()
+    if (known := _find(name, installed)) is None:
+        raise _unknown("plugin", name, plugin_names())
+    try:
+        factory: Factory = installed[known].load()
+    except Exception as error:
+        raise ImportError(
+            f"The plugin {known!r} ({installed[known].value}) is installed but fails to load: {error}"
+        ) from error
+    return factory
+
+
+def get_plugin(name: str, **options: Any) -> Plugin:
+    """Build a plugin from its name, which may carry options. Case, `-` and `_` do not matter."""
+    name, _, text = name.partition(":")
+    factory = _factory(name.strip())
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    arguments: dict[str, Any] = {}
+    for key, value in (*_parse_options(text), *options.items()):
+        option = _find(key, named)
+        if option is None and not open_ended:
+            raise _unknown(f"{name.strip()} option", key, named)
+        option = option or key.replace("-", "_")
+        if option in arguments:
+            raise ValueError(f"The option {option} is given twice. Keep one.")
+        arguments[option] = value
+    plugin = factory(**arguments)
+    if not isinstance(plugin, Plugin):
+        raise TypeError(
+            f"The plugin {name!r} gave a {type(plugin).__name__}, which does not extend booster.plugins.Plugin."
+        )
+    return plugin
+
+
+def _parse_options(text: str) -> list[tuple[str, Any]]:
+    options = []
+    for item in filter(str.strip, re.split(r",(?![^\[]*\])", text)):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not key or (equals and not value):
+            raise ValueError(f"Cannot read the plugin option {item.strip()!r}. Write 'name:option=value,option=value'.")
+        options.append((key, _parse_value(value) if equals else True))
+    return options
+
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
+
+
+def _parse_value(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if text.startswith("[") and text.endswith("]"):
+        return [_parse_value(item.strip()) for item in text[1:-1].split(",") if item.strip()]
+    if power := re.fullmatch(r"(\d{1,3})\*\*(\d{1,3})", text):
+        return int(power[1]) ** int(power[2])
+    for convert in (int, float, ast.literal_eval):
+        try:
+            return convert(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text

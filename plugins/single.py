@@ -1,0 +1,27 @@
+"""`single`: one process and one device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from booster.plugins import world
+from booster.plugins.base import Plugin
+from booster.plugins.engine import Engine
+
+
+@dataclass(kw_only=True, eq=False)
+class SingleDevicePlugin(Plugin):
+    """Plain PyTorch, with no process group."""
+
+    def connect(self, device: torch.device) -> None:
+        if world.size() > 1:
+            world.join(device=device)  # saves and loads must still be coordinated
+
+    def make_engine(self, module: nn.Module) -> Engine:
+        if world.size() > 1:
+            raise ValueError(
+                f"This job has {world.size()} ranks, and without a parallel plugin each would train a model of its "
+                "own. Use Booster(plugin='ddp'), or start one process."
+            )
+        return Engine(module, self.setting)
