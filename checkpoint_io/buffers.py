@@ -28,6 +28,7 @@ class Buffer:
                     memory.madvise(mmap.MADV_HUGEPAGE)  # fewer page faults, and fewer segments in a direct request
                 self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self.bytes = self.tensor.numpy().data
+        self.address = self.tensor.data_ptr()
 
     def view(self, position: int, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
         count = torch.Size(shape).numel() * dtype.itemsize
@@ -61,7 +62,7 @@ class Mover:
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if target.is_cpu and source.is_cpu:
-            if target.dtype == source.dtype and target.shape == source.shape and _raw(target) and _raw(source):
+            if target.dtype == source.dtype and target.shape == source.shape and is_raw(target) and is_raw(source):
                 # `copy_` would start an OpenMP team for each of our threads.
                 ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
             else:
@@ -78,5 +79,14 @@ class Mover:
             stream.synchronize()
 
 
-def _raw(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are simply the bytes of host memory from its `data_ptr` on."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+_Window = ctypes.c_ubyte * WINDOW
+
+
+def memory_at(address: int, length: int) -> memoryview:
+    """Up to a window of a tensor's memory. `Tensor.numpy` would serve, but it forbids resizing the storage for good."""
+    return memoryview(_Window.from_address(address)).cast("B")[:length]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class Box(NamedTuple):
 
     def intersect(self, other: Box) -> Box | None:
         """The elements in both boxes, or None if there are none."""
+        if self == other:
+            return self if all(self.shape) else None
         offset, shape = [], []
         for a, m, b, n in zip(*self, *other, strict=True):
             low, high = max(a, b), min(a + m, b + n)
@@ -42,6 +45,8 @@ class Box(NamedTuple):
 
     def span(self, outer: Box) -> tuple[int, int]:
         """The shortest range of `outer`'s row-major elements that contains this (non-empty) box."""
+        if self == outer:
+            return 0, self.numel
         first = last = 0
         for a, m, b, n in zip(*self, *outer, strict=True):
             first = first * n + a - b
@@ -55,6 +60,8 @@ def range_boxes(outer: Box, start: int, stop: int) -> list[Box]:
         return []
     if stop - start == outer.numel:
         return [outer]
+    if len(outer.shape) == 1:
+        return [Box((outer.offset[0] + start,), (stop - start,))]
     origin, row = outer.offset[0], Box(outer.offset[1:], outer.shape[1:])
     size = row.numel
 
@@ -69,7 +76,21 @@ def range_boxes(outer: Box, start: int, stop: int) -> list[Box]:
     return head + body + within_row(last, 0, stop % size)
 
 
-def covers_exactly(shape: Shape, boxes: Iterable[Box]) -> bool:
+@lru_cache(maxsize=1024)
+def chunk_box(shape: Shape, dims: tuple[int | None, ...], counts: Shape, indices: Shape) -> Box:
+    """What is left of a tensor after taking, along each of `dims` in turn, one part of `torch.chunk`."""
+    offset, sizes = [0] * len(shape), list(shape)
+    for dim, count, index in zip(dims, counts, indices, strict=True):
+        if dim is not None:
+            chunk = -(-sizes[dim] // count)
+            start = min(chunk * index, sizes[dim])
+            offset[dim] += start
+            sizes[dim] = min(chunk, sizes[dim] - start)
+    return Box(tuple(offset), tuple(sizes))
+
+
+@lru_cache(maxsize=64)  # a model repeats a few shapes many times
+def covers_exactly(shape: Shape, boxes: tuple[Box, ...]) -> bool:
     """Whether the boxes hold each element of the tensor once, and nothing outside it.
 
     A box is a signed sum of the orthants at its corners. In an exact tiling all corners cancel but the origin, which

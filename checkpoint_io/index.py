@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from booster.checkpoint_io.documents import parse_count, parse_member, parse_shape, parsing, seal
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import damaged
-from booster.checkpoint_io.geometry import Box, covers_exactly
+from booster.checkpoint_io.geometry import Box, Shape, covers_exactly
 from booster.checkpoint_io.plan import FilePlan
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.stored import Source, Stored, StoredPiece, StoredTensor
@@ -69,15 +69,13 @@ def parse_index(
         sources = {name: open_file(parse_member(path.parent, name), receipt) for name, receipt in receipts.items()}
         weight_map = document["weight_map"]
         tensors = {}
+        tilings: dict[str, tuple[Shape, tuple[Box, ...]]] = {}  # a model repeats a few of them many times
         for name, fields in body["tensors"].items():
-            shape = parse_shape(fields["shape"])
-            boxes = {key: Box(*map(parse_shape, box)) for key, box in fields.get("pieces", {}).items()}
-            if any(sum(map(int.__ne__, box.shape, shape)) > MAX_SPLIT_DIMENSIONS for box in boxes.values()):
-                raise ValueError(f"a piece of '{name}' is cut along over {MAX_SPLIT_DIMENSIONS} dimensions")
-            if boxes and not covers_exactly(shape, boxes.values()):
-                raise ValueError(f"the pieces of '{name}' overlap or leave gaps")
-            boxes = boxes or {name: Box.whole(shape)}
-            pieces = [StoredPiece(box, sources[weight_map[key]], key) for key, box in boxes.items()]
+            listed = fields.get("pieces") or {name: None}
+            tiling = (fields["shape"], *listed.values())
+            text = repr(tiling)
+            shape, boxes = tilings.get(text) or tilings.setdefault(text, _parse_tiling(name, *tiling))
+            pieces = [StoredPiece(box, sources[weight_map[key]], key) for key, box in zip(listed, boxes, strict=True)]
             tensors[name] = StoredTensor(DTYPES[fields["dtype"]], shape, pieces)
         # Loads allocate what the index describes, so it may not describe more than the files can hold.
         described = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
@@ -85,3 +83,13 @@ def parse_index(
             raise ValueError("it lists more tensor data than its files hold")
         kind, content = str(body["kind"]), dict(body["content"])
         return Stored(path, document["booster_checksum"], tensors, kind, content, list(sources.values()))
+
+
+def _parse_tiling(name: str, sizes: object, *pieces: Any) -> tuple[Shape, tuple[Box, ...]]:
+    shape = parse_shape(sizes)
+    boxes = tuple(Box.whole(shape) if piece is None else Box(*map(parse_shape, piece)) for piece in pieces)
+    if any(sum(map(int.__ne__, box.shape, shape)) > MAX_SPLIT_DIMENSIONS for box in boxes):
+        raise ValueError(f"a piece of '{name}' is cut along over {MAX_SPLIT_DIMENSIONS} dimensions")
+    if not covers_exactly(shape, boxes):
+        raise ValueError(f"the pieces of '{name}' overlap or leave gaps")
+    return shape, boxes

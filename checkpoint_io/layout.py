@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.geometry import Box, Shape
-from booster.checkpoint_io.pieces import Piece, tensor_pieces
+from booster.checkpoint_io.pieces import Piece, shard_box, tensor_pieces
 from booster.checkpoint_io.torch_internals import COMPILED_PREFIX, local_tensor, uncompiled
 
 EXTRA_STATE = "_extra_state"
@@ -46,8 +46,14 @@ def _memory(tensor: torch.Tensor) -> object:
     )
 
 
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
 class ModelLayout:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, *, synchronised: bool = True) -> None:
+        """`synchronised` says that something keeps plain parameters equal on all ranks, so any rank may save them."""
+        self._trusted = (nn.Parameter, DTensor) if synchronised else (DTensor,)
         self.module = module = uncompiled(module)
         reshard(module)
         self._entries = module.state_dict(keep_vars=True)
@@ -72,13 +78,11 @@ class ModelLayout:
 
     def pieces(self) -> list[Piece]:
         # Each rank updates its buffers from its own batches; as in DDP, those of rank 0 count.
-        first_rank = not dist.is_initialized() or dist.get_rank() == 0
+        first_rank = is_first_rank()
         return [
             piece
             for name, tensor in self.tensors.items()
-            for piece in tensor_pieces(
-                name, tensor, authoritative=first_rank or isinstance(tensor, nn.Parameter | DTensor)
-            )
+            for piece in tensor_pieces(name, tensor, authoritative=first_rank or isinstance(tensor, self._trusted))
         ]
 
     def before_save(self) -> None:
@@ -109,7 +113,7 @@ class OptimizerLayout:
         parameter = self.parameters[name]
         if not isinstance(parameter, DTensor):
             return None
-        return next((piece.box for piece in tensor_pieces(name, parameter)), Box((0,), (0,)))
+        return shard_box(parameter)
 
     def state(self, name: str) -> Mapping[Any, Any]:
         state: Mapping[Any, Any] = self.optimizer.state.get(self.parameters[name], {})
@@ -117,21 +121,22 @@ class OptimizerLayout:
 
     def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
         """The pieces of a state value that has one element for each of the parameter's. None for any other value."""
+        return tensor_pieces(stored_name, value) if self._is_elementwise(name, key, value) else None
+
+    def _is_elementwise(self, name: str, key: str, value: Any) -> bool:
         parameter = self.parameters[name]
-        if (
-            isinstance(value, torch.Tensor)
-            and key != "step"
+        return (
+            key != "step"
+            and isinstance(value, torch.Tensor)
             and value.layout == torch.strided
             and value.shape == parameter.shape
             and isinstance(value, DTensor) == isinstance(parameter, DTensor)
-        ):
-            return tensor_pieces(stored_name, value)
-        return None
+        )
 
     def allocate(self, name: str, key: str, dtype: torch.dtype) -> Any:
         """Memory for an element-wise state value: the present one if it fits, so that a load needs no more."""
         present = self.state(name).get(key)
-        if present is not None and self.elementwise_pieces(name, key, present, key) and present.dtype == dtype:
+        if present is not None and self._is_elementwise(name, key, present) and present.dtype == dtype:
             return present
         return torch.empty_like(self.parameters[name], dtype=dtype, requires_grad=False)
 
@@ -159,7 +164,10 @@ class PlainLayouts:
 
     @contextmanager
     def model_layout(self, model: nn.Module) -> Iterator[ModelLayout]:
-        yield ModelLayout(model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model)
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            yield ModelLayout(model.module)
+        else:
+            yield ModelLayout(model, synchronised=False)
 
     @contextmanager
     def optimizer_layout(self, optimizer: Optimizer) -> Iterator[OptimizerLayout]:

@@ -117,7 +117,8 @@ def restore_model(layout: ModelLayout, stored: Stored, *, strict: bool) -> tuple
     loaded = {name for name, candidates in found.items() if candidates}
     extra = {name: value for name, value in extra.items() if name in layout.extra}
     fills = [(found[piece.name][0], piece) for piece in pieces]
-    return Restore(stored.identity, fills, lambda: layout.after_load(loaded, extra)), IncompatibleKeys(absent, unused)
+    restore = Restore(stored.identity, fills, lambda: layout.after_load(loaded, extra), stored.elements)
+    return restore, IncompatibleKeys(absent, unused)
 
 
 def _value_problems(

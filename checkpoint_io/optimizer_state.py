@@ -139,7 +139,7 @@ def restore_optimizer(layout: OptimizerLayout, stored: Stored) -> Restore:
         layout.install(states)
         optimizer.state.update(shared)
 
-    return Restore(stored.identity, builder.fills, apply)
+    return Restore(stored.identity, builder.fills, apply, stored.elements)
 
 
 def _match_groups(layout: OptimizerLayout, stored: Stored) -> list[int]:

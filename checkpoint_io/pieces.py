@@ -1,14 +1,17 @@
 """Pieces: how a plugin tells the engine which part of which tensor a rank holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.geometry import Box, Shape
-from booster.checkpoint_io.torch_internals import local_tensor, shard_offset
+from booster.checkpoint_io.geometry import Box, Shape, chunk_box
+from booster.checkpoint_io.torch_internals import local_tensor
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +28,7 @@ class Piece:
     view: torch.Tensor
     authoritative: bool = True
 
-    @property
+    @cached_property
     def box(self) -> Box:
         return Box(self.offset, tuple(self.view.shape))
 
@@ -49,16 +52,22 @@ def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True
     shape = tuple(tensor.shape)
     offset = (0,) * len(shape)
     if isinstance(tensor, DTensor):
-        if any(type(placement) not in (Shard, Replicate) for placement in tensor.placements):
+        box = shard_box(tensor)
+        if box is not None and not box.numel and all(shape):
+            return []
+        if box is None or box.shape != view.shape:
             raise CheckpointError(
-                f"'{name}' has the placements {tensor.placements}, which do not give each rank one box of final "
-                "values. Redistribute it to Shard or Replicate."
+                f"'{name}' has the placements {tensor.placements} and a shard of {list(view.shape)}, which is not one "
+                f"regular box of final values out of {list(shape)}. Redistribute it to Shard or Replicate."
             )
-        if tensor.numel():
-            if not view.numel():
-                return []
-            offset = shard_offset(tensor)
-    return [Piece(name, shape, offset, view.detach(), authoritative)]
+        offset = box.offset
+    return [Piece(name, shape, offset, view.detach() if view.requires_grad else view, authoritative)]
 
 
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+def shard_box(tensor: DTensor) -> Box | None:
+    """The part of a DTensor that this rank holds, or None if its placements do not make that one box."""
+    placements, mesh = tensor.placements, tensor.device_mesh
+    if any(type(placement) not in (Shard, Replicate) for placement in placements):
+        return None
+    dims = tuple(placement.dim if isinstance(placement, Shard) else None for placement in placements)
+    return chunk_box(tuple(tensor.shape), dims, mesh.shape, tuple(mesh.get_coordinate() or ()))

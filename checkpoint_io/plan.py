@@ -147,7 +147,7 @@ def _collect(offers: Sequence[Sequence[Offer]]) -> dict[str, _Tensor]:
                 )
             tensor.holders[box].append(rank)
     for name, tensor in tensors.items():
-        if not covers_exactly(tensor.shape, tensor.holders):
+        if not covers_exactly(tensor.shape, tuple(tensor.holders)):
             ranks = {rank for ranks in tensor.holders.values() for rank in ranks}
             raise CheckpointError(
                 f"The pieces of '{name}' on {name_ranks(ranks)} overlap or leave gaps in its shape "

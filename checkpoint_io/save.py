@@ -11,6 +11,7 @@ import torch
 from booster.checkpoint_io.commit import Transaction
 from booster.checkpoint_io.dtypes import DTYPE_NAMES
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.fragments import PieceKey
 from booster.checkpoint_io.index import Receipt, build_index
 from booster.checkpoint_io.naming import Target
 from booster.checkpoint_io.pieces import Piece
@@ -18,7 +19,7 @@ from booster.checkpoint_io.plan import FilePlan, Offer, Request, contributions, 
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.torch_format import repack
-from booster.checkpoint_io.write import FileTask, PieceKey, write_share
+from booster.checkpoint_io.write import FileTask, write_share
 
 Content = dict[str, Any]
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from booster.checkpoint_io.buffers import Buffer
+from booster.checkpoint_io.fragments import PieceKey
 from booster.checkpoint_io.geometry import range_boxes
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.workers import Job, Worker, run_jobs
-from booster.checkpoint_io.write import PieceKey
 
 _SLAB = 1 << 30
 _STRIDE = 32 << 20

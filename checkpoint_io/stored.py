@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +25,15 @@ class Read(NamedTuple):
     target: Piece
 
 
+class Mode(Enum):
+    ALONE = auto()
+    """No other rank wants the same bytes, so what is not cached need not pass through the page cache."""
+    SHARED = auto()
+    """Several ranks read them, and the page cache spares the disk all but one read for each host."""
+    VERIFY = auto()
+    """Check the bytes and change nothing. They stay in the page cache for the load that follows."""
+
+
 class Source(ABC):
     """Something that holds pieces under keys, usually a file."""
 
@@ -30,8 +41,8 @@ class Source(ABC):
         """Raise if damage shows without reading, as that of a missing or truncated file does."""
 
     @abstractmethod
-    def jobs(self, reads: Sequence[Read], *, copy: bool) -> list[Job]:
-        """The work that carries out the reads. Without `copy`, it verifies the same bytes and changes nothing."""
+    def jobs(self, reads: Sequence[Read], mode: Mode) -> list[Job]:
+        """The work that carries out the reads. Raises if the source does not hold what they expect."""
 
 
 class TensorSource(Source):
@@ -40,8 +51,8 @@ class TensorSource(Source):
     def __init__(self, load: Callable[[str], torch.Tensor]) -> None:
         self._load = load
 
-    def jobs(self, reads: Sequence[Read], *, copy: bool) -> list[Job]:
-        return [partial(self._copy, read) for read in reads] if copy else []
+    def jobs(self, reads: Sequence[Read], mode: Mode) -> list[Job]:
+        return [] if mode is Mode.VERIFY else [partial(self._copy, read) for read in reads]
 
     def _copy(self, read: Read, worker: Worker) -> None:
         part = read.box.intersect(read.target.box)
@@ -78,3 +89,7 @@ class Stored:
     content: dict[str, Any] = field(default_factory=dict)
     """Everything but the tensors, as JSON data. Its structure depends on the kind."""
     sources: list[Source] = field(default_factory=list)
+
+    @property
+    def elements(self) -> int:
+        return sum(prod(tensor.shape) for tensor in self.tensors.values())

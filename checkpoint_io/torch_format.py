@@ -22,7 +22,7 @@ from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.header import read_header
 from booster.checkpoint_io.index import Receipt, check_size
 from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.stored import Read, StoredTensor, TensorSource
+from booster.checkpoint_io.stored import Mode, Read, StoredTensor, TensorSource
 from booster.checkpoint_io.version import FORMAT_VERSION
 from booster.checkpoint_io.workers import Job
 
@@ -69,9 +69,9 @@ class _Sink:
 
     def save(self, value: Any) -> Receipt:
         torch.save(value, self)  # type: ignore[arg-type]
-        self._append(_COMMENT_BYTES.to_bytes(2, "little"))
+        self._append(_COMMENT_BYTES.to_bytes(2, "little") + f"booster:{FORMAT_VERSION:04d}:".encode())
         digest = self._hash.hexdigest()
-        self._append(f"booster:{FORMAT_VERSION:04d}:{digest}".encode())
+        self._append(digest.encode())
         if self._error is not None:
             raise self._error
         return Receipt(self._size, digest)
@@ -127,8 +127,9 @@ class TorchFile(TensorSource):
                 raise damaged(self.path, "it is truncated")
             return checksum(tail)
         running = xxhash.xxh3_64()
-        for at in range(0, size - _COMMENT_BYTES, WINDOW):
-            running.update(local.read_range(self.path, at, min(WINDOW, size - _COMMENT_BYTES - at)))
+        covered = size - len(comment[2])
+        for at in range(0, covered, WINDOW):
+            running.update(local.read_range(self.path, at, min(WINDOW, covered - at)))
             self._tick()
         digest = comment[2].decode()
         listed = self._receipt is None or self._receipt.checksum == digest
@@ -163,11 +164,11 @@ class TorchFile(TensorSource):
     def tensors(self) -> dict[str, StoredTensor]:
         return describe_tensors(self.table)
 
-    def jobs(self, reads: Sequence[Read], *, copy: bool) -> list[Job]:
+    def jobs(self, reads: Sequence[Read], mode: Mode) -> list[Job]:
         for read in reads:
             if read.key not in self.table or self.table[read.key].shape != read.box.shape:
                 raise damaged(self.path, f"it does not hold '{read.key}' as the index describes it")
-        return super().jobs(reads, copy=copy)
+        return super().jobs(reads, mode)
 
 
 def describe_tensors(table: dict[str, torch.Tensor]) -> dict[str, StoredTensor]:

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.batchnorm import _NormBase as RunningNormBase
 from torch.utils._pytree import tree_map, tree_map_only
@@ -24,10 +23,6 @@ def default_store() -> dist.Store:
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's memory of a tensor. Unlike `to_local`, it costs no autograd call."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def shard_offset(tensor: DTensor) -> tuple[int, ...]:
-    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
 def is_view(tensor: torch.Tensor) -> bool:

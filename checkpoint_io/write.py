@@ -1,30 +1,24 @@
 """One rank's share of a save: fill, hash and write its files, and send other ranks what theirs need from it."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import xxhash
 
 from booster.checkpoint_io.buffers import WINDOW, Buffer
-from booster.checkpoint_io.dtypes import DTYPES
-from booster.checkpoint_io.geometry import Box, Cut, window_cuts
-from booster.checkpoint_io.header import DIGEST_BYTES, block_size, build_header
+from booster.checkpoint_io.fragments import Fragment, PieceKey, fragments_of, group_messages, pack
+from booster.checkpoint_io.header import DIGEST_BYTES, block_digests, block_size, build_header
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.plan import FilePlan
 from booster.checkpoint_io.storage.direct import WindowWriter, align
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.workers import Job, Worker, run_jobs
-
-PieceKey = tuple[int, str, Box]
-"""A piece's request, name and box."""
 
 
 @dataclass
@@ -33,32 +27,6 @@ class FileTask:
     path: Path
     body: dict[str, Any]
     """Booster's description in the header."""
-
-
-class _Fragment(NamedTuple):
-    piece: PieceKey
-    dtype: torch.dtype
-    cut: Cut
-
-
-def _fragments(plan: FilePlan) -> dict[int, dict[int, list[_Fragment]]]:
-    """For each window of a file, what each rank puts into it. Sender and owner derive the same lists."""
-    windows: dict[int, dict[int, list[_Fragment]]] = defaultdict(lambda: defaultdict(list))
-    for entry in plan.entries:
-        dtype = DTYPES[entry.dtype]
-        for rank, box in entry.sources:
-            for number, cut in window_cuts(entry.start, dtype.itemsize, entry.box, box, WINDOW):
-                windows[number][rank].append(_Fragment((plan.request, entry.name, box), dtype, cut))
-    return windows
-
-
-def _packed(fragments: list[_Fragment], buffer: Buffer) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """The fragments laid end to end in a buffer, and the message that they make."""
-    views, position = [], 0
-    for fragment in fragments:
-        views.append(buffer.view(position, fragment.dtype, fragment.cut.part.shape))
-        position += views[-1].nbytes
-    return views, buffer.tensor[:position]
 
 
 class _OpenFile:
@@ -83,7 +51,7 @@ class _OpenFile:
             writer = self._writer = self._writer or WindowWriter(self._task.path, size)
         start, block = number * WINDOW, self._block
         data = buffer.bytes[: min(WINDOW, self._task.plan.size - start)]
-        digests = b"".join([xxhash.xxh3_64_digest(data[at : at + block]) for at in range(0, len(data), block)])
+        digests = block_digests(data, block)
         first = start // block * DIGEST_BYTES
         self._digests[first : first + len(digests)] = digests
         writer.write(self._data_start + start, buffer.bytes[: align(len(data))])
@@ -125,28 +93,40 @@ class _Writing:
         except Exception as error:
             self.errors.append(error)
 
-    def _stage(self, fragments: list[_Fragment], targets: list[torch.Tensor], worker: Worker) -> None:
+    def _stage(self, fragments: list[Fragment], targets: list[torch.Tensor], worker: Worker) -> None:
         for fragment, target in zip(fragments, targets, strict=True):
-            worker.mover.copy(target, self._pieces[fragment.piece].select(fragment.cut.part))
+            for part, source in fragment.copies(target, self._pieces[fragment.piece]):
+                worker.mover.copy(part, source)
         worker.mover.flush()
 
-    def send(self, fragments: list[_Fragment], owner: int, turn: int, worker: Worker) -> None:
-        views, message = _packed(fragments, worker.buffer)
-        self.unless_failed(lambda: self._stage(fragments, views, worker))
-        self._team.send(message, owner, turn)
+    def send(self, fragments: list[Fragment], owner: int, turn: int, worker: Worker) -> None:
+        for group in group_messages(fragments):
+            message = group[0].as_bytes(self._pieces[group[0].piece]) if len(group) == 1 else None
+            if message is None:
+                views, message = pack(group, worker.buffer)
+                self.unless_failed(partial(self._stage, group, views, worker))
+            self._team.send(message, owner, turn)
 
-    def write(
-        self, file: _OpenFile | None, number: int, turn: int, sources: dict[int, list[_Fragment]], worker: Worker
-    ) -> None:
-        for rank, fragments in sources.items():
-            targets = [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in fragments]
-            if rank == self._team.rank:
-                self.unless_failed(partial(self._stage, fragments, targets, worker))
+    def _receive(self, fragments: list[Fragment], rank: int, turn: int, worker: Worker) -> None:
+        for group in group_messages(fragments):
+            targets = [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in group]
+            if len(group) == 1 and group[0].flat:
+                self._team.receive(targets[0].view(torch.uint8), rank, turn)
                 continue
-            views, message = _packed(fragments, worker.inbox)
+            views, message = pack(group, worker.inbox)
             self._team.receive(message, rank, turn)
             for target, view in zip(targets, views, strict=True):
                 worker.mover.copy(target, view)
+
+    def write(
+        self, file: _OpenFile | None, number: int, turn: int, sources: dict[int, list[Fragment]], worker: Worker
+    ) -> None:
+        for rank, fragments in sources.items():
+            if rank == self._team.rank:
+                targets = [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in fragments]
+                self.unless_failed(partial(self._stage, fragments, targets, worker))
+            else:
+                self._receive(fragments, rank, turn, worker)
         if file is not None:
             self.unless_failed(lambda: file.write(number, worker.buffer))
 
@@ -165,14 +145,14 @@ def write_share(
     for task in sorted(tasks, key=lambda task: task.plan.first_turn):
         with writing.deferring_errors():
             files[task.path] = _OpenFile(task)
-        windows = _fragments(task.plan)
+        windows = fragments_of(task.plan)
         for number in range(max(1, task.plan.windows)):
             turn = task.plan.first_turn + number
             writes.append(partial(writing.write, files.get(task.path), number, turn, windows[number]))
     messages = [
         (plan.first_turn + number, plan.owner, sources[team.rank])
         for plan in owed
-        for number, sources in _fragments(plan).items()
+        for number, sources in fragments_of(plan).items()
     ]
     messages.sort(key=lambda message: message[:2])
     sends = [partial(writing.send, fragments, owner, turn) for turn, owner, fragments in messages]

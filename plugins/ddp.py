@@ -1,5 +1,6 @@
 """`ddp`: every rank holds the whole model, and DistributedDataParallel averages the gradients."""
 
+import inspect
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,9 @@ class DDPEngine(Engine):
         self.reduced = {parameter for parameter in module.parameters() if parameter.requires_grad}
         self._ddp = None
         if self.reduced and world.size() > 1:
-            self._ddp = DistributedDataParallel(module, broadcast_buffers=False, init_sync=False, **options)
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # torch 2.13
+            options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+            self._ddp = DistributedDataParallel(module, init_sync=False, **options)
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         if self._ddp is None or not torch.is_grad_enabled():
@@ -43,6 +46,7 @@ class TorchDDPPlugin(Plugin):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._require("find_unused_parameters", self.find_unused_parameters in (True, False, None), "True or False")
         self._require(
             "bucket_cap_mb", isinstance(self.bucket_cap_mb, int | float) and self.bucket_cap_mb > 0, "positive"
         )

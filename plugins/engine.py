@@ -28,6 +28,8 @@ class Setting:
 class Engine:
     hides_gradients = False
     """Whether gradients accumulated under `no_sync` are kept elsewhere than in `.grad`."""
+    can_be_bypassed = True
+    """Whether calling the plain module, rather than the wrapper, leaves gradients unaveraged."""
 
     def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
@@ -35,6 +37,8 @@ class Engine:
         self.syncing = True
         self.deferred = False
         """Whether the last forward pass that recorded gradients ran under `no_sync`."""
+        self.passes = 0
+        """How many forward passes have recorded gradients through the wrapper."""
         self.reduced: set[torch.Tensor] = set()
         """The parameters whose gradients the engine averages over ranks."""
         self.blank = set(map(portable_name, meta.meta_names(module)))

@@ -16,7 +16,8 @@ def _blank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def is_blank(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and bool(local_tensor(tensor).isnan().any())
+    values = local_tensor(tensor).detach()
+    return tensor.is_floating_point() and values.numel() > 0 and bool(values.amax().isnan())
 
 
 def meta_names(module: nn.Module) -> set[str]:

@@ -33,6 +33,7 @@ class ModelWrapper(nn.Module):
         engine.refuse_blank_weights()
         if torch.is_grad_enabled():
             engine.deferred = not engine.syncing
+            engine.passes += 1
         device, dtype = engine.setting.device, engine.setting.dtype
         mixed = dtype != torch.float32
         with torch.autocast(device.type, dtype) if mixed else nullcontext():

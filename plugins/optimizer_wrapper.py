@@ -35,6 +35,8 @@ class OptimizerWrapper(Optimizer):
         self._overflow = False
         self._last_norm: tuple[torch.Tensor, float] | None = None
         self._passes_at_last_step = 0
+        self._forwards_at_last_step: dict[Engine, int] = {}
+        self._backward_since_step = False
         self.step_was_skipped = False
         """Whether the last `step` changed nothing because fp16 gradients overflowed."""
         if setting.scaler is not None:
@@ -86,6 +88,7 @@ class OptimizerWrapper(Optimizer):
 
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
         self.scale_loss(loss).backward(inputs=inputs, retain_graph=retain_graph)
+        self._backward_since_step = True
 
     def unscale_grad(self) -> None:
         """Make `.grad` the true gradients of the global batch. Calling it again does no harm."""
@@ -146,6 +149,8 @@ class OptimizerWrapper(Optimizer):
             self._passes_at_last_step = scaler.backward_passes
         for engine in self._engines:
             engine.after_step(self.parameters)
+        self._forwards_at_last_step = {engine: engine.passes for engine in self._engines}
+        self._backward_since_step = False
         return loss
 
     def _update(self) -> None:
@@ -176,11 +181,19 @@ class OptimizerWrapper(Optimizer):
         return loss / world.size()
 
     def _average_loose_gradients(self, parameters: list[torch.Tensor]) -> None:
-        """Those of parameters outside the model, of ones unfrozen after `boost`, and of scalars under FSDP."""
+        """Those of parameters outside the model or unfrozen after `boost`, and of scalars under FSDP.
+
+        Also all of a model's, if the loss came from a method or submodule that DDP did not see.
+        """
         if world.size() > 1:
-            loose = [p for p in parameters if p.requires_grad and not any(p in e.reduced for e in self._engines)]
+            engines = [engine for engine in self._engines if not self._was_bypassed(engine)]
+            loose = [p for p in parameters if p.requires_grad and not any(p in e.reduced for e in engines)]
             used = world.highest([parameter.grad is not None for parameter in loose])
             gradients.average([p for p, anywhere in zip(loose, used, strict=True) if anywhere], self._setting.device)
+
+    def _was_bypassed(self, engine: Engine) -> bool:
+        idle = engine.passes == self._forwards_at_last_step.get(engine, 0)
+        return engine.can_be_bypassed and idle and self._backward_since_step
 
     def _has_unsynced_gradients(self) -> bool:
         return any(engine.deferred and engine.hides_gradients for engine in self._engines)

@@ -1,8 +1,11 @@
 """Large files, read and written in windows, past the page cache where the file system allows it."""
 
+import ctypes
 import errno
+import mmap
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from booster.checkpoint_io.errors import damaged
@@ -11,6 +14,7 @@ from booster.checkpoint_io.storage import local
 ALIGNMENT = 4096
 """Direct I/O wants offsets, lengths and addresses that are multiples of this."""
 
+_LIBC = ctypes.CDLL(None)
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _REFUSALS = local.UNSUPPORTED | {errno.EFAULT}  # EFAULT: some drivers' pinned memory cannot be the target of a disk
 
@@ -92,11 +96,25 @@ class WindowReader(_File):
     def __init__(self, path: Path) -> None:
         with local.reading(path):
             super().__init__(path, os.O_RDONLY)
+        with suppress(AttributeError, OSError):
+            os.posix_fadvise(self._buffered, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether the page cache holds the file some way past `offset`, where reading a header has not put it."""
+        start, residency = offset // mmap.PAGESIZE * mmap.PAGESIZE, ctypes.c_ubyte()
+        start = min(start + (2 << 20), (os.fstat(self._buffered).st_size - 1) // mmap.PAGESIZE * mmap.PAGESIZE)
+        try:
+            with mmap.mmap(self._buffered, 1, offset=start, access=mmap.ACCESS_COPY) as page:
+                address = ctypes.addressof(ctypes.c_ubyte.from_buffer(page))
+                failed = _LIBC.mincore(ctypes.c_void_p(address), ctypes.c_size_t(1), ctypes.byref(residency))
+        except (OSError, ValueError):
+            return False
+        return not failed and bool(residency.value & 1)
 
     def read(self, offset: int, length: int, buffer: memoryview, *, direct: bool) -> None:
-        """Fill the start of an aligned buffer, which has room for `length` rounded up."""
+        """Fill the start of a buffer. For a direct read it is aligned, and has room for `length` rounded up."""
         done = 0
-        with local.reading(self.path):
+        try:
             if direct and self._direct is not None and not self._refused and offset % ALIGNMENT == 0:
                 try:
                     done = os.preadv(self._direct, [buffer[: align(length)]], offset)
@@ -107,3 +125,6 @@ class WindowReader(_File):
                 if not count:
                     raise damaged(self.path, "it is truncated")
                 done += count
+        except OSError:
+            with local.reading(self.path):  # entered only now, as this runs for every few hundred kilobytes
+                raise

@@ -26,6 +26,7 @@ _NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 class FSDPEngine(Engine):
     hides_gradients = True
+    can_be_bypassed = False
 
     def __init__(
         self,

@@ -327,3 +327,14 @@ def test_optimizer_state_is_divided(plugin):
     held, total = run(2, held_elements, plugin), held_elements(None)
     assert all(0 < count < total * 0.75 for count in held)
     assert total <= sum(held) <= total + 1  # FSDP replicates the scalar
+
+
+def through_the_plain_module(plugin):
+    trained = start(plugin, "sgd")
+    trained.model = trained.model.unwrap()
+    return trained.train(5).values()
+
+
+@pytest.mark.parametrize("plugin", PARALLEL)
+def test_calling_the_model_from_before_boost(plugin):
+    assert_all_match(run(2, through_the_plain_module, plugin), train(None, "sgd"))

@@ -1,0 +1,119 @@
+"""Durable save, cold load, warm load and extra memory: Booster and its peers, interleaved in one run."""
+
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import harness
+from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.harness import Sample, Subject, local, measure
+
+PHASES = ("save", "cold load", "warm load")
+
+
+@contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A new folder that all ranks share. Its removal is over before the next measurement starts."""
+    parent.mkdir(parents=True, exist_ok=True)
+    names = [tempfile.mkdtemp(prefix="benchmark-", dir=parent) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(names, device=torch.device("cpu"))
+    try:
+        yield Path(names[0])
+        harness.synchronise()
+    finally:
+        if dist.get_rank() == 0:
+            shutil.rmtree(names[0])
+            os.sync()
+
+
+def set_cache(folder: Path, *, warm: bool) -> None:
+    harness.synchronise()
+    if dist.get_rank() == 0:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb", buffering=0) as file:
+                while warm and file.read(8 << 20):
+                    pass
+                if not warm:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def tensors_of(subject: Subject) -> list[torch.Tensor]:
+    state = subject.optimizer.state
+    return [
+        local(tensor)
+        for parameter in subject.model.parameters()
+        for tensor in (parameter, *(value for key, value in sorted(state.get(parameter, {}).items()) if key != "step"))
+    ]
+
+
+def one_round(contender: Contender, parent: Path, *, trim: bool) -> dict[str, Sample]:
+    with scratch(parent) as folder:
+        samples = {"save": measure(lambda: contender.save(folder), trim=trim)}
+        # Cold comes last, so that it starts from just-evicted pages for every contender. A virtual machine refills
+        # those faster than long-idle ones, which would otherwise favour whoever writes through the page cache.
+        for phase in ("warm load", "cold load"):
+            tensors = tensors_of(contender.subject) if contender.loads_tensors else []
+            expected = [tensor.view(-1)[::1009].clone() for tensor in tensors]
+            for tensor in tensors:
+                tensor.view(-1)[::1009] = 7
+            set_cache(folder, warm=phase == "warm load")
+            samples[phase] = measure(lambda: contender.load(folder), trim=trim)
+            for tensor, values in zip(tensors_of(contender.subject), expected, strict=False):
+                if not torch.equal(tensor.view(-1)[::1009], values):
+                    raise RuntimeError(f"{contender.name} did not restore what it saved.")
+    return samples
+
+
+def report(plugin: str, subject: Subject, samples: dict[str, dict[str, list[Sample]]]) -> None:
+    def seconds(name: str, phase: str) -> list[float]:
+        return [sample.seconds for sample in samples[name][phase][1:]]
+
+    def cell(name: str, phase: str) -> str:
+        text = f"{median(seconds(name, phase)):.2f} s"
+        if name == "booster" or "booster" not in samples:
+            return text
+        ratios = [theirs / ours for theirs, ours in zip(seconds(name, phase), seconds("booster", phase), strict=True)]
+        return f"{text} ({median(ratios):.2f}x)"
+
+    def memory(name: str, *phases: str) -> str:
+        return f"{max(sample.extra_mib for phase in phases for sample in samples[name][phase]):.0f}"
+
+    harness.print_table(
+        f"{plugin}, {dist.get_world_size()} ranks, {subject.nbytes / 1e9:.2f} GB on {subject.booster.device.type}. "
+        "Medians; in brackets, how many times as fast Booster is.",
+        ["", *PHASES, "MiB to save", "MiB to load"],
+        ([name, *(cell(name, p) for p in PHASES), memory(name, "save"), memory(name, *PHASES[1:])] for name in samples),
+    )
+
+
+def main() -> None:
+    parser = harness.make_parser(__doc__, rounds=7)
+    parser.add_argument("--gigabytes", type=float, default=1.2, help="of weights and AdamW state, at least")
+    parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    args = parser.parse_args()
+    harness.become_ranks("benchmarks.checkpoint", args.ranks)
+    results = {}
+    for plugin in args.plugins:
+        subject = harness.trained_state(plugin, args.gigabytes)
+        contenders = [each for name in args.contenders if (each := CONTENDERS[name](subject)).applies()]
+        results[plugin] = samples = {contender.name: defaultdict(list) for contender in contenders}
+        for turn in range(args.rounds + 1):
+            for contender in harness.rotated(contenders, turn):
+                for phase, sample in one_round(contender, args.folder, trim=turn == 0).items():
+                    samples[contender.name][phase].append(sample)
+        report(plugin, subject, samples)
+        del subject, contenders, contender
+    harness.write_json(args.json, results)
+
+
+if __name__ == "__main__":
+    main()

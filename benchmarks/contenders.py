@@ -1,0 +1,186 @@
+"""The ways to save and load a training state that are compared. Every save is durable when it returns."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+
+from benchmarks.harness import Subject, local
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+class Contender:
+    name: str
+    loads_tensors = True
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+
+    def applies(self) -> bool:
+        return True
+
+    def save(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def load(self, folder: Path) -> None:
+        raise NotImplementedError
+
+
+class Ours(Contender):
+    name = "booster"
+
+    def save(self, folder: Path) -> None:
+        booster, model, optimizer, _ = self.subject
+        booster.save_model(model, folder / "modeling", shard=True)
+        booster.save_optimizer(optimizer, folder / "optimizer", shard=True)
+
+    def load(self, folder: Path) -> None:
+        booster, model, optimizer, _ = self.subject
+        booster.load_model(model, folder / "modeling")
+        booster.load_optimizer(optimizer, folder / "optimizer")
+
+
+class Disk(Contender):
+    """The same number of bytes and no other work: direct I/O from 4 threads a rank, into a preallocated file."""
+
+    name = "disk"
+    loads_tensors = False
+    CHUNK, THREADS = 4 << 20, 4
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._size = subject.nbytes // dist.get_world_size() // self.CHUNK * self.CHUNK + self.CHUNK
+        self._buffers = [mmap.mmap(-1, self.CHUNK, flags=mmap.MAP_PRIVATE) for _ in range(self.THREADS)]
+        for buffer in self._buffers:
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+            buffer[:] = os.urandom(self.CHUNK)
+
+    def _transfer(self, folder: Path, *, writing: bool) -> None:
+        path, flags = folder / f"rank{dist.get_rank()}", os.O_RDWR | os.O_CREAT
+        try:
+            descriptor = os.open(path, flags | os.O_DIRECT)
+        except OSError:
+            descriptor = os.open(path, flags)
+        if writing:
+            os.posix_fallocate(descriptor, 0, self._size)
+        offsets = iter(range(0, self._size, self.CHUNK))
+
+        def work(buffer: mmap.mmap) -> None:
+            for offset in offsets:
+                (os.pwritev if writing else os.preadv)(descriptor, [buffer], offset)
+
+        with ThreadPoolExecutor(self.THREADS) as pool:
+            list(pool.map(work, self._buffers))
+        if writing:
+            os.fsync(descriptor)
+            fsync(folder)
+        os.close(descriptor)
+
+    def save(self, folder: Path) -> None:
+        self._transfer(folder, writing=True)
+
+    def load(self, folder: Path) -> None:
+        self._transfer(folder, writing=False)
+
+
+class DCP(Contender):
+    """torch.distributed.checkpoint as its tutorial uses it."""
+
+    name = "dcp"
+
+    def applies(self) -> bool:
+        return type(self.subject.optimizer).__name__ == "OptimizerWrapper"  # it needs state for every parameter
+
+    def state(self) -> dict[str, object]:
+        model, optimizer = get_state_dict(self.subject.model.unwrap(), self.subject.optimizer.unwrap())
+        return {"model": model, "optimizer": optimizer}
+
+    def save(self, folder: Path) -> None:
+        dcp.save(self.state(), storage_writer=dcp.FileSystemWriter(folder, sync_files=True))
+        fsync(folder)
+
+    def load(self, folder: Path) -> None:
+        state = self.state()
+        dcp.load(state, checkpoint_id=folder)
+        model, optimizer = self.subject.model.unwrap(), self.subject.optimizer.unwrap()
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+
+class FilePerRank(Contender):
+    """Each rank saves its shards and an equal share of the replicas. That loads only in the same layout."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        tensors = dict(subject.model.named_parameters())
+        for name, parameter in list(tensors.items()):
+            state = subject.optimizer.state.get(parameter, {})
+            tensors |= {f"{name}/{key}": value for key, value in state.items() if key != "step"}
+        everyones: list[set[str]] = [set()] * size
+        dist.all_gather_object(everyones, set(tensors))
+        loads = [0] * size
+        self._writers = dict.fromkeys(tensors, rank)
+        for name in sorted(set.intersection(*everyones), key=lambda name: (-tensors[name].numel(), name)):
+            if not isinstance(tensors[name], DTensor):
+                self._writers[name] = writer = loads.index(min(loads))
+                loads[writer] += tensors[name].numel()
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        parameters, state = dict(self.subject.model.named_parameters()), self.subject.optimizer.state
+        names = (name.partition("/") for name in self._writers)
+        return {a + b + c: local(state[parameters[a]][c] if c else parameters[a]) for a, b, c in names}
+
+    def save(self, folder: Path) -> None:
+        rank = dist.get_rank()
+        path = folder / f"rank{rank}"
+        self.write({name: tensor for name, tensor in self._tensors().items() if self._writers[name] == rank}, path)
+        fsync(path)
+        fsync(folder)
+
+    def load(self, folder: Path) -> None:
+        tensors = self._tensors()
+        for writer in sorted(set(self._writers.values()), key=lambda rank: rank != dist.get_rank()):
+            for name, value in self.read(folder / f"rank{writer}").items():
+                if self._writers.get(name) == writer:
+                    tensors[name].copy_(value)
+
+    def write(self, tensors: dict[str, torch.Tensor], path: Path) -> None:
+        raise NotImplementedError
+
+    def read(self, path: Path) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+
+class TorchSave(FilePerRank):
+    name = "torch.save"
+
+    def write(self, tensors: dict[str, torch.Tensor], path: Path) -> None:
+        torch.save(tensors, path)
+
+    def read(self, path: Path) -> dict[str, torch.Tensor]:
+        return torch.load(path, map_location="cpu")
+
+
+class Safetensors(FilePerRank):
+    name = "safetensors"
+
+    def write(self, tensors: dict[str, torch.Tensor], path: Path) -> None:
+        safetensors.torch.save_file(tensors, path)
+
+    def read(self, path: Path) -> dict[str, torch.Tensor]:
+        return safetensors.torch.load_file(path)
+
+
+CONTENDERS = {kind.name: kind for kind in (Ours, Disk, DCP, TorchSave, Safetensors)}

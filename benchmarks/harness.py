@@ -1,0 +1,152 @@
+"""What the benchmarks share: starting ranks, a model of a given size, and measuring on all ranks at once."""
+
+import argparse
+import ctypes
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from booster import Booster, DistCoordinator, launch_from_torch
+
+WIDTH, VOCABULARY = 768, 32_000
+
+
+def make_parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--plugins", nargs="+", default=["ddp", "zero3"], help="names, which may carry options")
+    parser.add_argument("--ranks", type=int, default=2, help="ignored under torchrun")
+    parser.add_argument("--rounds", type=int, default=rounds, help="interleaved rounds, after one to warm up")
+    parser.add_argument("--json", type=Path, help="also write every measurement to this file")
+    return parser
+
+
+def become_ranks(module: str, ranks: int) -> None:
+    """Run this command again under torchrun, unless it already is."""
+    if "RANK" not in os.environ:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // ranks)))
+        environment = {**os.environ, "OMP_NUM_THREADS": threads}
+        sys.exit(subprocess.call([*launcher, "-m", "--", module, *sys.argv[1:]], env=environment))
+    launch_from_torch(verbose=False)
+
+
+class Transformer(nn.Module):
+    """The mix of tensor sizes of a small language model."""
+
+    def __init__(self, layers: int, vocabulary: int = VOCABULARY, width: int = WIDTH) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(layers)
+        )
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+
+
+class Subject(NamedTuple):
+    booster: Booster
+    model: Any
+    optimizer: Any
+    nbytes: int
+    """Of the weights and both moments."""
+
+
+def trained_state(plugin: str, gigabytes: float) -> Subject:
+    """fp32 weights and AdamW state of at least this size, built without ever needing much more memory."""
+    elements = gigabytes * 1e9 / 12
+    vocabulary = int(min(VOCABULARY, elements / 4 / WIDTH))
+    with torch.device("meta"):
+        model = Transformer(int((elements - vocabulary * WIDTH) / (12 * WIDTH**2)) + 1, vocabulary)
+    booster = Booster(plugin=plugin)
+    model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
+    torch.manual_seed(0)
+    parameters = list(model.parameters())
+    for first in range(0, len(parameters), 24):
+        for parameter in parameters[first : first + 24]:
+            local(parameter).uniform_(-0.1, 0.1)
+            parameter.grad = parameter.detach().clone()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long))
+    return Subject(booster, model, optimizer, 12 * sum(parameter.numel() for parameter in parameters))
+
+
+def _status(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+class Sample(NamedTuple):
+    seconds: float
+    extra_mib: float
+    """Peak resident memory above that at the start."""
+
+
+def synchronise() -> None:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    DistCoordinator().block_all()
+
+
+def highest(*values: float) -> list[float]:
+    tensor = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def measure(action: Callable[[], object], *, trim: bool = False) -> Sample:
+    """The slowest rank's time and the hungriest rank's memory.
+
+    `trim` first returns freed memory to the system, where it would otherwise hide the action's own allocations.
+    """
+    gc.collect()
+    if trim:
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    synchronise()
+    start = time.perf_counter()
+    action()
+    if torch.accelerator.is_available():
+        torch.accelerator.current_stream().synchronize()
+    return Sample(*highest(time.perf_counter() - start, _status("VmHWM") - before))
+
+
+def rotated(items: list[Any], turn: int) -> list[Any]:
+    """So that no contender always follows the same other."""
+    order = items[turn % len(items) :] + items[: turn % len(items)]
+    return order[::-1] if turn % 2 else order
+
+
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    table = [list(header), *map(list, rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in table]
+    DistCoordinator().print_on_master("\n".join(["", title, *lines]))
+
+
+def write_json(path: Path | None, results: object) -> None:
+    if path is not None and DistCoordinator().is_master():
+        path.write_text(json.dumps({"torch": torch.__version__, "cpus": os.cpu_count(), "results": results}, indent=1))

@@ -1,0 +1,56 @@
+"""What Booster assumes of torch's private names."""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from booster.checkpoint_io import torch_internals as internals
+from tests.ranks import run
+
+
+def distributed_names():
+    assert internals.default_store() is internals.default_store()
+    internals.default_store().set(f"note{dist.get_rank()}", "x")
+    dist.barrier()
+    assert internals.default_store().check(["note0", "note1"])
+    tensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    assert internals.local_tensor(tensor).data_ptr() == tensor.to_local().data_ptr()
+
+
+def test_distributed_names():
+    run(2, distributed_names)
+
+
+def test_module_names():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    assert isinstance(norm, internals.BatchNormBase) and isinstance(nn.InstanceNorm1d(2), internals.RunningNormBase)
+    assert internals.is_persistent(norm, "running_mean") and not internals.is_persistent(norm, "cache")
+    compiled = torch.compile(norm, backend="eager")
+    assert internals.uncompiled(compiled) is norm is internals.uncompiled(norm)
+    assert f"{internals.COMPILED_PREFIX}weight" in compiled.state_dict()
+    internals.convert_tensors(norm, torch.Tensor.double)
+    internals.own_parameters(norm)["weight"] = norm.bias + 3
+    assert norm.weight.tolist() == [3, 3] and norm.cache.dtype == torch.float64
+
+
+def test_tensor_names():
+    tensor = torch.ones(2)
+    internals.scale_in_place([tensor], torch.tensor(2.0))
+    assert internals.is_view(tensor[:1]) and not internals.is_view(tensor)
+    assert internals.map_tensors(torch.Tensor.tolist, {"a": (tensor, 1)}) == {"a": ([2, 2], 1)}
+    assert internals.map_leaves(str, [1, {"a": 2}]) == ["1", {"a": "2"}]
+
+
+def test_a_skipped_step_does_not_alarm_the_scheduler():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    internals.mark_stepped(optimizer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        scheduler.step()
+    assert not caught

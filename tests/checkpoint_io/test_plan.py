@@ -1,0 +1,105 @@
+"""The planner, on random layouts."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from booster import CheckpointError
+from booster.checkpoint_io.dtypes import DTYPES
+from booster.checkpoint_io.fragments import fragments_of
+from booster.checkpoint_io.geometry import Box, covers_exactly
+from booster.checkpoint_io.plan import Offer, Request, contributions, plan_files
+from tests.checkpoint_io.test_geometry import shapes, tilings
+
+
+@st.composite
+def requests(draw, ranks):
+    offers = [[] for _ in range(ranks)]
+    for number in range(draw(st.integers(0, 6))):
+        shape, dtype = draw(shapes), draw(st.sampled_from(["F32", "BF16", "U8", "I64"]))
+        for box in draw(tilings(Box.whole(shape))):
+            for rank in draw(st.sets(st.integers(0, ranks - 1), min_size=1)):
+                offers[rank].append(Offer(f"t{number}", dtype, shape, box))
+    return Request(offers, draw(st.booleans()), draw(st.none() | st.integers(1, 400)))
+
+
+jobs = st.integers(1, 5).flatmap(lambda ranks: st.tuples(st.lists(requests(ranks), max_size=3), st.just(ranks)))
+
+
+@given(jobs)
+def test_every_element_is_written_once_from_a_rank_that_holds_it(job):
+    files = plan_files(*job)
+    for number, request in enumerate(job[0]):
+        own = [file for file in files if file.request == number]
+        entries = [entry for file in own for entry in file.entries]
+        assert len({entry.key for entry in entries}) == len(entries)
+        for name, shape in {offer.name: offer.shape for offers in request.offers for offer in offers}.items():
+            stored = [entry for entry in entries if entry.name == name]
+            assert covers_exactly(shape, tuple(entry.box for entry in stored))
+            assert covers_exactly(shape, tuple(box for entry in stored for _, box in entry.sources))
+        for entry in entries:
+            assert all(
+                Offer(entry.name, entry.dtype, entry.shape, box) in request.offers[r] for r, box in entry.sources
+            )
+            assert not request.whole or entry.box == Box.whole(entry.shape)
+        if request.shard_bytes is None:
+            assert [file.owner for file in own] == [0]
+        else:
+            assert all(file.size <= request.shard_bytes or len(file.entries) == 1 for file in own)
+            assert request.whole or not any(file.needs_exchange for file in own)
+
+
+@given(jobs)
+def test_files_are_dense_and_aligned(job):
+    for file in plan_files(*job):
+        end = 0
+        for entry in file.entries:
+            assert entry.start == end and entry.start % DTYPES[entry.dtype].itemsize == 0
+            end += entry.nbytes
+        assert end == file.size
+
+
+@given(jobs)
+def test_senders_send_what_owners_expect(job):
+    files = plan_files(*job)
+
+    def messages(plans, sender):
+        return [
+            ((plan.owner, plan.first_turn + number), by_rank[sender])
+            for plan in plans
+            for number, by_rank in sorted(fragments_of(plan).items())
+            if sender in by_rank and sender != plan.owner
+        ]
+
+    for rank, owed in enumerate(contributions(files, job[1])):
+        assert messages(owed, rank) == messages(files, rank)
+        assert len(dict(messages(owed, rank))) == len(messages(owed, rank))
+
+
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 6), st.booleans())
+def test_replicas_are_balanced_by_bytes(sizes, ranks, whole):
+    offers = [Offer(f"t{number}", "U8", (size,), Box.whole((size,))) for number, size in enumerate(sizes)]
+    loads = [0] * ranks
+    for file in plan_files([Request([offers] * ranks, whole, 10**9)], ranks):
+        loads[file.owner] += file.size
+    assert sum(loads) == sum(sizes) and max(loads) - min(loads) <= max(sizes)
+
+
+def test_replicas_make_up_for_uneven_shares():
+    own = Request([[Offer("moments", "U8", (100,), Box.whole((100,)))], []], False, 10**9)
+    replicas = [Offer(f"w{number}", "U8", (50,), Box.whole((50,))) for number in range(2)]
+    files = plan_files([Request([replicas] * 2, True, 10**9), own], 2)
+    assert [(file.request, file.owner, file.size) for file in files] == [(0, 1, 100), (1, 0, 100)]
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        (Offer("w", "F32", (4,), Box((1,), (3,))), "overlap or leave gaps"),
+        (Offer("w", "F32", (4,), Box((3,), (1,))), "overlap or leave gaps"),
+        (Offer("w", "F16", (4,), Box((2,), (2,))), r"F32 \[4\] on rank 0 and F16 \[4\] on rank 1"),
+    ],
+)
+def test_a_wrong_layout_is_refused(second, words):
+    with pytest.raises(CheckpointError, match=words):
+        plan_files([Request([[Offer("w", "F32", (4,), Box((0,), (2,)))], [second]], False, 100)], 2)

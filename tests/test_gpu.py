@@ -1,0 +1,76 @@
+"""The device path: NCCL, pinned staging and streams. With one GPU, each job has one rank."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from booster import Booster
+from tests.checkpoint_io.test_portability import Large
+from tests.ranks import run
+from tests.training import PARALLEL, assert_same, start, values_of
+
+pytestmark = pytest.mark.gpu
+FOUND = {"device": None}
+
+
+def ranks():
+    return min(2, torch.cuda.device_count())
+
+
+def train_and_save(plugin, folder):
+    trained = start(plugin, "adamw", "sync_batchnorm", booster=FOUND).train(3)
+    assert trained.booster.device.type == "cuda" and "nccl" in dist.get_backend()
+    trained.save(folder, use_async=True)
+    trained.booster.wait()
+    return trained.values()
+
+
+def load(plugin, folder, booster):
+    loaded = start(plugin, seed=5, booster=booster).load(folder)
+    return loaded.values(), loaded.train(2).values()
+
+
+@pytest.mark.parametrize("plugin", PARALLEL)
+def test_training_and_checkpoints_move_between_devices(tmp_path, plugin):
+    saved = run(ranks(), train_and_save, plugin, tmp_path, gpu=True)[0]
+    assert_same(saved, start(None).train(3).values(), 1e-4)
+    for loaded, later in (
+        run(ranks(), load, "zero3", tmp_path, FOUND, gpu=True)[0],
+        run(3, load, "zero1", tmp_path, {})[0],
+    ):
+        assert_same(loaded, saved)
+        assert_same(later, start(None).train(5).values(), 1e-4)
+
+
+def mixed(plugin, precision):
+    booster = {**FOUND, "mixed_precision": precision}
+    options = ["max_norm=0.5", *["initial_scale=256"] * (precision == "fp16")]
+    return values_of(start(plugin, "sgd", *options, booster=booster).train(3, micros=2, no_sync=True).model)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("plugin", ["zero1", "zero3"])
+def test_mixed_precision(plugin, precision):
+    expected = values_of(start(None, "sgd").train(3, clip=0.5).model)
+    assert_same(run(ranks(), mixed, plugin, precision, gpu=True)[0], expected, 5e-3)
+
+
+def staging(plugin, folder, use_async):
+    booster = Booster(plugin=plugin)
+    model = booster.boost(Large())[0]
+    with torch.no_grad():
+        torch.cuda._sleep(10**8)  # the update is still queued when the save begins
+        model.wide.add_(1)
+    booster.save_model(model, folder, shard=True, use_async=use_async)
+    expected = values_of(model)
+    with torch.no_grad():
+        for tensor in model.state_dict().values():
+            tensor.zero_()
+    booster.load_model(model, folder)
+    assert_same(values_of(model), expected)
+
+
+@pytest.mark.parametrize("use_async", [False, True])
+@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+def test_staging_of_large_tensors(tmp_path, plugin, use_async):
+    run(ranks(), staging, plugin, tmp_path, use_async, gpu=True)
