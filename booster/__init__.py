@@ -7,10 +7,12 @@ from booster.checkpoint_io import (
     CheckpointMismatchError,
     CheckpointMissingError,
     CheckpointTimeoutError,
+    PerRank,
 )
 from booster.checkpoint_io.version import LIBRARY_VERSION
 from booster.coordinator import DistCoordinator
 from booster.launch import launch_from_torch
+from booster.manager import CheckpointManager
 
 __version__ = LIBRARY_VERSION
 
@@ -18,9 +20,11 @@ __all__ = [
     "Booster",
     "CheckpointDamagedError",
     "CheckpointError",
+    "CheckpointManager",
     "CheckpointMismatchError",
     "CheckpointMissingError",
     "CheckpointTimeoutError",
     "DistCoordinator",
+    "PerRank",
     "launch_from_torch",
 ]

@@ -1,6 +1,6 @@
 """Booster: the object that a training script talks to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
 from booster.checkpoint_io.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.model_state import IncompatibleKeys
+from booster.checkpoint_io.sources import Sources
 from booster.checkpoint_io.storage.local import PathLike
 from booster.checkpoint_io.torch_internals import map_tensors
+from booster.checkpoint_io.whole_run import Callback, Callbacks
 from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, get_plugin, world
 
 
@@ -200,6 +202,56 @@ class Booster:
     def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
         """Load a scheduler's position. The current learning rates come with the optimizer."""
         self.checkpoint_io.load_lr_scheduler(lr_scheduler, checkpoint)
+
+    def save_checkpoint(
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        use_async: bool = False,
+        source: Sources = None,
+    ) -> None:
+        """Save the whole run into a folder, as one transaction: after a crash it holds all old or all new state.
+
+        The random generators of every rank and the loss scale are included. Call it between optimizer steps, as
+        gradients are not.
+
+        Args:
+            state: models, optimizers, schedulers, loaders, tensors and anything with `state_dict` and
+                `load_state_dict`, in nested dicts and lists. Wrap what differs between ranks in `PerRank`.
+            metadata: plain values for `running_states.json`. Rank 0's count.
+            use_async: return once the values are copied, and write in the background. See `wait`.
+            source: files or folders of source code to store too; True for the script's folder.
+        """
+        self.checkpoint_io.save_checkpoint(path, state, metadata=metadata, use_async=use_async, source=source)
+
+    def load_checkpoint(
+        self, path: PathLike, state: Mapping[str, Any], *, strict: bool = True, restore_rng: bool = True
+    ) -> dict[str, Any]:
+        """Restore in place the objects that `state` names, which may be fewer than were saved. Returns the metadata.
+
+        `strict=False` skips objects that the checkpoint lacks, with a warning, and missing or unexpected weights.
+        """
+        return self.checkpoint_io.load_checkpoint(path, state, strict=strict, restore_rng=restore_rng)
+
+    def add_checkpoint_callbacks(
+        self,
+        *,
+        before_save: Callback | None = None,
+        after_commit: Callback | None = None,
+        after_load: Callback | None = None,
+    ) -> Callable[[], None]:
+        """Have `callback(path, metadata)` called on this rank for each whole-run checkpoint, the manager's included.
+
+        `before_save` may add to the metadata. For a background save, `after_commit` runs on the background thread.
+        Returns a function that removes the callbacks.
+        """
+        callbacks, registered = Callbacks(before_save, after_commit, after_load), self.checkpoint_io.runs.callbacks
+        if not all(callback is None or callable(callback) for callback in callbacks):
+            raise TypeError("A checkpoint callback must be a function of (path, metadata).")
+        registered.append(callbacks)
+        return lambda: registered.remove(callbacks) if callbacks in registered else None
 
     def wait(self) -> None:
         """Block until the background save, if any, is durable, and raise its error."""

@@ -10,6 +10,7 @@ from booster.checkpoint_io.errors import (
 )
 from booster.checkpoint_io.layout import ModelLayout, OptimizerLayout
 from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.stateful import PerRank
 
 __all__ = [
     "CheckpointDamagedError",
@@ -20,5 +21,6 @@ __all__ = [
     "CheckpointTimeoutError",
     "ModelLayout",
     "OptimizerLayout",
+    "PerRank",
     "Piece",
 ]

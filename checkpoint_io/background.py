@@ -35,13 +35,16 @@ class _Background:
         self._thread = threading.Thread(target=run, name="booster-save", daemon=False)
         self._thread.start()
 
+    def settle(self) -> None:
+        """Block until no save is in flight, leaving any error for `wait`, which all ranks call."""
+        if self._thread not in (None, threading.current_thread()):
+            self._done.wait()  # an interrupted `join` can leave a running thread marked as finished
+
     def wait(self) -> None:
         """Block until the save in flight is durable, and raise its error once."""
         if self._thread is threading.current_thread():
             raise CheckpointError("A callback of a background save cannot save, load or wait. Do that in the loop.")
-        if self._thread is not None:
-            self._done.wait()  # an interrupted `join` can leave a running thread marked as finished
-            self._thread = None
+        self.settle()
         error, self._error = self._error, None
         if error is not None:
             raise error

@@ -109,8 +109,14 @@ class Transaction:
                         f"{root / MANIFEST} is not Booster's, and would be overwritten. Choose another folder."
                     ) from None
             return
-        self._old_documents = [path for final in old.documents for path in (final, staged_path(final, old.save_id))]
-        self._old_shards += old.shards
+        real_root = root.resolve()
+
+        def inside(path: Path) -> bool:  # a manifest from elsewhere could name any file through a link
+            return path.parent.resolve().is_relative_to(real_root) and path != old.path
+
+        documents = filter(inside, old.documents)
+        self._old_documents = [path for final in documents for path in (final, staged_path(final, old.save_id))]
+        self._old_shards += filter(inside, old.shards)
 
     def name_files(self, target: Target, number: int) -> list[Path]:
         """Where the ranks write a target's data files."""

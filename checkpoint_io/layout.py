@@ -6,7 +6,7 @@ overrides them; the engine knows nothing else about plugins.
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.geometry import Box, Shape
 from booster.checkpoint_io.pieces import Piece, shard_box, tensor_pieces
+from booster.checkpoint_io.stateful import Stateful
 from booster.checkpoint_io.torch_internals import COMPILED_PREFIX, local_tensor, uncompiled
 
 EXTRA_STATE = "_extra_state"
@@ -151,6 +152,15 @@ class OptimizerLayout:
                 self.optimizer.state[parameter] = states[name]
 
 
+class Surroundings(NamedTuple):
+    """What a whole-run checkpoint stores without being asked."""
+
+    plugin: str | None = None
+    device: torch.device = torch.device("cpu")
+    """Its random generator is saved."""
+    loss_scaler: Stateful | None = None
+
+
 class Layouts(Protocol):
     """What a plugin gives its CheckpointIO. A layout is valid within its context."""
 
@@ -158,9 +168,14 @@ class Layouts(Protocol):
 
     def optimizer_layout(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerLayout]: ...
 
+    def surroundings(self) -> Surroundings: ...
+
 
 class PlainLayouts:
     """Layouts of objects that no plugin has wrapped."""
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings()
 
     @contextmanager
     def model_layout(self, model: nn.Module) -> Iterator[ModelLayout]:

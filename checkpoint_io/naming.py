@@ -8,9 +8,14 @@ from typing import NamedTuple
 from booster.checkpoint_io.errors import CheckpointError
 
 MANIFEST = "checkpoint.json"
+METADATA = "running_states.json"
+SOURCES = "source.zip"
+RNG = "_rng"
+RUN_LOCK = ".booster-lock"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 _STEMS = {"model": ("model", "pytorch_model"), "optimizer": ("optimizer", "pytorch_optim"), "state": ("state", "state")}
+KINDS = tuple(_STEMS)
 _SUFFIXES = (".safetensors", ".bin")
 _PREFIX = r"[\w.+=-]{1,100}"
 _STAGED = re.compile(r"\.(.+)\.([0-9a-f]{16})\.tmp")
@@ -96,3 +101,13 @@ def parse_staged(name: str) -> tuple[str, str] | None:
     """The final name and the save's id, if this is the name of a staged file."""
     match = _STAGED.fullmatch(name)
     return (match[1], match[2]) if match else None
+
+
+def part_name(*keys: object) -> str:
+    """Where a whole-run checkpoint keeps the object that these keys lead to in its `state`."""
+
+    def escape(key: str) -> str:
+        return re.sub(r"^[._]|[^\w.+=@ -]|[. ]$", lambda match: "".join(f"%{b:02X}" for b in match[0].encode()), key)
+
+    first, *rest = (escape(str(key)) or "%" for key in keys)
+    return "/".join(["modeling" if first == "model" else first, *rest])

@@ -16,7 +16,7 @@ from booster.checkpoint_io.errors import (
 )
 from booster.checkpoint_io.index import Receipt, listed_files, parse_index
 from booster.checkpoint_io.manifest import current_version
-from booster.checkpoint_io.naming import MANIFEST, Naming
+from booster.checkpoint_io.naming import MANIFEST, Naming, part_name
 from booster.checkpoint_io.read import SafetensorsFile
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.stored import Stored
@@ -25,9 +25,6 @@ from booster.checkpoint_io.torch_format import TorchFile, describe_tensors, is_t
 
 FromPlain = Callable[[Any, Path], tuple[dict[str, Any], dict[str, torch.Tensor]]]
 """Splits the object in a single torch file into content and tensors."""
-
-PART_FOLDERS = {"model": "modeling", "optimizer": "optimizer"}
-"""Where a whole-run checkpoint keeps the objects with these keys."""
 
 
 def missing(path: Path, wanted: str) -> CheckpointMissingError:
@@ -53,8 +50,8 @@ def find_entry(path: Path, kind: str, prefix: str | None) -> Path:
         raise CheckpointMissingError(
             f"{path} holds {kind}s under the prefixes {sorted(map(str, variants))}. Pass one as prefix=."
         )
-    if (path / MANIFEST).exists() and (path / PART_FOLDERS[kind]).is_dir():
-        return find_entry(path / PART_FOLDERS[kind], kind, prefix)
+    if (path / MANIFEST).exists() and (path / part_name(kind)).is_dir():
+        return find_entry(path / part_name(kind), kind, prefix)
     raise missing(path, f"{kind} checkpoint ({listing(Naming(kind, prefix).entries())})")
 
 

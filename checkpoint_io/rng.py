@@ -41,3 +41,29 @@ def host_rng_aside() -> Iterator[None]:
         yield
     finally:
         set_host_state(state)
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    on_device = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return {"host": host_state(), "device": on_device}
+
+
+def check(state: dict[str, Any]) -> None:
+    """Raise if a state could not be restored, without restoring it."""
+    with host_rng_aside():
+        set_host_state(state["host"])
+    dict(state["device"])
+
+
+def restore(state: dict[str, Any] | None, device: torch.device, seed: int) -> None:
+    """A generator for which nothing was saved gets the seed."""
+    if state is None:
+        seed_host(seed)
+    else:
+        set_host_state(state["host"])
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        if state is not None and device.type in state["device"]:
+            module.set_rng_state(state["device"][device.type], device)
+        else:
+            module.manual_seed(seed)

@@ -1,5 +1,6 @@
 """A save from start to end: describe, plan, write, commit."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +17,7 @@ from booster.checkpoint_io.index import Receipt, build_index
 from booster.checkpoint_io.naming import Target
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.plan import FilePlan, Offer, Request, contributions, plan_files
+from booster.checkpoint_io.snapshot import Arena
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.torch_format import repack
@@ -58,120 +60,172 @@ class Draft:
     documents: dict[Path, bytes] = field(default_factory=dict)
     root: Path | None = None
     """The folder of a whole-run checkpoint, which gets a manifest."""
-    manifest: Content = field(default_factory=dict)
+    manifest: Callable[[], Content] = dict
+    """Gives the manifest's content. It is called just before the first file is touched."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the objects that should be the same on all ranks."""
+    afterwards: list[Callable[[], object]] = field(default_factory=list)
+    """Steps for all ranks, once the checkpoint is committed."""
 
 
 class _Description(NamedTuple):
-    entry: Path
-    offers: list[Offer]
-    content: Content
+    entries: list[Path]
+    offers: list[list[Offer]]
+    contents: list[Content]
+    fingerprints: dict[str, str]
 
 
-@dataclass
-class _Share:
-    """One rank's orders."""
+class _Share(NamedTuple):
+    """One rank's part of the plan."""
 
-    tasks: list[FileTask]
+    own: list[FilePlan]
     owed: list[FilePlan]
-    repacked: dict[Path, Path]
-    """For a file in torch's format, the scratch file that its task writes, and the file to make of it."""
+
+
+class _Order(NamedTuple):
+    """What the owner of a file needs besides its plan."""
+
+    path: Path
+    scratch: Path | None
+    """For a file in torch's format, where its tensors are assembled first."""
+    body: Content
 
 
 class Save:
-    """Construct it on the training thread. `finish` may run on another, once `pieces` are copies."""
+    """Construct it on the training thread. After `snapshot`, `finish` may run on another."""
 
-    def __init__(self, team: Team, describe: Callable[[], Draft]) -> None:
-        self._team = team
-        self._transaction: Transaction | None = None
+    def __init__(self, team: Team, describe: Callable[[Draft], None]) -> None:
+        self._team, self._draft = team, Draft()
+        self._description = team.run(lambda: self._describe(describe))
+        self._pieces: dict[PieceKey, Piece] = {
+            (number, piece.name, piece.box): piece
+            for number, tensors in enumerate(self._draft.sets)
+            for piece in tensors.pieces
+        }
+        self._draft.sets = [replace(tensors, pieces=[]) for tensors in self._draft.sets]
+        self._share: _Share | None = None
+        # The rest is the coordinator's alone.
+        self._plans: list[FilePlan] = []
         self._contents: list[Content] = []
         self._files: dict[Path, FilePlan] = {}
-        draft, descriptions = team.run(lambda: self._describe(describe))
-        held = {(n, piece.name, piece.box): piece for n, tensors in enumerate(draft.sets) for piece in tensors.pieces}
-        self._draft = replace(draft, sets=[replace(tensors, pieces=[]) for tensors in draft.sets])
-        try:
-            self._share = team.lead(descriptions, self._plan)
-        except BaseException:
-            self.close()
-            raise
-        self.pieces: dict[PieceKey, Piece] = {
-            (plan.request, entry.name, box): held[plan.request, entry.name, box]
-            for plan in (*(task.plan for task in self._share.tasks), *self._share.owed)
-            for entry in plan.entries
-            for rank, box in entry.sources
-            if rank == team.rank
-        }
-        """Only those that this rank writes or sends."""
+        self._manifest: Content = {}
+        self._transaction: Transaction | None = None
 
-    @staticmethod
-    def _describe(describe: Callable[[], Draft]) -> tuple[Draft, list[_Description]]:
-        draft = describe()
-        return draft, [_Description(each.target.entry, each.offers(), each.content) for each in draft.sets]
+    def _describe(self, describe: Callable[[Draft], None]) -> _Description:
+        describe(self._draft)
+        sets = self._draft.sets
+        return _Description(
+            [tensors.target.entry for tensors in sets],
+            [tensors.offers() for tensors in sets],
+            [tensors.content for tensors in sets],
+            self._draft.fingerprints,
+        )
 
-    def _plan(self, by_rank: list[list[_Description]]) -> list[_Share]:
-        draft, team = self._draft, self._team
-        for rank, descriptions in enumerate(by_rank):
-            odd = {each.entry for each in descriptions} ^ {each.entry for each in by_rank[0]}
-            if odd:
-                raise CheckpointError(
-                    f"Ranks 0 and {rank} disagree about saving {min(odd)}. Pass the same arguments on every rank."
-                )
-        requests = []
-        for number, tensors in enumerate(draft.sets):
-            offers = [descriptions[number].offers for descriptions in by_rank]
-            requests.append(Request(offers, tensors.whole, tensors.target.shard_bytes))
-            self._contents.append(tensors.merge([descriptions[number].content for descriptions in by_rank]))
-        plans = plan_files(requests, team.size)
-
-        self._transaction = transaction = Transaction([each.target for each in draft.sets], draft.documents, draft.root)
-        transaction.begin(team.timeout, team.tick)
-        shares = [_Share([], owed, {}) for owed in contributions(plans, team.size)]
-        for number, tensors in enumerate(draft.sets):
-            target, own = tensors.target, [plan for plan in plans if plan.request == number]
-            single = target.shard_bytes is None
-            body = {"kind": target.kind, "content": self._contents[number]} if single else {"kind": "shard"}
-            for plan, path in zip(own, transaction.name_files(target, len(own)), strict=True):
-                self._files[path] = plan
-                written = transaction.scratch_for(target, path) if target.torch_format else path
-                shares[plan.owner].tasks.append(FileTask(plan, written, body))
-                if target.torch_format:
-                    shares[plan.owner].repacked[written] = path
-        return shares
+    def snapshot(self, arena: Arena) -> None:
+        """Copy the pieces that this rank will write or send, so that training can go on."""
+        team, sets = self._team, self._draft.sets
+        question = (team.rank, team.size, self._description.offers, [(s.whole, s.target.shard_bytes) for s in sets])
+        # The plan is a pure function of this on all ranks. If none has changed, making it can wait for the background.
+        if not team.lead(arena.question == question, lambda same: [all(same)] * team.size):
+            arena.question = None
+            share = self._plan()
+            arena.needed = [
+                (plan.request, entry.name, box)
+                for plan in (*share.own, *share.owed)
+                for entry in plan.entries
+                for rank, box in entry.sources
+                if rank == team.rank
+            ]
+            arena.question = question
+        needed = {key: self._pieces[key] for key in arena.needed}
+        self._pieces = team.run(lambda: arena.snapshot(needed, team.tick))
 
     def finish(self) -> None:
         """Write and commit. When it returns, the checkpoint is durable."""
+        team, share = self._team, self._plan()
         try:
-            receipts = self._team.run(self._write)
-            self._team.lead(receipts, self._commit)
+            orders = team.lead(None, self._begin)
+            team.lead(team.run(lambda: self._write(share, orders)), self._commit)
         finally:
-            self.close()
+            self._close()
+        for step in self._draft.afterwards:
+            team.run(step)
 
-    def close(self) -> None:
-        transaction, self._transaction = self._transaction, None
-        if transaction is not None:
-            transaction.close()
+    def _plan(self) -> _Share:
+        if self._share is None:
+            self._share = self._team.lead(self._description, self._make_shares)
+        return self._share
 
-    def _write(self) -> dict[Path, Receipt]:
-        receipts = write_share(self._team, self._share.tasks, self._share.owed, self.pieces)
-        for task in self._share.tasks:
-            if task.path in self._share.repacked:
-                path = self._share.repacked[task.path]
-                as_plain = self._draft.sets[task.plan.request].as_plain
-                arrange = partial(as_plain, task.body["content"]) if "content" in task.body else dict
-                receipts[path] = repack(task.path, path, arrange, self._team.tick)
-                del receipts[task.path]
-                local.remove(task.path)
+    def _make_shares(self, descriptions: list[_Description]) -> list[_Share]:
+        first, size = descriptions[0], self._team.size
+        for rank, other in enumerate(descriptions):
+            if other.entries != first.entries:
+                odd = min({*other.entries} ^ {*first.entries} or first.entries)
+                raise CheckpointError(
+                    f"Ranks 0 and {rank} disagree about saving {odd}. Pass the same arguments on every rank."
+                )
+        for name, fingerprint in first.fingerprints.items():
+            if any(other.fingerprints.get(name) != fingerprint for other in descriptions):
+                warnings.warn(
+                    f"{name} differs between ranks, and only that of rank 0 is saved. Wrap it in booster.PerRank to "
+                    "keep each rank's.",
+                    stacklevel=1,
+                )
+        requests = []
+        for number, tensors in enumerate(self._draft.sets):
+            requests.append(
+                Request([d.offers[number] for d in descriptions], tensors.whole, tensors.target.shard_bytes)
+            )
+            self._contents.append(tensors.merge([d.contents[number] for d in descriptions]))
+        self._plans = plan_files(requests, size)
+        shares = [_Share([], owed) for owed in contributions(self._plans, size)]
+        for plan in self._plans:
+            shares[plan.owner].own.append(plan)
+        return shares
+
+    def _begin(self, _: object) -> list[list[_Order]]:
+        draft, team = self._draft, self._team
+        self._manifest = draft.manifest()
+        self._transaction = transaction = Transaction([each.target for each in draft.sets], draft.documents, draft.root)
+        transaction.begin(team.timeout, team.tick)
+        orders: list[list[_Order]] = [[] for _ in range(team.size)]
+        for number, tensors in enumerate(draft.sets):
+            target, plans = tensors.target, [plan for plan in self._plans if plan.request == number]
+            single = target.shard_bytes is None
+            body = {"kind": target.kind, "content": self._contents[number]} if single else {"kind": "shard"}
+            for plan, path in zip(plans, transaction.name_files(target, len(plans)), strict=True):
+                self._files[path] = plan
+                scratch = transaction.scratch_for(target, path) if target.torch_format else None
+                orders[plan.owner].append(_Order(path, scratch, body))
+        return orders
+
+    def _write(self, share: _Share, orders: list[_Order]) -> dict[Path, Receipt]:
+        pairs = list(zip(share.own, orders, strict=True))
+        tasks = [FileTask(plan, order.scratch or order.path, order.body) for plan, order in pairs]
+        receipts = write_share(self._team, tasks, share.owed, self._pieces)
+        for plan, (path, scratch, body) in pairs:
+            if scratch is not None:
+                as_plain = self._draft.sets[plan.request].as_plain
+                arrange = partial(as_plain, body["content"]) if "content" in body else dict
+                receipts[path] = repack(scratch, path, arrange, self._team.tick)
+                local.remove(scratch)
         return receipts
 
     def _commit(self, by_rank: list[dict[Path, Receipt]]) -> list[None]:
-        receipts = {path: receipt for written in by_rank for path, receipt in written.items()}
+        written = {path: receipt for receipts in by_rank for path, receipt in receipts.items()}
         documents = dict(self._draft.documents)
         for number, tensors in enumerate(self._draft.sets):
             if tensors.target.shard_bytes is not None:
                 files = [
-                    (path.name, plan, receipts[path]) for path, plan in self._files.items() if plan.request == number
+                    (path.name, plan, written[path]) for path, plan in self._files.items() if plan.request == number
                 ]
                 documents[tensors.target.entry] = build_index(tensors.target.kind, self._contents[number], files)
         if self._transaction is not None:
-            self._transaction.commit(documents, {path: receipts[path] for path in self._files}, self._draft.manifest)
-        self.close()  # before the others hear of the commit, as they may go straight on to the next save
+            self._transaction.commit(documents, {path: written[path] for path in self._files}, self._manifest)
+        self._close()  # before the others hear of the commit, as they may go straight on to the next save
         return [None] * self._team.size
+
+    def _close(self) -> None:
+        transaction, self._transaction = self._transaction, None
+        if transaction is not None:
+            transaction.close()

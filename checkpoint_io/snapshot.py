@@ -20,6 +20,10 @@ _STRIDE = 32 << 20
 class Arena:
     def __init__(self) -> None:
         self._slabs: list[Buffer] = []
+        self.question: object = None
+        """What the last background save was planned from."""
+        self.needed: list[PieceKey] = []
+        """The pieces which that plan has this rank write or send."""
 
     def snapshot(self, pieces: Mapping[PieceKey, Piece], tick: Callable[[], None]) -> dict[PieceKey, Piece]:
         """Copy the pieces. This overwrites the snapshot before."""

@@ -19,3 +19,13 @@ class Stateful(ABC):
     def misfit(self, state: Any) -> str | None:
         """Why a saved state cannot be loaded, if so. It is asked before a load changes anything."""
         return None
+
+
+class PerRank:
+    """Marks an object in a checkpoint's `state` as different on each rank: `{"replay": PerRank(buffer)}`.
+
+    Every rank saves its own state and gets it back, which takes the same world size.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value

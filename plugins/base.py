@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
-from booster.checkpoint_io.layout import PlainLayouts
+from booster.checkpoint_io.layout import PlainLayouts, Surroundings
 from booster.checkpoint_io.torch_internals import uncompiled
 from booster.plugins import data, world
 from booster.plugins.engine import Engine, Setting
@@ -250,6 +250,14 @@ class Plugin:
             for each in [engine] if engine else wrapper._engines if wrapper else _alive(self._models):
                 stack.enter_context(each.no_sync())
             yield
+
+    def label(self) -> str:
+        """What a checkpoint's manifest calls this plugin."""
+        return type(self).__name__
+
+    def surroundings(self) -> Surroundings:
+        setting = vars(self).get("setting")
+        return Surroundings(self.label(), *((setting.device, setting.scaler) if setting else ()))
 
     def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]:
         engine = self._engine_for(model)

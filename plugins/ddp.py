@@ -51,6 +51,9 @@ class TorchDDPPlugin(Plugin):
             "bucket_cap_mb", isinstance(self.bucket_cap_mb, int | float) and self.bucket_cap_mb > 0, "positive"
         )
 
+    def label(self) -> str:
+        return "ddp"
+
     def make_engine(self, module: nn.Module) -> Engine:
         find_unused = self.find_unused_parameters
         return DDPEngine(

@@ -73,5 +73,9 @@ class LossScaler(Stateful):
         scale, good_steps = self._updated()
         return {"scale": scale, "good_steps": good_steps}
 
+    def misfit(self, state: Any) -> str | None:
+        usable = 0 < float(state["scale"]) < float("inf") and int(state["good_steps"]) >= 0
+        return None if usable else "the loss scale is out of range"
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scale, self._good_steps, self._overflow = float(state["scale"]), int(state["good_steps"]), None

@@ -14,6 +14,9 @@ from booster.plugins.engine import Engine
 class SingleDevicePlugin(Plugin):
     """Plain PyTorch, with no process group."""
 
+    def label(self) -> str:
+        return "single"
+
     def connect(self, device: torch.device) -> None:
         if world.size() > 1:
             world.join(device=device)  # saves and loads must still be coordinated

@@ -103,12 +103,16 @@ def host_group() -> dist.ProcessGroup:
     return _host[1]
 
 
-def highest(values: list[int]) -> list[int]:
+def highest(values: list[int], timeout: float | None = None) -> list[int]:
     """The element-wise maximum over all ranks."""
     if size() == 1 or not values:
         return values
     tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group())
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+    if timeout is not None:
+        options.timeout = timedelta(seconds=timeout)
+    host_group().allreduce([tensor], options).wait()
     return tensor.tolist()
 
 

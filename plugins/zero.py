@@ -103,12 +103,15 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
             if getattr(self, option) != getattr(LowLevelZeroPlugin, option):
                 warnings.warn(f"{option} has no effect under ZeRO stage {self.stage}.", stacklevel=3)
 
+    def label(self) -> str:
+        return f"zero{self.stage}"
+
     def make_engine(self, module: nn.Module) -> Engine:
         return super().make_engine(module) if self.stage == 1 else self._shard(module, reshard_after_forward=False)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         check = require_independent_parameters if self.stage == 1 else require_elementwise
-        check(optimizer, f"zero{self.stage}")
+        check(optimizer, self.label())
 
     def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
         if self.stage == 1:

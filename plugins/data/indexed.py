@@ -171,4 +171,5 @@ class IndexedLoader(Loader):
     def _outline(self) -> dict[str, Any]:
         ordered = type(self._source) is SequentialSampler or not getattr(self._source, "shuffle", True)
         unit = "batches" if self._whole_batches else "samples"
-        return {unit: self._count(), "shuffle": not ordered}
+        ranks = None if self.share.split else self.share.size  # a sampler's own division holds for one world size
+        return {"ranks": ranks, **({unit: self._count()} if self.share.split else {}), "shuffle": not ordered}

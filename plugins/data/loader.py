@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
 from booster.checkpoint_io.stateful import Stateful
+from booster.plugins.data.workers import start_worker
 from booster.plugins.world import move_to
 
 
@@ -21,8 +23,10 @@ class Share(NamedTuple):
 
 def worker_options(plain: DataLoader[Any]) -> dict[str, Any]:
     """The settings of a loader that do not affect which samples come when."""
-    names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-    return {name: getattr(plain, name) for name in names}
+    names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
+    return {name: getattr(plain, name) for name in names} | {
+        "worker_init_fn": partial(start_worker, plain.worker_init_fn)
+    }
 
 
 class Loader(DataLoader[Any], Stateful):
@@ -40,10 +44,6 @@ class Loader(DataLoader[Any], Stateful):
         self.epoch = 0
         self._position: Any = None
         self._resuming = False
-
-    @property
-    def per_rank(self) -> bool:
-        return not self.share.split
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's order. Naming the epoch that was just loaded keeps the loaded position."""

@@ -87,12 +87,11 @@ def _first(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
     return convert(samples[0])
 
 
-def _start_worker(initialise: Callable[[int], None] | None, number: int) -> None:
+def _unwrap_in_worker(initialise: Callable[[int], None], number: int) -> None:
     """Show the user's own dataset to code that asks `get_worker_info()`."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
-    if initialise is not None:
-        initialise(number)
+    initialise(number)
 
 
 class StreamLoader(Loader):
@@ -102,7 +101,12 @@ class StreamLoader(Loader):
         if plain.persistent_workers:
             warnings.warn("persistent_workers has no effect for an iterable dataset.", stacklevel=4)
         super().__init__(plain, share)
-        self._options = worker_options(plain) | {"worker_init_fn": partial(_start_worker, plain.worker_init_fn)}
+        self._options = worker_options(plain)
+        self._options["worker_init_fn"] = partial(_unwrap_in_worker, self._options["worker_init_fn"])
+
+    @property
+    def per_rank(self) -> bool:
+        return not self.share.split
 
     def __len__(self) -> int:
         count = len(self.dataset)  # type: ignore[arg-type]

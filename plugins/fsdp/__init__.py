@@ -26,6 +26,9 @@ class TorchFSDPPlugin(Plugin):
     broadcast_buffers: bool = True
     """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
 
+    def label(self) -> str:
+        return "zero3"
+
     def make_engine(self, module: nn.Module) -> Engine:
         return self._shard(module, reshard_after_forward=True)
 

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler as schedulers
 
 from booster import Booster, CheckpointError, CheckpointMismatchError
 from tests.ranks import run
-from tests.training import assert_same, start, values_of, whole
+from tests.training import Net, assert_same, start, values_of, whole
 
 
 def round_trip(plugin, kind, folder, saving):
@@ -63,8 +63,6 @@ class Momentum(torch.optim.Optimizer):
 
 
 def mixed_types(plugin, folder, parameter_dtype, state_dtype, saving):
-    from tests.training import Net
-
     kind = partial(Momentum, dtype=state_dtype)
     trained = start(plugin, kind, seed=int(saving), model=lambda: Net().to(parameter_dtype))
     trained.train(2).save(folder) if saving else trained.load(folder)

@@ -1,0 +1,35 @@
+"""Requests to stop: by signal, as schedulers announce a preemption, or from the program."""
+
+import signal
+import threading
+import warnings
+from types import FrameType
+from typing import Any
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopRequest:
+    """A flag on this rank. The manager makes the ranks agree on it."""
+
+    def __init__(self) -> None:
+        self.raised = False
+        self._previous: dict[int, Any] = {}
+
+    def listen(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            warnings.warn("Only the main thread can handle signals, so SIGTERM will not save the run.", stacklevel=4)
+        elif not self._previous:
+            self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.raised = True
+        if callable(previous := self._previous.get(number)):
+            previous(number, frame)
+
+    def stop_listening(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
+            self._previous = {}

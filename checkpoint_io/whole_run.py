@@ -1,0 +1,268 @@
+"""Whole-run checkpoints: named objects, random generators, the loss scale and metadata, as one transaction."""
+
+import platform
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import cache, partial
+from importlib import metadata as packages
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from booster.checkpoint_io import huggingface, rng
+from booster.checkpoint_io.calls import Call, Calls
+from booster.checkpoint_io.documents import compact, parse_count, parse_object, parsing, unseal
+from booster.checkpoint_io.encoding import decode, encode
+from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, damaged, listing, mismatched
+from booster.checkpoint_io.load import Restore, read_box
+from booster.checkpoint_io.manifest import Manifest
+from booster.checkpoint_io.metadata import parse_metadata, serialise_metadata, simplify_metadata
+from booster.checkpoint_io.model_state import add_model, restore_model
+from booster.checkpoint_io.naming import MANIFEST, METADATA, RNG, SOURCES, Naming, Target
+from booster.checkpoint_io.object_state import (
+    add_per_rank,
+    add_shared,
+    read_rank,
+    restore_object,
+    state_target,
+    tensors_target,
+)
+from booster.checkpoint_io.opening import missing, open_index
+from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimizer
+from booster.checkpoint_io.parts import RANKS_SUFFIX, Part, find_parts
+from booster.checkpoint_io.save import Content, Draft
+from booster.checkpoint_io.scheduler_state import restore_scheduler, serialise_scheduler
+from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.stored import Stored
+from booster.checkpoint_io.version import LIBRARY_VERSION
+
+Callback = Callable[[Path, dict[str, Any]], object]
+
+
+class Callbacks(NamedTuple):
+    before_save: Callback | None
+    after_commit: Callback | None
+    after_load: Callback | None
+
+
+class Keeper(Protocol):
+    """Looks after the folder around a checkpoint."""
+
+    def prepare(self) -> Callable[[], Content]:
+        """Check the arguments. The coordinator calls the result as writing begins, for more of the manifest."""
+
+    def committed(self, tick: Callable[[], None]) -> None:
+        """Runs on the coordinator."""
+
+
+class WholeRuns:
+    def __init__(self, calls: Calls) -> None:
+        self.calls = calls
+        self.callbacks: list[Callbacks] = []
+
+    def _notify(self, event: str, root: Path, metadata: dict[str, Any]) -> None:
+        for callbacks in list(self.callbacks):
+            if (callback := getattr(callbacks, event)) is not None:
+                try:
+                    callback(root, metadata)
+                except Exception as error:
+                    outcome = {"before_save": "Nothing was saved", "after_commit": "The checkpoint is saved"}
+                    raise CheckpointError(
+                        f"The {event} callback for {root} raised {type(error).__name__}: {error}. "
+                        f"{outcome.get(event, 'The state is loaded')}."
+                    ) from error
+
+    def save(
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        metadata: object,
+        use_async: bool,
+        sources: Callable[[], bytes | None],
+        keeper: Keeper | None = None,
+    ) -> None:
+        def describe(call: Call, draft: Draft) -> None:
+            team, surroundings = call.team, call.layouts.surroundings()
+            draft.root = root = local.resolve(path)
+            values = simplify_metadata(metadata)
+            self._notify("before_save", root, values)
+            draft.documents[root / METADATA] = serialise_metadata(values)
+            scaler = surroundings.loss_scaler
+            content = {
+                "time": datetime.now(timezone.utc).isoformat(),
+                "versions": _versions(),
+                "plugin": surroundings.plugin,
+                "world_size": team.size,
+                "loss_scale": None if scaler is None else encode(scaler.state_dict(), "the loss scale"),
+                "parts": {part.name: _add_part(call, draft, part, root) for part in find_parts(state)},
+            }
+            add_per_rank(draft, rng.capture(surroundings.device), "the random state", root / RNG, team.rank)
+            if team.is_coordinator and (archive := sources()) is not None:
+                draft.documents[root / SOURCES] = archive
+            begin = keeper.prepare() if keeper else dict
+            draft.manifest = lambda: content | begin()
+            # The callback comes first: it may still want a checkpoint that is about to be pruned.
+            draft.afterwards.append(partial(self._notify, "after_commit", root, values))
+            if keeper is not None:
+                draft.afterwards.append(lambda: keeper.committed(team.tick) if team.is_coordinator else None)
+
+        self.calls.save("save_checkpoint", path, describe, use_async)
+
+    def load(
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        *,
+        strict: bool = True,
+        restore_rng: bool = True,
+        verify_first: bool = False,
+    ) -> dict[str, Any]:
+        metadata: dict[str, Any] = {}
+
+        def prepare(call: Call) -> list[Restore]:
+            root = local.resolve(path)
+            reader = _Reader(call, root.parent if root.name == MANIFEST else root)
+            metadata.update(
+                parse_metadata(reader.manifest.read_document(reader.root / METADATA), reader.root / METADATA)
+            )
+            return [
+                *reader.restore_parts(find_parts(state), strict),
+                reader.restore_loss_scale(),
+                *([reader.restore_rng()] if restore_rng else []),
+                Restore(reader.manifest.save_id, apply=partial(self._notify, "after_load", reader.root, metadata)),
+            ]
+
+        self.calls.load("load_checkpoint", path, prepare, verify_first=verify_first)
+        return metadata
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"booster": LIBRARY_VERSION, "python": platform.python_version()}
+    for name in ("torch", "numpy", "transformers"):
+        with suppress(packages.PackageNotFoundError):
+            versions[name] = packages.version(name)
+    return versions
+
+
+def _target(part: Part, root: Path) -> Target:
+    if part.kind == "per_rank":
+        return state_target(root / (part.name + RANKS_SUFFIX))
+    return Target.sharded(root / part.name, Naming(part.kind))
+
+
+def _add_part(call: Call, draft: Draft, part: Part, root: Path) -> Content:
+    """Returns what the manifest says of the part."""
+    kind, more = type(part.value), {}
+    if part.kind == "model":
+        layout = call.model(part.value)
+        kind = huggingface.user_class(layout.module)
+        add_model(draft, layout, _target(part, root), None, coordinator=call.team.is_coordinator)
+    elif part.kind == "optimizer":
+        optimizer = call.optimizer(part.value)
+        kind = type(optimizer.optimizer)
+        add_optimizer(draft, optimizer, _target(part, root))
+    elif part.kind == "lr_scheduler":
+        draft.documents[root / part.name] = serialise_scheduler(part.value, part.label)
+    elif part.kind == "object":
+        more["tensors"] = add_shared(draft, part, root / part.name)
+    else:
+        label = f"{part.label}.state_dict()"
+        add_per_rank(draft, part.value.state_dict(), label, _target(part, root).folder, call.team.rank)
+    return {"kind": part.kind, "class": f"{kind.__module__}.{kind.__qualname__}", **more}
+
+
+class _Reader:
+    def __init__(self, call: Call, root: Path) -> None:
+        if not (root / MANIFEST).exists():
+            raise missing(root, f"whole-run checkpoint ({MANIFEST})")
+        self._call, self.root = call, root
+        self.manifest = manifest = Manifest.read(root)
+        with parsing(manifest.path):
+            self._parts = {
+                name: (str(f["kind"]), bool(f.get("tensors"))) for name, f in manifest.content["parts"].items()
+            }
+            self._world_size = parse_count(manifest.content["world_size"])
+
+    def _open(self, target: Target) -> Stored:
+        document = parse_object(self.manifest.read_document(target.entry), target.entry)
+        return open_index(document, target.entry, target.kind, self._call.team)
+
+    def restore_parts(self, parts: list[Part], strict: bool) -> list[Restore]:
+        problems = {part.name: problem for part in parts if (problem := self._misfit(part))}
+        if problems and strict:
+            fix = f"It holds: {listing(self._parts)}. Leave these out of state, or pass strict=False to skip them."
+            raise mismatched(self.root, "state", problems.values(), fix)
+        if problems:
+            warnings.warn(f"Not loaded from {self.root}: {'; '.join(problems.values())}.", stacklevel=2)
+        restores, mismatches = [], []
+        for part in parts:
+            if part.name not in problems:
+                try:
+                    restores.append(self._restore(part, strict))
+                except CheckpointMismatchError as error:
+                    mismatches.append(str(error))
+        if mismatches:
+            raise CheckpointMismatchError("\n".join(mismatches))
+        if self._call.team.is_coordinator and {part.name for part in parts} >= self._parts.keys():
+            self._check_side_files()
+        return restores
+
+    def _check_side_files(self) -> None:
+        """Files that no load needs, such as a model's config, are checked when the whole run is loaded."""
+        for path in self.manifest.documents:
+            if not path.name.endswith(".index.json"):
+                self.manifest.read_document(path)
+
+    def _misfit(self, part: Part) -> str | None:
+        if part.name not in self._parts:
+            return f"{part.label} is not in the checkpoint"
+        if (saved := self._parts[part.name][0]) != part.kind:
+            return f"{part.label} was saved as '{saved}' and is now '{part.kind}'"
+        if part.kind == "per_rank" and self._world_size != self._call.team.size:
+            return f"{part.label} is per rank, for {self._world_size} ranks, and there are {self._call.team.size} now"
+        return None
+
+    def _restore(self, part: Part, strict: bool) -> Restore:
+        call, path = self._call, self.root / part.name
+        if part.kind == "model":
+            return restore_model(call.model(part.value), self._open(_target(part, self.root)), strict=strict)[0]
+        if part.kind == "optimizer":
+            return restore_optimizer(call.optimizer(part.value), self._open(_target(part, self.root)))
+        if part.kind == "per_rank":
+            stored = self._open(_target(part, self.root))
+            return restore_object(part, stored.path, read_rank(stored, call.team.rank), stored, f"rank{call.team.rank}")
+        document = parse_object(self.manifest.read_document(path), path)
+        if part.kind == "lr_scheduler":
+            return restore_scheduler(part.value, document, path)
+        body = unseal(document, path)
+        if body is None or "state" not in body:
+            raise damaged(path, "it holds no state")
+        tensors = self._open(tensors_target(path)) if self._parts[part.name][1] else None
+        return restore_object(part, path, body["state"], tensors, "state")
+
+    def restore_loss_scale(self) -> Restore:
+        scaler = self._call.layouts.surroundings().loss_scaler
+        with parsing(self.manifest.path):
+            saved = decode(self.manifest.content["loss_scale"])
+            if scaler is None or saved is None:
+                return Restore("loss scale")
+            if problem := scaler.misfit(saved):
+                raise ValueError(problem)
+        return Restore("loss scale", apply=lambda: scaler.load_state_dict(saved))
+
+    def restore_rng(self) -> Restore:
+        """On another number of ranks, each gets a new stream that depends on the saved state and on its rank."""
+        team, stored = self._call.team, self._open(state_target(self.root / RNG))
+        with parsing(stored.path):
+            saved = {
+                rank: decode(read_rank(stored, rank), lambda name: read_box(stored.tensors[name]))
+                for rank in range(team.rank, self._world_size, team.size)  # together, the ranks verify all of them
+            }
+            state = saved[team.rank] if team.size == self._world_size else None
+            basis = state or decode(read_rank(stored, 0), lambda name: read_box(stored.tensors[name]))
+            rng.check(basis)
+            seed = rng.derive_seed(compact(encode(basis, "the random state")), team.rank, team.size)
+        return Restore("rng", apply=partial(rng.restore, state, self._call.layouts.surroundings().device, seed))

@@ -1,0 +1,124 @@
+"""Background saves."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from booster import Booster, CheckpointError
+from booster.checkpoint_io.background import BACKGROUND
+from tests import faults
+from tests.checkpoint_io.test_portability import Large
+from tests.ranks import run
+from tests.training import PARALLEL, assert_same, rank, start, values_of
+
+
+def held_up(plugin, folder):
+    trained, gate = start(plugin, batchnorm=True), threading.Event()
+    for number in range(2):  # the second save is planned in the background
+        expected, metadata = trained.train(1).values(), {"list": [number]}
+        gate.clear()
+        with faults.before(["mkdir"], lambda *_: gate.wait()):
+            trained.booster.save_checkpoint(folder / str(number), trained.state, metadata=metadata, use_async=True)
+            trained.train(2)
+            metadata["list"].append("later")
+            assert not (folder / str(number)).exists()
+            dist.barrier()
+            gate.set()
+            loaded = start(plugin, seed=4, batchnorm=True)
+            assert loaded.booster.load_checkpoint(folder / str(number), loaded.state) == {"list": [number]}
+        assert_same(loaded.values(), expected)
+
+
+@pytest.mark.parametrize("plugin", PARALLEL)
+def test_the_checkpoint_has_the_values_at_the_time_of_the_call(tmp_path, plugin):
+    run(2, held_up, plugin, tmp_path)
+
+
+def many(plugin, folder):
+    trained, expected, buffers = start(plugin), [], set()
+    for step in range(20):
+        trained.booster.save_checkpoint(folder / str(step), trained.state, use_async=True)
+        assert step == 0 or (folder / str(step - 1) / "checkpoint.json").exists()
+        buffers.add(tuple(slab.address for slab in BACKGROUND.arena._slabs))
+        expected.append(trained.values())
+        trained.train(1)
+    assert len(buffers) <= 2  # it grows once, when the optimizer gets state
+    for step in range(20):
+        trained.booster.load_checkpoint(folder / str(step), trained.state)
+        assert_same(trained.values(), expected[step])
+
+
+@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+def test_twenty_saves_amid_training_collectives(tmp_path, plugin):
+    run(3, many, plugin, tmp_path)
+
+
+def large(folder):
+    booster = Booster("cpu", plugin="zero3")
+    model = booster.boost(Large())[0]
+    expected = values_of(model)
+    booster.save_model(model, folder / "m.pt", use_async=True)
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    booster.load_model(model, folder / "m.pt")
+    assert_same(values_of(model), expected)
+
+
+def test_large_tensors(tmp_path):
+    run(2, large, tmp_path)
+
+
+def failure_at_next_save(folder):
+    trained = start("zero3").train(1)
+    with faults.failing("pwrite") if rank() == 1 else contextlib.nullcontext():
+        trained.booster.save_checkpoint(folder / "a", trained.state, use_async=True)
+        with pytest.raises(CheckpointError, match=r"save_checkpoint\(.*/a, .*No space left"):
+            trained.booster.save_checkpoint(folder / "b", trained.state, use_async=True)
+    trained.booster.wait()
+    trained.booster.save_checkpoint(folder / "b", trained.state)
+    assert [path.name for path in folder.iterdir()] == ["b"]
+
+
+def test_an_error_surfaces_once_on_all_ranks(tmp_path):
+    run(2, failure_at_next_save, tmp_path)
+
+
+SCRIPT = """
+import os, sys, time, torch, booster
+booster.launch_from_torch()
+write = os.pwrite
+def slow(*args):
+    time.sleep(0.3)
+    if sys.argv[2] == "fail" and os.environ["RANK"] == "1":
+        raise OSError(28, "No space left on device")
+    return write(*args)
+os.pwrite = slow
+engine = booster.Booster("cpu", plugin="zero3")
+engine.save_model(engine.boost(torch.nn.Linear(4, 4))[0], sys.argv[1], shard=True, use_async=True)
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("outcome", ["succeed", "fail"])
+def test_exit_waits_for_the_write_and_reports_its_error(tmp_path, outcome):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = store.port
+    del store  # rank 0 hosts the store here, as it does without torchrun
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", SCRIPT, str(tmp_path / "m"), outcome]
+    ranks = [
+        subprocess.Popen(command, env={**os.environ, **shared, "RANK": str(number)}, stderr=subprocess.PIPE, text=True)
+        for number in range(2)
+    ]
+    for process in ranks:
+        errors = process.communicate(timeout=120)[1]
+        assert process.returncode == (outcome == "fail"), errors
+        assert ("No space left" in errors) == (outcome == "fail")
+    if outcome == "succeed":
+        assert Booster("cpu").load_model(torch.nn.Linear(4, 4), tmp_path / "m") == ([], [])
