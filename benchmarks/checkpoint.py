@@ -1,11 +1,7 @@
 """Durable save, cold load, warm load and extra memory: Booster and its peers, interleaved in one run."""
 
 import os
-import shutil
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -14,24 +10,9 @@ import torch.distributed as dist
 
 from benchmarks import harness
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.harness import Sample, Subject, local, measure
+from benchmarks.harness import Sample, Subject, local, measure, scratch
 
 PHASES = ("save", "cold load", "warm load")
-
-
-@contextmanager
-def scratch(parent: Path) -> Iterator[Path]:
-    """A new folder that all ranks share. Its removal is over before the next measurement starts."""
-    parent.mkdir(parents=True, exist_ok=True)
-    names = [tempfile.mkdtemp(prefix="benchmark-", dir=parent) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(names, device=torch.device("cpu"))
-    try:
-        yield Path(names[0])
-        harness.synchronise()
-    finally:
-        if dist.get_rank() == 0:
-            shutil.rmtree(names[0])
-            os.sync()
 
 
 def set_cache(folder: Path, *, warm: bool) -> None:
@@ -96,8 +77,7 @@ def report(plugin: str, subject: Subject, samples: dict[str, dict[str, list[Samp
 
 def main() -> None:
     parser = harness.make_parser(__doc__, rounds=7)
-    parser.add_argument("--gigabytes", type=float, default=1.2, help="of weights and AdamW state, at least")
-    parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
+    harness.add_state_options(parser)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args = parser.parse_args()
     harness.become_ranks("benchmarks.checkpoint", args.ranks)

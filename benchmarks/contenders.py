@@ -41,6 +41,19 @@ class Contender:
 class Ours(Contender):
     name = "booster"
 
+    def state(self) -> dict[str, object]:
+        return {"model": self.subject.model, "optimizer": self.subject.optimizer}
+
+    def save(self, folder: Path) -> None:
+        self.subject.booster.save_checkpoint(folder, self.state())
+
+    def load(self, folder: Path) -> None:
+        self.subject.booster.load_checkpoint(folder, self.state())
+
+
+class OursByParts(Contender):
+    name = "booster-parts"
+
     def save(self, folder: Path) -> None:
         booster, model, optimizer, _ = self.subject
         booster.save_model(model, folder / "modeling", shard=True)
@@ -183,4 +196,4 @@ class Safetensors(FilePerRank):
         return safetensors.torch.load_file(path)
 
 
-CONTENDERS = {kind.name: kind for kind in (Ours, Disk, DCP, TorchSave, Safetensors)}
+CONTENDERS = {kind.name: kind for kind in (Ours, OursByParts, Disk, DCP, TorchSave, Safetensors)}

@@ -5,11 +5,13 @@ import ctypes
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,11 @@ def make_parser(description: str | None, rounds: int) -> argparse.ArgumentParser
     parser.add_argument("--rounds", type=int, default=rounds, help="interleaved rounds, after one to warm up")
     parser.add_argument("--json", type=Path, help="also write every measurement to this file")
     return parser
+
+
+def add_state_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gigabytes", type=float, default=1.2, help="of weights and AdamW state, at least")
+    parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
 
 
 def become_ranks(module: str, ranks: int) -> None:
@@ -114,12 +121,13 @@ def highest(*values: float) -> list[float]:
     return tensor.tolist()
 
 
-def measure(action: Callable[[], object], *, trim: bool = False) -> Sample:
+def measure(action: Callable[[], object], *, trim: bool = False, collect: bool = True) -> Sample:
     """The slowest rank's time and the hungriest rank's memory.
 
     `trim` first returns freed memory to the system, where it would otherwise hide the action's own allocations.
     """
-    gc.collect()
+    if collect:
+        gc.collect()
     if trim:
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)
@@ -131,6 +139,21 @@ def measure(action: Callable[[], object], *, trim: bool = False) -> Sample:
     if torch.accelerator.is_available():
         torch.accelerator.current_stream().synchronize()
     return Sample(*highest(time.perf_counter() - start, _status("VmHWM") - before))
+
+
+@contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A new folder that all ranks share. Its removal is over before the next measurement starts."""
+    parent.mkdir(parents=True, exist_ok=True)
+    names = [tempfile.mkdtemp(prefix="benchmark-", dir=parent) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(names, device=torch.device("cpu"))
+    try:
+        yield Path(names[0])
+        synchronise()
+    finally:
+        if dist.get_rank() == 0:
+            shutil.rmtree(names[0])
+            os.sync()
 
 
 def rotated(items: list[Any], turn: int) -> list[Any]:

@@ -86,8 +86,8 @@ class Booster:
     ) -> AbstractContextManager[None]:
         """Skip the exchange of gradients for the forward passes within. The last pass before a step must be outside.
 
-        It applies to the model, else to the optimizer's models, else to all. Under `zero2` and `zero3` each rank holds
-        whole gradients meanwhile; accumulate without it to keep them sharded.
+        It applies to the model, else to the optimizer's models, else to all. Under `zero2` and `zero3`, gradients are
+        exchanged regardless, so that they stay sharded.
         """
         return self.plugin.no_sync(model, optimizer)
 

@@ -89,6 +89,7 @@ class CheckpointManager:
         self._release: weakref.finalize[Any, Any] | None = None
         self._entered = self._stopping = self._polled_by_maybe_save = False
         self._saved_step: int | None = None
+        self._saved_metrics: Mapping[str, Any] | None = None
         self._saved_at = time.monotonic()
         self.metadata: dict[str, Any] = {}
         """That of the checkpoint last resumed or saved."""
@@ -130,11 +131,11 @@ class CheckpointManager:
             if release is not None:
                 release()
 
-    def resume(self) -> int:
+    def resume(self, *, strict: bool = True) -> int:
         """Load the most recently committed checkpoint that is intact, and return its step; 0 if there are none.
 
         A checkpoint is verified before anything is loaded from it. Damaged ones are skipped with a warning; if all
-        are, or one does not fit the state, this raises rather than start over.
+        are, or one does not fit the state, this raises rather than start over. `strict` is as for `load_checkpoint`.
         """
         self._open()
         records, broken = self._io.runs.calls.decide(f"resume({self._folder.root})", lambda _: self._folder.survey())
@@ -143,13 +144,16 @@ class CheckpointManager:
             warnings.warn(f"Skipping the checkpoint {self.path(step)}: {problem}", stacklevel=2)
         for record in records:
             try:
-                self.metadata = self._io.runs.load(self.path(record.step), self._state, verify_first=True)
+                self.metadata = self._io.runs.load(
+                    self.path(record.step), self._state, strict=strict, verify_first=True
+                )
             except (CheckpointDamagedError, CheckpointMissingError) as error:
                 warnings.warn(f"Skipping the checkpoint {self.path(record.step)}: {error}", stacklevel=2)
-                self._folder.damaged.add(record.step)
+                self._folder.damaged.append(record)
                 problems.append(str(error))
             else:
                 self._saved_step, self._saved_at = record.step, time.monotonic()
+                self._saved_metrics = record.metrics
                 return record.step
         if problems:
             raise CheckpointDamagedError(
@@ -165,10 +169,13 @@ class CheckpointManager:
         self._open()
         self.wait()
         step = _step_number(step)
-        keeper = _Keeper(self._folder, step, metrics)
+        if metrics is None and step == self._saved_step:  # the same weights, so the same scores
+            metrics = self._saved_metrics
+        keeper = _Keeper(self, self._folder, step, metrics)
         self._saved_step = None
         self._io.runs.save(self.path(step), self._state, metadata, self._use_async, self._sources, keeper)
         self._saved_step, self._saved_at, self.metadata = step, time.monotonic(), simplify_metadata(metadata)
+        self._saved_metrics = simplify(metrics, "metrics")
 
     def maybe_save(
         self, step: int, metadata: Mapping[str, Any] | None = None, metrics: Mapping[str, Any] | None = None
@@ -191,6 +198,8 @@ class CheckpointManager:
         saving = bool(due and (step != self._saved_step or has_metrics))
         if saving:
             self.save(step, metadata, metrics)
+        elif metrics and metrics.get(self._folder.retention.best_metric or "") is not None:
+            warnings.warn("Metrics of a step that is not due are dropped. Call save() after validating.", stacklevel=2)
         if stop:
             self.wait()
             self._stopping = True
@@ -243,6 +252,8 @@ class CheckpointManager:
 
 @dataclass
 class _Keeper:
+    manager: CheckpointManager
+    """Kept alive, and with it the folder's lock, for as long as its save runs."""
     folder: RunFolder
     step: int
     metrics: Mapping[str, Any] | None
@@ -255,7 +266,6 @@ class _Keeper:
 
 
 def _release(folder: RunFolder, stop: StopRequest) -> None:
-    BACKGROUND.settle()
     stop.stop_listening()
     folder.release()
 

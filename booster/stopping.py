@@ -1,5 +1,6 @@
 """Requests to stop: by signal, as schedulers announce a preemption, or from the program."""
 
+import os
 import signal
 import threading
 import warnings
@@ -21,6 +22,7 @@ class StopRequest:
             warnings.warn("Only the main thread can handle signals, so SIGTERM will not save the run.", stacklevel=4)
         elif not self._previous:
             self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
+            _listening.append(self)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.raised = True
@@ -33,3 +35,17 @@ class StopRequest:
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, signal.SIG_DFL if previous is None else previous)
             self._previous = {}
+            if self in _listening:
+                _listening.remove(self)
+
+
+_listening: list[StopRequest] = []
+
+
+def _stop_listening_in_child() -> None:
+    # Else a forked pool worker would swallow the SIGTERM by which its pool ends it.
+    for request in reversed(_listening.copy()):
+        request.stop_listening()
+
+
+os.register_at_fork(after_in_child=_stop_listening_in_child)

@@ -17,8 +17,8 @@ MAX_DOCUMENT_BYTES = 1 << 30
 MAX_DIMENSIONS = 16
 MAX_ELEMENTS = 1 << 48
 
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError)
-"""What code raises when it walks JSON of the wrong structure. RuntimeError includes RecursionError."""
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError)
+"""What code raises when it walks JSON of the wrong structure. Not RuntimeError: running out of memory is no damage."""
 
 
 @contextmanager
@@ -26,8 +26,6 @@ def parsing(path: object) -> Iterator[None]:
     """Report a structure that the enclosed code cannot make sense of as damage to `path`."""
     try:
         yield
-    except CheckpointError:
-        raise
     except RecursionError:
         raise damaged(path, "it is nested too deeply") from None
     except MALFORMED as error:

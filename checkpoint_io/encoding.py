@@ -3,8 +3,10 @@
 import base64
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -38,11 +40,14 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, torch.Tensor):
             if value.is_sparse:
-                value = value.coalesce()
-                return {"$sparse": visit([value.indices(), value.values(), list(value.shape)], where, depth + 1)}
+                value = value.coalesce()  # its indices are embedded, so that they can be checked when it is decoded
+                parts = [_embed_tensor(value.indices(), where), visit(value.values(), where, depth + 1)]
+                return {"$sparse": [*parts, list(value.shape)]}
             name = sink(value, where) if sink else None
             return _embed_tensor(value, where) if name is None else {"$stored": name}
         if isinstance(value, Mapping):
+            if any(isinstance(key, torch.Tensor) for key in value):
+                raise CheckpointError(f"{where} has tensors as keys, which no load could match. Key it by name.")
             items = [(key, visit(item, f"{where}[{key!r}]", depth + 1)) for key, item in value.items()]
             tag = "$counter" if kind is Counter else "$ordered" if kind is OrderedDict else "$dict"
             if tag == "$dict" and all(type(key) is str and not key.startswith("$") for key in value):
@@ -63,6 +68,10 @@ def _encode_leaf(value: Any, where: str) -> Any:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         array = np.asarray(value)
         return {"$numpy": [array.dtype.str, shape, _to_text(array.tobytes())]}
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return "".join(value)
+    if isinstance(value, timedelta):
+        return {"$timedelta": [value.days, value.seconds, value.microseconds]}
     if isinstance(value, bytes | bytearray):
         return {"$bytes": _to_text(bytes(value))}
     if isinstance(value, complex):
@@ -117,14 +126,26 @@ def decode(data: Any, source: Callable[[str], torch.Tensor] | None = None) -> An
         if tag == "$deque":
             return deque(visit(body[0], depth), body[1])
         if tag == "$sparse":
-            indices, values, shape = visit(body, depth + 1)
-            # The invariants cannot be checked: the indices may be a tensor that is yet to be read.
-            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+            indices, values = _decode_tensor(body[0]["$tensor"]), visit(body[1], depth + 1)
+            with refusal_as_value_error():
+                return torch.sparse_coo_tensor(indices, values, body[2], device=values.device, check_invariants=True)
         if tag == "$stored" and source is not None:
             return source(body)
-        return _LEAF_DECODERS[tag](body)
+        with refusal_as_value_error():
+            return _LEAF_DECODERS[tag](body)
 
     return visit(data, 0)
+
+
+@contextmanager
+def refusal_as_value_error() -> Iterator[None]:
+    """torch refuses bad arguments with the RuntimeError that it also raises for a failing device."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error
 
 
 def _decode_dtype(name: str) -> torch.dtype:
@@ -157,6 +178,7 @@ _LEAF_DECODERS: dict[str, Callable[[Any], Any]] = {
     "$device": lambda text: torch.device(str(text)),
     "$path": Path,
     "$datetime": datetime.fromisoformat,
+    "$timedelta": lambda parts: timedelta(*parts),
     "$tensor": _decode_tensor,
     "$numpy": _decode_array,
 }

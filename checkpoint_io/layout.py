@@ -19,7 +19,7 @@ from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.geometry import Box, Shape
 from booster.checkpoint_io.pieces import Piece, shard_box, tensor_pieces
 from booster.checkpoint_io.stateful import Stateful
-from booster.checkpoint_io.torch_internals import COMPILED_PREFIX, local_tensor, uncompiled
+from booster.checkpoint_io.torch_internals import COMPILED_PREFIX, has_loading_code, local_tensor, uncompiled
 
 EXTRA_STATE = "_extra_state"
 
@@ -93,7 +93,7 @@ class ModelLayout:
         """Called once the pieces of `names` hold their new values."""
         live = {_memory(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         # A state_dict hook may hand out copies, which only the module's own loading can put to use.
-        if extra or any(_memory(self.tensors[name]) not in live for name in names):
+        if extra or has_loading_code(self.module) or any(_memory(self.tensors[name]) not in live for name in names):
             entries = self._entries
             entries.update({key: extra[portable_name(key)] for key in entries if portable_name(key) in extra})
             self.module.load_state_dict(entries, strict=False)

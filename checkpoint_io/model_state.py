@@ -9,16 +9,19 @@ import torch
 
 from booster.checkpoint_io import huggingface
 from booster.checkpoint_io.buffers import WINDOW
-from booster.checkpoint_io.documents import parsing
+from booster.checkpoint_io.documents import parse_object, parsing, read_object
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, listing, mismatched
 from booster.checkpoint_io.geometry import range_boxes
 from booster.checkpoint_io.layout import EXTRA_STATE, ModelLayout, portable_name
 from booster.checkpoint_io.load import Restore, read_box
-from booster.checkpoint_io.naming import Target
+from booster.checkpoint_io.naming import Naming, Target
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.save import Content, Draft, TensorSet
+from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.stored import Stored, StoredTensor
+
+_INCIDENTAL_CONFIG = {"dtype", "transformers_version", "use_cache"}
 
 
 class IncompatibleKeys(NamedTuple):
@@ -40,11 +43,25 @@ def add_model(
             pieces += [replace(piece, name=alias) for piece in pieces if piece.name == original]
         if coordinator and target.naming is not None:
             files = huggingface.side_files(layout.module, dtype)
+            _check_shared_config(target, files["config.json"])
             draft.documents.update({target.folder / name: data for name, data in files.items()})
     if dtype is not None:
         _check_range(pieces, dtype)
     content = {"aliases": aliases, "extra": encode(layout.extra, "the model's state_dict()")}
     draft.sets.append(TensorSet(target, pieces, content, whole=True, float_dtype=dtype, as_plain=_as_plain))
+
+
+def _check_shared_config(target: Target, config: bytes) -> None:
+    """The models under a folder's prefixes have one config between them, so only their dtypes may differ."""
+    path = target.folder / "config.json"
+    others = {Naming.of_entry("model", name) for name in local.names_in(target.folder)} - {None, target.naming}
+    if others and path.exists():
+        old, new = read_object(path), parse_object(config, path)
+        if changed := [key for key in old.keys() & new.keys() - _INCIDENTAL_CONFIG if old[key] != new[key]]:
+            raise CheckpointError(
+                f"{path} also serves a model under another prefix, and this one differs in {listing(sorted(changed))}. "
+                "Save it to a folder of its own."
+            )
 
 
 def _check_range(pieces: list[Piece], dtype: torch.dtype) -> None:

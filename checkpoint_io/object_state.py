@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
 
 from booster.checkpoint_io.documents import checksum, compact, parse_object, parsing, seal
 from booster.checkpoint_io.encoding import decode, encode
@@ -23,6 +24,9 @@ from booster.checkpoint_io.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.save import Draft, TensorSet
 from booster.checkpoint_io.stateful import Stateful
 from booster.checkpoint_io.stored import Stored
+
+_COMPARED_BYTES = 1 << 14
+"""Tensors up to this size are compared between ranks, to warn of state that should have been marked per rank."""
 
 
 def state_target(folder: Path) -> Target:
@@ -47,8 +51,9 @@ def add_shared(draft: Draft, part: Part, path: Path) -> bool:
     """Returns whether the object has tensors."""
     data, tensors = _split(part.value.state_dict(), f"{part.label}.state_dict()", "state")
     draft.documents[path] = seal({"kind": "object", "state": data})
-    if not isinstance(part.value, Stateful):
-        draft.fingerprints[part.label] = checksum(compact(data).encode())
+    if not isinstance(part.value, DataLoader):
+        small = [t for t in tensors.values() if not isinstance(t, DTensor) and t.nbytes <= _COMPARED_BYTES]
+        draft.fingerprints[part.label] = checksum(compact([data, encode(small[:64], part.label)]).encode())
     if tensors:
         pieces = [
             piece

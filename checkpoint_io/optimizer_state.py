@@ -28,6 +28,7 @@ from booster.checkpoint_io.optimizer_plain import IMPLEMENTATION_FLAGS, as_plain
 from booster.checkpoint_io.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.save import Content, Draft, TensorSet
 from booster.checkpoint_io.stored import Stored
+from booster.checkpoint_io.torch_internals import run_load_hooks
 
 
 def add_optimizer(draft: Draft, layout: OptimizerLayout, target: Target) -> None:
@@ -138,6 +139,7 @@ def restore_optimizer(layout: OptimizerLayout, stored: Stored) -> Restore:
             _update_settings(group, saved)
         layout.install(states)
         optimizer.state.update(shared)
+        run_load_hooks(optimizer)
 
     return Restore(stored.identity, builder.fills, apply, stored.elements)
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
+from booster.checkpoint_io.encoding import refusal_as_value_error
+
 HostState = dict[str, Any]
 
 
@@ -50,7 +52,7 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 def check(state: dict[str, Any]) -> None:
     """Raise if a state could not be restored, without restoring it."""
-    with host_rng_aside():
+    with host_rng_aside(), refusal_as_value_error():
         set_host_state(state["host"])
     dict(state["device"])
 

@@ -9,6 +9,7 @@ import time
 
 import torch.distributed as dist
 
+from booster.checkpoint_io.attempt import Attempt, polling
 from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 
 _RECONNECT = 1 << 32
@@ -17,13 +18,17 @@ _RECONNECT = 1 << 32
 
 class RollCall:
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store, self._rank, self._size = store, rank, size
+        self.attempt, self._rank, self._size = Attempt(store, rank, size), rank, size
         self._finished: list[int] = []
         self.round = 0
 
     def attend(self, purpose: str, timeout: float, *, connected: bool) -> tuple[bool, str | None]:
         """Wait for all ranks. Returns whether any must reconnect, and the first rank's purpose if it is not ours."""
-        store = self._store
+        deadline = time.monotonic() + timeout
+        self.attempt.meet(timeout)  # whoever is absent from that is absent below as well
+        if self.attempt.name is None:
+            raise _absence(purpose, timeout, [0])
+        store = self.attempt.store
         self.round += 1
         while store.check([self._key("verdict")]):  # a round that failed without us
             self.round += 1
@@ -32,19 +37,11 @@ class RollCall:
         count = store.add(self._key("count"), 1 if connected else 1 + _RECONNECT)
         if count % _RECONNECT == self._size:
             self._decide({"reconnect": count >= _RECONNECT})
-        start = time.monotonic()
-        while not store.check([self._key("verdict")]):
-            waited = time.monotonic() - start
-            if waited > timeout:
-                absent = [rank for rank in range(self._size) if not store.check([self._key(rank)])]
-                self._decide({"absent": absent})
-            time.sleep(min(0.1, max(0.0001, waited / 50)))
+        if not any(store.check([self._key("verdict")]) for _ in polling(deadline - time.monotonic())):
+            self._decide({"absent": [rank for rank in range(self._size) if not store.check([self._key(rank)])]})
         verdict = json.loads(store.get(self._key("verdict")))
         if "absent" in verdict:
-            raise CheckpointTimeoutError(
-                f"{purpose} waited {timeout:g} s for {name_ranks(verdict['absent'])}. Every rank must make this call, "
-                "not only the master. If a rank is merely slow, raise Booster(checkpoint_timeout=...)."
-            )
+            raise _absence(purpose, timeout, verdict["absent"])
         self._forget_earlier_rounds()
         return verdict["reconnect"], None if first == ascii(purpose) else first
 
@@ -53,12 +50,12 @@ class RollCall:
 
     def _decide(self, verdict: dict[str, object]) -> None:
         """The first verdict stands, so a rank that arrives just as another gives up cannot split the job."""
-        self._store.compare_set(self._key("verdict"), "", json.dumps(verdict))
+        self.attempt.store.compare_set(self._key("verdict"), "", json.dumps(verdict))
 
     def _forget_earlier_rounds(self) -> None:
         for number in self._finished:
             for name in (self._rank, *(("purpose", "count", "verdict") if self._rank == 0 else ())):
-                self._store.delete_key(self._key(name, number))
+                self.attempt.store.delete_key(self._key(name, number))
         self._finished = [self.round]
 
 
@@ -66,4 +63,11 @@ def purpose_conflict(ours: str, theirs: str) -> CheckpointError:
     return CheckpointError(
         f"Ranks disagree: one called {ours!a} while another called {theirs}. Every rank must make the same "
         "checkpoint calls, in the same order, with the same path."
+    )
+
+
+def _absence(purpose: str, timeout: float, ranks: list[int]) -> CheckpointTimeoutError:
+    return CheckpointTimeoutError(
+        f"{purpose} waited {timeout:g} s for {name_ranks(ranks)}. Every rank must make this call, not only the master. "
+        "If a rank is merely slow, raise Booster(checkpoint_timeout=...)."
     )

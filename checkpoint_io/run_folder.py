@@ -40,8 +40,8 @@ class Survey(NamedTuple):
 class RunFolder:
     def __init__(self, root: Path, retention: Retention) -> None:
         self.root, self.retention = root, retention
-        self.damaged: set[int] = set()
-        """Steps that failed to load. They neither count as kept nor are removed."""
+        self.damaged: list[Record] = []
+        """Those that failed to load. They neither count as kept nor are removed."""
         self._lock = Lock(root / RUN_LOCK)
         self._known: dict[Path, tuple[object, Record]] = {}
 
@@ -102,7 +102,8 @@ class RunFolder:
         return self._known[path][1]
 
     def usable(self) -> list[Record]:
-        return [record for record in self.survey().records if record.step not in self.damaged]
+        damaged = {record[:2] for record in self.damaged}  # a step that is saved again has a new sequence number
+        return [record for record in self.survey().records if record[:2] not in damaged]
 
     def begin(self, step: int, metrics: dict[str, float]) -> Content:
         self._tidy(lambda: None)
@@ -112,7 +113,6 @@ class RunFolder:
 
     def committed(self, step: int, tick: Tick) -> None:
         self._known.pop(self.path(step) / MANIFEST, None)
-        self.damaged.discard(step)
         local.remove(self._marker(step))
         local.sync_folder(self.root)
         for record in self.retention.expired(self.usable()):

@@ -1,6 +1,7 @@
 """A save from start to end: describe, plan, write, commit."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,6 +43,9 @@ class TensorSet:
     """The object that a single file in torch's format holds."""
 
     def offers(self) -> list[Offer]:
+        if len({(piece.name, piece.box) for piece in self.pieces}) != len(self.pieces):
+            names = Counter((piece.name, piece.box) for piece in self.pieces)
+            raise CheckpointError(f"Two tensors would be stored as '{names.most_common(1)[0][0][0]}'. Rename one.")
         offers = []
         for piece in self.pieces:
             dtype = self.float_dtype if self.float_dtype and piece.view.is_floating_point() else piece.view.dtype

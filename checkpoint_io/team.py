@@ -1,6 +1,5 @@
 """The ranks of a save or load: what one of them meets, all of them raise."""
 
-import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -32,9 +31,7 @@ class _Link:
     def __init__(self) -> None:
         self.world = default_store()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # torchrun keeps its store, and the keys of the dead workers, across restarts.
-        self.store = dist.PrefixStore(f"booster/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", self.world)
-        self.roll_call = RollCall(self.store, self.rank, self.size)
+        self.roll_call = RollCall(dist.PrefixStore("booster/checkpoints", self.world), self.rank, self.size)
         self.group: Any = None
 
 
@@ -60,12 +57,13 @@ class Team:
         self.timeout = timeout
         self._purpose = purpose + subject
         self._progress = 0
+        self._patient = False
         if link is None:
             return
         with self._talking():
             reconnect, other = link.roll_call.attend(purpose, timeout, connected=link.group is not None)
             if reconnect:
-                store = dist.PrefixStore(f"gloo/{link.roll_call.round}", link.store)
+                store = dist.PrefixStore(f"gloo/{link.roll_call.round}", link.roll_call.attempt.store)
                 link.group = dist.ProcessGroupGloo(store, link.rank, link.size, timedelta(seconds=timeout))
         self._agree(None if other is None else purpose_conflict(purpose, other))
 
@@ -76,6 +74,15 @@ class Team:
     def tick(self) -> None:
         """Note progress. Ranks wait for one that makes progress however long it takes."""
         self._progress += 1
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """Within a step, count the user's code as making progress for as long as it runs."""
+        self._patient = True
+        try:
+            yield
+        finally:
+            self._patient = False
 
     def run(self, step: Callable[[], T]) -> T:
         """Run a step on every rank and return its local result. If it raises anywhere, raise everywhere."""
@@ -167,7 +174,7 @@ class Team:
         def beat() -> None:
             seen = self._progress
             while not done.wait(self.timeout / 4):
-                if self._progress != seen:
+                if self._progress != seen or self._patient:
                     seen = self._progress
                     try:
                         self._tally(busy=True, failed=False)

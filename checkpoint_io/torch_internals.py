@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.batchnorm import _NormBase as RunningNormBase
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["BatchNormBase", "RunningNormBase"]
 
@@ -39,8 +39,13 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> 
     return tree_map_only(torch.Tensor, function, tree)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    return tree_map(function, tree)
+def map_leaves(function: Callable[[Any], Any], tree: Any, whole: type) -> Any:
+    """Containers of the type `whole` count as leaves."""
+    return tree_map(function, tree, is_leaf=lambda node: isinstance(node, whole))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def convert_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -55,6 +60,21 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
+
+
+def has_loading_code(root: nn.Module) -> bool:
+    """Whether `load_state_dict` would run any code but torch's own."""
+    functions = (
+        function
+        for module in root.modules()
+        for function in (type(module)._load_from_state_dict, *module._load_state_dict_post_hooks.values())
+    )
+    return any(not getattr(function, "__module__", "").startswith("torch.") for function in functions)
+
+
+def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
+    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        hook(optimizer)
 
 
 def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:

@@ -36,6 +36,7 @@ from booster.checkpoint_io.scheduler_state import restore_scheduler, serialise_s
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.local import PathLike
 from booster.checkpoint_io.stored import Stored
+from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.version import LIBRARY_VERSION
 
 Callback = Callable[[Path, dict[str, Any]], object]
@@ -62,11 +63,12 @@ class WholeRuns:
         self.calls = calls
         self.callbacks: list[Callbacks] = []
 
-    def _notify(self, event: str, root: Path, metadata: dict[str, Any]) -> None:
+    def _notify(self, team: Team, event: str, root: Path, metadata: dict[str, Any]) -> None:
         for callbacks in list(self.callbacks):
             if (callback := getattr(callbacks, event)) is not None:
                 try:
-                    callback(root, metadata)
+                    with team.patiently():
+                        callback(root, metadata)
                 except Exception as error:
                     outcome = {"before_save": "Nothing was saved", "after_commit": "The checkpoint is saved"}
                     raise CheckpointError(
@@ -87,7 +89,7 @@ class WholeRuns:
             team, surroundings = call.team, call.layouts.surroundings()
             draft.root = root = local.resolve(path)
             values = simplify_metadata(metadata)
-            self._notify("before_save", root, values)
+            self._notify(team, "before_save", root, values)
             draft.documents[root / METADATA] = serialise_metadata(values)
             scaler = surroundings.loss_scaler
             content = {
@@ -104,7 +106,7 @@ class WholeRuns:
             begin = keeper.prepare() if keeper else dict
             draft.manifest = lambda: content | begin()
             # The callback comes first: it may still want a checkpoint that is about to be pruned.
-            draft.afterwards.append(partial(self._notify, "after_commit", root, values))
+            draft.afterwards.append(partial(self._notify, team, "after_commit", root, values))
             if keeper is not None:
                 draft.afterwards.append(lambda: keeper.committed(team.tick) if team.is_coordinator else None)
 
@@ -131,7 +133,9 @@ class WholeRuns:
                 *reader.restore_parts(find_parts(state), strict),
                 reader.restore_loss_scale(),
                 *([reader.restore_rng()] if restore_rng else []),
-                Restore(reader.manifest.save_id, apply=partial(self._notify, "after_load", reader.root, metadata)),
+                Restore(
+                    reader.manifest.save_id, apply=partial(self._notify, call.team, "after_load", reader.root, metadata)
+                ),
             ]
 
         self.calls.load("load_checkpoint", path, prepare, verify_first=verify_first)
@@ -264,5 +268,5 @@ class _Reader:
             state = saved[team.rank] if team.size == self._world_size else None
             basis = state or decode(read_rank(stored, 0), lambda name: read_box(stored.tensors[name]))
             rng.check(basis)
-            seed = rng.derive_seed(compact(encode(basis, "the random state")), team.rank, team.size)
+            seed = rng.derive_seed(compact(encode(basis, "the random state")), team.size) + team.rank
         return Restore("rng", apply=partial(rng.restore, state, self._call.layouts.surroundings().device, seed))

@@ -1,6 +1,7 @@
 """The base of all plugins: their common options, and the steps of `boost` that they share."""
 
 import inspect
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.layout import PlainLayouts, Surroundings
@@ -217,11 +218,34 @@ class Plugin:
                     f"boost() cannot divide a {type(loader).__name__} without losing its own __iter__. Pass a plain "
                     "DataLoader, or give this one a DistributedSampler and keep it out of boost()."
                 )
-            generator = getattr(loader.sampler, "generator", None) or loader.generator or torch.default_generator
-            seed = world.from_first_rank(generator.initial_seed())
-            loader = data.distribute(loader, data.Share(self.dp_rank, self.dp_size, seed))
+            loader = data.distribute(loader, data.Share(self.dp_rank, self.dp_size, self._seed_for(loader)))
+            if isinstance(loader.dataset, IterableDataset) and loader.share.split and self.dp_size > 1:
+                warnings.warn(
+                    "Each rank reads this whole iterable dataset and keeps its share. If the dataset divides itself by "
+                    "rank, that drops samples: use plugin.prepare_dataloader(..., split=False).",
+                    stacklevel=3,
+                )
+        first, *others = world.from_all_ranks(loader.fingerprint())
+        if any(other != first for other in others):
+            raise ValueError(
+                "This loader's length, seed or order differs between ranks, so it cannot be divided among them. If it "
+                "already holds only this rank's share, use plugin.prepare_dataloader(..., split=False)."
+                if loader.share.split
+                else "This loader has more batches on some ranks than on others, which would hang training. Even them."
+            )
         loader.device = self.setting.device
         return loader
+
+    def _seed_for(self, loader: DataLoader[Any]) -> int:
+        """From the loader's own generator, or else from torch's seed and how many loaders came before."""
+        generator = getattr(loader.sampler, "generator", None) or loader.generator
+        number = next(self._loader_numbers)
+        seed = generator.initial_seed() if generator else torch.initial_seed() + number * 1_000_003
+        return int(world.from_first_rank(seed))
+
+    @cached_property
+    def _loader_numbers(self) -> Iterator[int]:
+        return itertools.count()
 
     def _check_model(self, model: nn.Module) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel) or any(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,19 +26,11 @@ class Setting:
 
 
 class Engine:
-    hides_gradients = False
-    """Whether gradients accumulated under `no_sync` are kept elsewhere than in `.grad`."""
-    can_be_bypassed = True
-    """Whether calling the plain module, rather than the wrapper, leaves gradients unaveraged."""
-
     def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
         self._share_buffers = share_buffers and world.size() > 1
-        self.syncing = True
         self.deferred = False
         """Whether the last forward pass that recorded gradients ran under `no_sync`."""
-        self.passes = 0
-        """How many forward passes have recorded gradients through the wrapper."""
         self.reduced: set[torch.Tensor] = set()
         """The parameters whose gradients the engine averages over ranks."""
         self.blank = set(map(portable_name, meta.meta_names(module)))
@@ -58,16 +50,15 @@ class Engine:
     def forward(self, args: Any, kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self.syncing = self.syncing, False
-        try:
-            yield
-        finally:
-            self.syncing = before
+    def generate(self, args: Any, kwargs: Any) -> Any:
+        module: Any = self.module
+        return module.generate(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def current(self, parameter: torch.Tensor) -> torch.Tensor:
-        """What has taken the place of a parameter from before `boost`."""
+        """What an optimizer updates in place of a parameter from before `boost`, or of a temporary copy."""
         return parameter
 
     def parameter_names(self) -> dict[torch.Tensor, str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -59,9 +60,11 @@ def all_finite(parameters: list[torch.Tensor], device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def average(parameters: list[torch.Tensor], device: torch.device) -> None:
-    """Average the gradients of replicated parameters that no engine looks after. A missing one counts as zero."""
-    for parameter in parameters:
+def average_where_any(parameters: list[torch.Tensor], wanted: list[bool], device: torch.device) -> None:
+    """Average the gradients of the replicated parameters for which any rank wants it. A missing one counts as zero."""
+    if world.size() == 1:
+        return
+    for parameter in compress(parameters, world.highest(list(map(int, wanted)))):
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         total = parameter.grad.to_dense().to(device).contiguous()

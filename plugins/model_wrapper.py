@@ -1,13 +1,14 @@
 """What `boost` returns for a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from booster.checkpoint_io.torch_internals import map_tensors, uncompiled
+from booster.checkpoint_io.torch_internals import map_tensors, tensors_in, uncompiled
 from booster.plugins.engine import Engine
 from booster.plugins.world import move_to
 
@@ -15,7 +16,7 @@ from booster.plugins.world import move_to
 class ModelWrapper(nn.Module):
     """Call it as you would the model. Attributes and `state_dict()` keys are the model's own.
 
-    Inputs move to the device. Under mixed precision the forward pass is autocast, and its outputs are fp32.
+    Inputs move to the device. Under mixed precision `forward` and `generate` are autocast, and outputs are fp32.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -29,15 +30,17 @@ class ModelWrapper(nn.Module):
         return self.module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine
-        engine.refuse_blank_weights()
-        if torch.is_grad_enabled():
-            engine.deferred = not engine.syncing
-            engine.passes += 1
-        device, dtype = engine.setting.device, engine.setting.dtype
+        return self._compute(self._engine.forward, *args, **kwargs)
+
+    def _compute(self, method: Callable[[Any, Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._engine.refuse_blank_weights()
+        device, dtype = self._engine.setting.device, self._engine.setting.dtype
         mixed = dtype != torch.float32
+        # If some inputs are on the device already, the caller has placed them, and the others are meant to stay.
+        if device.type != "cpu" and not any(tensor.device == device for tensor in tensors_in((args, kwargs))):
+            args, kwargs = move_to((args, kwargs), device)
         with torch.autocast(device.type, dtype) if mixed else nullcontext():
-            outputs = engine.forward(*move_to((args, kwargs), device))
+            outputs = method(args, kwargs)
         return map_tensors(lambda t: t.float() if t.dtype == dtype else t, outputs) if mixed else outputs
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -50,7 +53,14 @@ class ModelWrapper(nn.Module):
         except AttributeError:
             if name == "module" or name.startswith("_"):
                 raise
-            return getattr(self.module, name)
+            value = getattr(self.module, name)
+        return partial(self._compute, self._engine.generate) if name == "generate" else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("module", "training", "forward") or name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A copy is a plain model, such as an EMA needs."""
@@ -63,7 +73,8 @@ class ModelWrapper(nn.Module):
         return self.module.load_state_dict(*args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.module.named_parameters(*args, **kwargs)
+        for name, parameter in self.module.named_parameters(*args, **kwargs):
+            yield name, cast(nn.Parameter, self._engine.current(parameter))
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return self.module.named_buffers(*args, **kwargs)

@@ -31,16 +31,13 @@ class OptimizerWrapper(Optimizer):
         self._engines: list[Engine] = []
         """Those of the models that this optimizer trains."""
         self._known: set[torch.Tensor] = set()
-        self._unscaled = False
         self._overflow = False
         self._last_norm: tuple[torch.Tensor, float] | None = None
         self._passes_at_last_step = 0
-        self._forwards_at_last_step: dict[Engine, int] = {}
-        self._backward_since_step = False
         self.step_was_skipped = False
         """Whether the last `step` changed nothing because fp16 gradients overflowed."""
         if setting.scaler is not None:
-            setting.scaler.owners.add(self)
+            setting.scaler.optimizers.add(self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "optim":
@@ -79,7 +76,6 @@ class OptimizerWrapper(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)
-        self._unscaled = False
         for engine in self._engines:
             engine.after_zero_grad(self.parameters)
 
@@ -87,28 +83,43 @@ class OptimizerWrapper(Optimizer):
         return loss if self._setting.scaler is None else self._setting.scaler.scale_loss(loss)
 
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
-        self.scale_loss(loss).backward(inputs=inputs, retain_graph=retain_graph)
-        self._backward_since_step = True
+        """Outside `no_sync`, it leaves the true gradients in `.grad`, so that any code may read or clip them."""
+        try:
+            self.scale_loss(loss).backward(inputs=inputs, retain_graph=retain_graph)
+        except RuntimeError as error:
+            if "mark a variable ready only once" not in str(error):
+                raise
+            raise RuntimeError(
+                "DDP met a gradient that it had not expected. That happens with reentrant activation checkpointing, "
+                "and with parameters that reach the loss other than through the last forward pass's outputs. If each "
+                "step uses every parameter, pass the plugin option find_unused_parameters=False; else compute the "
+                "whole loss within one forward pass."
+            ) from error
+        self._overflow = False
+        if not any(engine.deferred for engine in self._engines):
+            if self._setting.scaler is not None:
+                self._setting.scaler.unscale()
+            self._average_loose_gradients()
 
     def unscale_grad(self) -> None:
         """Make `.grad` the true gradients of the global batch. Calling it again does no harm."""
         parameters, scaler = self.parameters, self._setting.scaler
-        if world.size() > 1 and any(engine.deferred for engine in self._engines):
+        if any(engine.deferred for engine in self._engines):
             raise RuntimeError(
                 "The last forward pass ran under no_sync(), so the ranks' gradients are not combined. Run the last "
                 "micro-batch before a step outside no_sync()."
             )
         for engine in self._engines:
             engine.before_step(parameters)
-        self._average_loose_gradients(parameters)
-        if scaler is not None and not self._unscaled:
+        self._average_loose_gradients()
+        if scaler is not None:
             if scaler.backward_passes == self._passes_at_last_step and gradients.local_values(parameters):
                 raise RuntimeError(
                     "fp16 needs a scaled loss: call booster.backward(loss, optimizer), not loss.backward()."
                 )
-            gradients.multiply(parameters, 1 / scaler.scale)
-            self._overflow = not gradients.all_finite(parameters, self._setting.device)
-            self._unscaled = True
+            scaler.unscale()
+            # Remembered, because clipping by value would hide an infinity from the next check.
+            self._overflow = self._overflow or not gradients.all_finite(parameters, self._setting.device)
 
     def get_grad_norm(self, norm_type: float = 2.0) -> float | None:
         """The global norm before the last clipping, or None if nothing has clipped. It involves no other rank."""
@@ -146,11 +157,9 @@ class OptimizerWrapper(Optimizer):
                 self._update()
         if (scaler := self._setting.scaler) is not None:
             scaler.record_step(overflow=self._overflow)
-            self._passes_at_last_step = scaler.backward_passes
+            self._passes_at_last_step, self._overflow = scaler.backward_passes, False
         for engine in self._engines:
             engine.after_step(self.parameters)
-        self._forwards_at_last_step = {engine: engine.passes for engine in self._engines}
-        self._backward_since_step = False
         return loss
 
     def _update(self) -> None:
@@ -180,30 +189,10 @@ class OptimizerWrapper(Optimizer):
             dist.all_reduce(loss)
         return loss / world.size()
 
-    def _average_loose_gradients(self, parameters: list[torch.Tensor]) -> None:
-        """Those of parameters outside the model or unfrozen after `boost`, and of scalars under FSDP.
-
-        Also all of a model's, if the loss came from a method or submodule that DDP did not see.
-        """
-        if world.size() > 1:
-            engines = [engine for engine in self._engines if not self._was_bypassed(engine)]
-            loose = [p for p in parameters if p.requires_grad and not any(p in e.reduced for e in engines)]
-            used = world.highest([parameter.grad is not None for parameter in loose])
-            gradients.average([p for p, anywhere in zip(loose, used, strict=True) if anywhere], self._setting.device)
-
-    def _was_bypassed(self, engine: Engine) -> bool:
-        idle = engine.passes == self._forwards_at_last_step.get(engine, 0)
-        return engine.can_be_bypassed and idle and self._backward_since_step
-
-    def _has_unsynced_gradients(self) -> bool:
-        return any(engine.deferred and engine.hides_gradients for engine in self._engines)
-
-    def _rescale_gradients(self, factor: float, scale: float) -> None:
-        """Before a backward pass, bring gradients that it will add to onto the scale that it will use."""
-        factor = scale if self._unscaled else factor
-        self._unscaled = False
-        if factor != 1:
-            gradients.multiply(self.parameters, factor)
+    def _average_loose_gradients(self) -> None:
+        """No engine averages parameters outside the model, those unfrozen after `boost`, or scalars under FSDP."""
+        loose = [p for p in self.parameters if p.requires_grad and not any(p in e.reduced for e in self._engines)]
+        gradients.average_where_any(loose, [parameter.grad is not None for parameter in loose], self._setting.device)
 
     def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
         """Follow the parameters to where the Booster's engines have put them."""

@@ -1,12 +1,14 @@
 """Mixed precision: its names, and the loss scale that fp16 needs."""
 
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from booster.checkpoint_io.dtypes import parse_dtype
 from booster.checkpoint_io.stateful import Stateful
+from booster.plugins import gradients
 
 
 def parse_precision(value: str | torch.dtype | None) -> torch.dtype | None:
@@ -19,17 +21,11 @@ def parse_precision(value: str | torch.dtype | None) -> torch.dtype | None:
     return dtype
 
 
-class GradientOwner(Protocol):
-    def _has_unsynced_gradients(self) -> bool: ...
-
-    def _rescale_gradients(self, factor: float, scale: float) -> None: ...
-
-
 class LossScaler(Stateful):
     """The policy of `torch.amp.GradScaler`, for any number of optimizers and without its `update()` call.
 
-    One loss may feed several optimizers, so all share one scale. It changes at the first backward pass after a step,
-    and gradients that are still being accumulated are converted to it.
+    One loss may feed several optimizers, so all share one scale. It changes at the first backward pass after a step.
+    Gradients that are still being accumulated are scaled for each backward pass, and unscaled after it.
     """
 
     def __init__(self, scale: float, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
@@ -38,23 +34,26 @@ class LossScaler(Stateful):
         self._good_steps = 0
         self._overflow: bool | None = None
         """Whether a step since the last update overflowed; None if there was no step."""
-        self.owners: weakref.WeakSet[GradientOwner] = weakref.WeakSet()
+        self._gradients_are_scaled = False
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.backward_passes = 0
 
-    @property
-    def scale(self) -> float:
-        """The scale that present gradients carry."""
-        return self._scale
+    def _multiply_gradients(self, factor: float) -> None:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        gradients.multiply({parameter for group in groups for parameter in group["params"]}, factor)
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        before = self._scale
-        if not any(owner._has_unsynced_gradients() for owner in self.owners):  # an engine may hold those out of reach
+        if not self._gradients_are_scaled:
             self._scale, self._good_steps = self._updated()
-            self._overflow = None
-        for owner in self.owners:
-            owner._rescale_gradients(self._scale / before, self._scale)
+            self._overflow, self._gradients_are_scaled = None, True
+            self._multiply_gradients(self._scale)
         self.backward_passes += 1
         return loss.float() * self._scale
+
+    def unscale(self) -> None:
+        if self._gradients_are_scaled:
+            self._gradients_are_scaled = False
+            self._multiply_gradients(1 / self._scale)
 
     def record_step(self, *, overflow: bool) -> None:
         self._overflow = overflow or bool(self._overflow)
@@ -78,4 +77,5 @@ class LossScaler(Stateful):
         return None if usable else "the loss scale is out of range"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.unscale()
         self._scale, self._good_steps, self._overflow = float(state["scale"]), int(state["good_steps"]), None

@@ -10,8 +10,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import PackedSequence
 
+from booster.checkpoint_io.attempt import Attempt
+from booster.checkpoint_io.errors import name_ranks
 from booster.checkpoint_io.torch_internals import map_leaves
+
+_LAUNCH_SECONDS = 1800
 
 
 def rank() -> int:
@@ -55,14 +60,16 @@ def move_to(tree: Any, device: torch.device) -> Any:
     """Move the tensors within lists, tuples and mappings to an accelerator."""
 
     def move(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):  # it keeps its sizes on the host
+            return leaf.to(device, None)
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, non_blocking=True)
         if isinstance(leaf, MutableMapping):  # a tokenizer's BatchEncoding, say
             leaf = copy.copy(leaf)
-            leaf.update(map_leaves(move, dict(leaf)))
+            leaf.update(map_leaves(move, dict(leaf), PackedSequence))
         return leaf
 
-    return tree if device.type == "cpu" else map_leaves(move, tree)
+    return tree if device.type == "cpu" else map_leaves(move, tree, PackedSequence)
 
 
 def join(backend: str | None = None, device: torch.device | None = None) -> None:
@@ -78,9 +85,11 @@ def join(backend: str | None = None, device: torch.device | None = None) -> None
         backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{native}"
     store: dist.Store = dist.HashStore()
     if size() > 1:
-        store = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))[0]
-        # torchrun keeps its store across restarts, with the addresses of the dead workers in it.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=_LAUNCH_SECONDS)))[0]
+        attempt = Attempt(dist.PrefixStore("booster/launch", store), rank(), size())
+        if absent := attempt.meet(_LAUNCH_SECONDS):
+            raise TimeoutError(f"The job waited {_LAUNCH_SECONDS} s for {name_ranks(absent)} to start. See their logs.")
+        store = attempt.store
     dist.init_process_group(backend, store=store, rank=rank(), world_size=size())
     atexit.register(leave)
 

@@ -51,7 +51,10 @@ class _SamplerFace:
     """What `loader.sampler` is, for scripts that call `set_epoch` or their own sampler's methods on it."""
 
     def __init__(self, loader: "IndexedLoader", sampler: Any) -> None:
-        self._loader, self._sampler = loader, sampler
+        vars(self).update(_loader=loader, _sampler=sampler)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._sampler, name, value)
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
@@ -107,12 +110,19 @@ class IndexedLoader(Loader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         told = getattr(self._source, "epoch", self._epoch_told)  # the script may have told its own sampler instead
-        self.set_epoch(told if told != self._epoch_told and hasattr(self._source, "set_epoch") else self.epoch)
+        if told != self._epoch_told and hasattr(self._source, "set_epoch"):
+            self.set_epoch(told)
         return super().__iter__()
 
     def __len__(self) -> int:
         count, full = self._count(), self._batch_size * self._ranks
         return count // full if self._drop_last else -(-count // full)
+
+    def fingerprint(self) -> object:
+        if not self.share.split:
+            return len(self)
+        standard = type(self._source) in (SequentialSampler, RandomSampler, DistributedSampler)
+        return self._count(), self.share.seed, None if standard else repr(self._order(self.epoch)[:1000])
 
     def _count(self) -> int:
         if type(self._source) is not DistributedSampler:

@@ -32,7 +32,8 @@ def worker_options(plain: DataLoader[Any]) -> dict[str, Any]:
 class Loader(DataLoader[Any], Stateful):
     """Each `for` loop over it is one epoch, and a finished epoch leads to the next by itself.
 
-    A new loop starts its epoch from the beginning, except after a load, when it goes on at the first unseen sample.
+    After a load, the next loop goes on at the first unseen sample. A loop that was left early counts as an epoch,
+    unless it only peeked at one batch, which changes nothing for the next.
     """
 
     def __init__(self, plain: DataLoader[Any], share: Share) -> None:
@@ -43,20 +44,26 @@ class Loader(DataLoader[Any], Stateful):
         """Where batches are moved to."""
         self.epoch = 0
         self._position: Any = None
-        self._resuming = False
+        self._start: Any = None
+        """Where the next loop begins, if it is in this epoch."""
+        self._taken = 0
+        self._loads = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's order. Naming the epoch that was just loaded keeps the loaded position."""
         if epoch != self.epoch:
-            self.epoch, self._position, self._resuming = int(epoch), None, False
+            self.epoch, self._position, self._start = int(epoch), None, None
+        elif self._taken > 1:
+            self._position = self._start = None
+        self._taken = 0
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        start = self._position if self._resuming else None
-        epoch, self._position, self._resuming = self.epoch, start, False
-        for batch, position in self._batches(epoch, start):
-            self.epoch, self._position = epoch, position
+        self.set_epoch(self.epoch + (self._taken > 1))
+        epoch, loads, self._position = self.epoch, self._loads, self._start
+        for taken, (batch, position) in enumerate(self._batches(epoch, self._start), 1):
+            self.epoch, self._position, self._taken = epoch, position, taken
             yield move_to(batch, self.device)
-            if self._resuming:  # a checkpoint was loaded in the middle of this loop
+            if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
                 yield from self
                 return
         self.set_epoch(epoch + 1)
@@ -64,6 +71,10 @@ class Loader(DataLoader[Any], Stateful):
     @abstractmethod
     def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, Any]]:
         """An epoch's batches from a position on (None is the beginning), each with the position after it."""
+
+    def fingerprint(self) -> object:
+        """Equal on all ranks, if they can divide or step through this loader together."""
+        return None
 
     @abstractmethod
     def _outline(self) -> dict[str, Any]:
@@ -86,4 +97,5 @@ class Loader(DataLoader[Any], Stateful):
             raise ValueError(f"The state does not fit this loader: {problem}.")
         self.set_epoch(state["epoch"])
         self.share = self.share._replace(seed=state["seed"])
-        self._position, self._resuming = state["position"], True
+        self._position = self._start = state["position"]
+        self._loads += 1

@@ -1,12 +1,16 @@
 """A model under FSDP2, with guards where FSDP2 alone would train differently from one process, or hang."""
 
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -25,9 +29,6 @@ _NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 class FSDPEngine(Engine):
-    hides_gradients = True
-    can_be_bypassed = False
-
     def __init__(
         self,
         module: nn.Module,
@@ -44,6 +45,7 @@ class FSDPEngine(Engine):
         self._used: set[torch.Tensor] = set()
         """The parameters that have had a gradient on this rank since their optimizer last stepped."""
         self._watched: set[torch.Tensor] = set()
+        self._gathered: set[torch.Tensor] = set()
         self._checking = False
         super().__init__(module, setting, share_buffers=share_buffers)
         self.reduced = {parameter for parameter in self.parameters if isinstance(parameter, DTensor)}
@@ -69,6 +71,8 @@ class FSDPEngine(Engine):
             reshard = self._reshard_after_forward and unit is not self._units[-1]
             fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params=set(scalars))
         meta.materialise_shards(module, device)
+        if hasattr(self._units[-1], "generate"):  # it may call an encoder without passing through `forward`
+            register_fsdp_forward_method(self._units[-1], "generate")
         if hasattr(self._units[-1], "set_reduce_scatter_unused_params"):
             self._units[-1].set_reduce_scatter_unused_params(True)
         for name, parameter in module.named_parameters():
@@ -95,16 +99,31 @@ class FSDPEngine(Engine):
                 if isinstance(member, _NORMS):
                     _compute_in_own_precision(member)
 
+    def no_sync(self) -> AbstractContextManager[None]:
+        # FSDP can defer, but then holds whole gradients on every rank, where `zero_grad` does not reach them.
+        warnings.warn(
+            "no_sync has no effect under zero2 and zero3: gradients accumulate in their shards, with the same result.",
+            stacklevel=1,
+        )
+        return super().no_sync()
+
     def forward(self, args: Any, kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            self._units[-1].set_requires_gradient_sync(not self.deferred or world.size() == 1)
+        return self._run(partial(super().forward, args, kwargs), for_backward=torch.is_grad_enabled())
+
+    def generate(self, args: Any, kwargs: Any) -> Any:
+        return self._run(partial(super().generate, args, kwargs), for_backward=False)
+
+    def _run(self, compute: Callable[[], Any], *, for_backward: bool) -> Any:
+        self._reshard()  # what a pass without backward left gathered may be out of date
         self._checking = self._check_control_flow
         try:
-            outputs = super().forward(args, kwargs)
+            # Gathered parameters outlive the pass, so they must not be inference tensors.
+            with torch.inference_mode(False), torch.set_grad_enabled(for_backward):
+                outputs = compute()
             self._enter_block(len(self._blocks))
         finally:
             self._checking = False
-        if not torch.is_grad_enabled():
+        if not for_backward:
             self._reshard()
         return outputs
 
@@ -126,11 +145,15 @@ class FSDPEngine(Engine):
         """Runs when the module's table holds the gathered parameters, which FSDP keeps from pass to pass."""
         for table, name, shard in slots:
             gathered = table[name]
+            if shard not in self._gathered:
+                self._gathered.add(shard)
+                self._replacements[gathered] = shard
             if gathered.requires_grad != shard.requires_grad:
                 gathered.requires_grad_(shard.requires_grad)
             if shard.requires_grad and shard not in self._watched:
                 self._watched.add(shard)
-                gathered.register_post_accumulate_grad_hook(partial(_note, self._used, shard))
+                handle = gathered.register_post_accumulate_grad_hook(partial(_note, self._used, shard))
+                weakref.finalize(self, handle.remove)
 
     def _reshard(self) -> None:
         for unit in self._units:

@@ -1,5 +1,6 @@
 import contextlib
 import math
+import multiprocessing
 import os
 import shutil
 import signal
@@ -150,6 +151,11 @@ def test_a_checkpoint_that_does_not_fit_is_not_skipped(tmp_path):
         pytest.raises(CheckpointMismatchError),
     ):
         manager.resume()
+    with (
+        CheckpointManager(Booster("cpu"), tmp_path, {"other": Box()}) as manager,
+        pytest.warns(UserWarning, match="Not"),
+    ):
+        assert manager.resume(strict=False) == 1
 
 
 def hold(root, ready):
@@ -252,3 +258,54 @@ def test_ranks_out_of_step(tmp_path):
 def test_bad_options(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         manager_of(tmp_path, **options)
+
+
+def test_a_step_saved_again_keeps_its_metrics(tmp_path):
+    with manager_of(tmp_path, keep_last=1, best_metric="loss", every_steps=5) as manager:
+        manager.save(2, metrics={"loss": 1})
+        manager.save(2)
+        manager.save(3, metrics={"loss": 4})
+        with pytest.warns(UserWarning, match="not due are dropped"):
+            manager.maybe_save(4, metrics={"loss": 0})
+    assert (manager.steps(), manager.best_step()) == ([2, 3], 2)
+
+
+def repaired(root):
+    with CheckpointManager(Booster("cpu", plugin="ddp"), root, {"box": Box()}, use_async=False) as manager:
+        manager.save(1), manager.save(2)
+        on_first_rank(flip, manager.path(2) / "box")
+        with pytest.warns(UserWarning, match="Skipping"):
+            manager.save(manager.resume() + 1)
+        return manager.steps()
+
+
+def test_a_damaged_step_that_is_saved_again_counts_on_all_ranks(tmp_path):
+    assert run(2, repaired, tmp_path) == [[1, 2], [1, 2]]
+
+
+def test_running_out_of_memory_is_not_damage(tmp_path, monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise torch.OutOfMemoryError("out of memory")
+
+    trained, fresh = start("single"), start("single")
+    with CheckpointManager(trained.booster, tmp_path, trained.state) as manager:
+        manager.save(0)
+        manager.save(trained.train(1).step)
+    monkeypatch.setattr(torch, "empty_like", exhausted)
+    with CheckpointManager(fresh.booster, tmp_path, fresh.state) as manager:  # noqa: SIM117
+        with pytest.raises(CheckpointError, match=r"failed\. OutOfMemoryError"):
+            manager.resume()
+
+
+def forked_child(root):
+    with manager_of(root):
+        child = multiprocessing.Process(target=time.sleep, args=(60,))
+        child.start()
+        time.sleep(0.3)
+        child.terminate()
+        child.join()
+    return child.exitcode
+
+
+def test_forked_children_can_still_be_terminated(tmp_path):
+    assert run(1, forked_child, tmp_path) == [-signal.SIGTERM]

@@ -1,7 +1,7 @@
 import json
 import math
 from collections import Counter, OrderedDict, deque
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,7 @@ def test_values_keep_their_types(value):
         torch.device("cpu"),
         Path("a/b"),
         datetime(2026, 1, 2, 3, 4),
+        timedelta(days=1, microseconds=2),
         np.float32(0.1),
         np.float64(0.1),
         np.arange(6, dtype=np.uint32).reshape(2, 3).T,
@@ -55,6 +56,14 @@ def test_values_keep_their_types(value):
 )
 def test_library_types(value):
     assert type(round_trip(value)) is type(value) and repr(round_trip(value)) == repr(value)
+
+
+def test_sparse_indices_are_checked():
+    data = encode(torch.eye(3).to_sparse(), "value")
+    assert torch.equal(decode(data).to_dense(), torch.eye(3))
+    data["$sparse"][2] = [2, 2]
+    with pytest.raises(ValueError, match="size is inconsistent"):
+        decode(data)
 
 
 def test_what_cannot_be_stored_is_named():

@@ -167,3 +167,28 @@ def test_a_hub_snapshot():
         pytest.skip(f"the hub is out of reach: {error}")
     expected = AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits[..., :100]
     torch.testing.assert_close(run(2, load_snapshot, folder)[1], expected)
+
+
+def generating(plugin):
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=33, d_model=16, d_kv=8, d_ff=16, num_layers=1, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    if plugin is not None:
+        model = Booster("cpu", plugin=plugin).boost(model)[0]
+    model.generation_config = transformers.GenerationConfig(
+        max_new_tokens=3, min_new_tokens=3, decoder_start_token_id=0
+    )
+    return model.generate(TOKENS), values_of(model), model(TOKENS, labels=TOKENS).loss.detach()
+
+
+@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+def test_generate(plugin):
+    assert_same(run(2, generating, plugin)[1], generating(None), 1e-6)
+
+
+def test_models_under_prefixes_must_share_their_config(tmp_path):
+    booster = Booster("cpu")
+    booster.save_model(build("gpt2"), tmp_path, shard=True)
+    booster.save_model(build("gpt2"), tmp_path, shard=True, prefix="half", dtype="fp16")
+    with pytest.raises(CheckpointError, match="folder of its own"):
+        booster.save_model(build("llama"), tmp_path, shard=True, prefix="teacher")

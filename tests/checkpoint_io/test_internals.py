@@ -33,6 +33,9 @@ def test_module_names():
     compiled = torch.compile(norm, backend="eager")
     assert internals.uncompiled(compiled) is norm is internals.uncompiled(norm)
     assert f"{internals.COMPILED_PREFIX}weight" in compiled.state_dict()
+    assert not internals.has_loading_code(norm)
+    norm.register_load_state_dict_post_hook(lambda *_: None)
+    assert internals.has_loading_code(norm)
     internals.convert_tensors(norm, torch.Tensor.double)
     internals.own_parameters(norm)["weight"] = norm.bias + 3
     assert norm.weight.tolist() == [3, 3] and norm.cache.dtype == torch.float64
@@ -43,7 +46,8 @@ def test_tensor_names():
     internals.scale_in_place([tensor], torch.tensor(2.0))
     assert internals.is_view(tensor[:1]) and not internals.is_view(tensor)
     assert internals.map_tensors(torch.Tensor.tolist, {"a": (tensor, 1)}) == {"a": ([2, 2], 1)}
-    assert internals.map_leaves(str, [1, {"a": 2}]) == ["1", {"a": "2"}]
+    assert internals.map_leaves(str, [(1,), {"a": 2}], tuple) == ["(1,)", {"a": "2"}]
+    assert internals.tensors_in([1, {"a": tensor}])[0] is tensor
 
 
 def test_a_skipped_step_does_not_alarm_the_scheduler():

@@ -246,3 +246,12 @@ def grid(folder):
 
 def test_dtensors_of_any_regular_placement(tmp_path):
     run(4, grid, tmp_path)
+
+
+def test_load_hooks_run(booster, tmp_path):
+    saved, loaded, seen = start("single"), start("single", seed=1), []
+    saved.save(tmp_path)
+    loaded.model.frozen.register_load_state_dict_post_hook(lambda module, _: seen.append(module.bias.clone()))
+    loaded.optimizer.register_load_state_dict_post_hook(seen.append)
+    loaded.load(tmp_path)
+    assert_same(seen, [saved.model.frozen.bias.detach(), loaded.optimizer.unwrap()])

@@ -7,6 +7,7 @@ import enum
 import json
 import math
 import random
+import time
 import warnings
 import zipfile
 from pathlib import Path
@@ -174,12 +175,15 @@ def test_per_rank_state(tmp_path):
 def unmarked(folder):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Booster("cpu", plugin="ddp").save_checkpoint(folder, {"own": Box(rank())}, metadata={"rank": rank()})
+        Booster("cpu", plugin="ddp").save_checkpoint(
+            folder, {"own": Box(rank()), "noise": torch.rand(2)}, metadata={"rank": rank()}
+        )
     return [str(warning.message) for warning in caught]
 
 
 def test_rank_zero_speaks_for_what_is_not_marked(tmp_path):
-    assert "state['own'] differs between ranks" in run(2, unmarked, tmp_path)[0][0]
+    messages = run(2, unmarked, tmp_path)[0]
+    assert [message.split(" differs between ranks")[0] for message in messages] == ["state['noise']", "state['own']"]
     loaded = Box()
     assert Booster("cpu").load_checkpoint(tmp_path, {"own": loaded}) == {"rank": 0} and loaded.value == 0
 
@@ -251,6 +255,7 @@ def refusals(folder, use_async):
     for state, metadata, words in [
         ({}, {"config": {"hook": [print if rank() else 1]}}, r"metadata\['config'\]\['hook'\]\[0\] is a builtin"),
         ({"box": Box(object())}, None, r"state\['box'\].state_dict\(\)\['value'\] is a object"),
+        ({"box": Box({torch.ones(1): 1})}, None, "tensors as keys"),
         ({"step": 5}, None, "pass plain values as metadata"),
         ({"data": DataLoader([1])}, None, "plain DataLoader"),
         ({"model": Net(), "modeling": Net()}, None, "would share the path"),
@@ -320,6 +325,17 @@ def test_callbacks(tmp_path, use_async):
         booster.save_checkpoint(folder, {}, metadata={"new": 2}, use_async=use_async)
         booster.wait()
     assert booster.load_checkpoint(folder, {})["new"] == 2 and len(log) == 3
+
+
+def slow_upload(folder):
+    booster = Booster("cpu", plugin="ddp", checkpoint_timeout=1.5)
+    booster.add_checkpoint_callbacks(after_commit=lambda *_: time.sleep(2.5 * (rank() == 0)))
+    booster.save_checkpoint(folder, {}, metadata={"step": 1})
+    return booster.load_checkpoint(folder, {})
+
+
+def test_a_callback_may_outlast_the_timeout(tmp_path):
+    assert run(2, slow_upload, tmp_path) == [{"step": 1}] * 2
 
 
 def test_sources_leave_out_secrets_data_and_checkpoints(tmp_path):

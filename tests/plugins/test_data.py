@@ -202,3 +202,34 @@ def test_a_position_in_another_dataset_is_refused():
     steps(saved, 1)
     with pytest.raises(ValueError, match="samples=10, and here that is 12"):
         resumed(loaders(1, range(12), 2), saved[0])
+
+
+def test_loops_that_do_not_run_to_the_end_still_advance():
+    (loader,), (reference,) = loaders(1, range(12), 3, shuffle=True), loaders(1, range(12), 3, shuffle=True)
+    for length in (4, 2, 4):
+        assert steps([loader], length) == steps([reference])[:length]
+
+
+def test_a_peek_keeps_the_loaded_position():
+    saved = loaders(1, range(8), 2)
+    steps(saved, 2)
+    team = resumed(loaders(1, range(8), 2), saved[0])
+    assert steps(team, 1) == [[4, 5]] and steps(team) == [[4, 5], [6, 7]]
+
+
+def already_divided():
+    booster, model = Booster("cpu", plugin="ddp"), nn.Linear(1, 1)
+    own = list(range(booster.plugin.dp_rank, 9, 2))
+    with pytest.raises(ValueError, match="split=False"):
+        booster.boost(model, dataloader=DataLoader(range(9), sampler=own[:4]))
+    with pytest.raises(ValueError, match="more batches on some ranks"):
+        booster.boost(model, dataloader=booster.plugin.prepare_dataloader(own, 1, split=False))
+    with pytest.warns(UserWarning, match="split=False"):
+        booster.boost(model, dataloader=DataLoader(Counting()))
+    first, second = (booster.boost(model, dataloader=DataLoader(range(40), 20, shuffle=True))[3] for _ in range(2))
+    assert steps([first]) != steps([second])
+    return steps([booster.boost(model, dataloader=booster.plugin.prepare_dataloader(own, 5, split=False))[3]])
+
+
+def test_data_that_is_already_divided():
+    assert run(2, already_divided) == [[[0, 2, 4, 6, 8]], [[1, 3, 5, 7]]]

@@ -99,3 +99,14 @@ def test_precision_settings_that_cannot_work():
         Booster("cpu", torch.float16).boost(nn.Linear(2, 2).half())
     with pytest.warns(UserWarning, match="initial_scale has no effect"):
         Booster("cpu", "bf16", "single:initial_scale=8")
+
+
+def clipped_by_torch(plugin):
+    booster = {"mixed_precision": "fp16"}
+    trained = start(plugin, "sgd", "initial_scale=256", booster=booster)
+    return values_of(trained.train(3, micros=2, no_sync=True, clip=0.5).model)
+
+
+def test_gradients_are_unscaled_when_backward_returns():
+    for values in run(2, clipped_by_torch, "ddp"):
+        assert_same(values, values_of(start(None, "sgd").train(3, clip=0.5).model), 5e-4)

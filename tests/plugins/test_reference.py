@@ -1,5 +1,6 @@
 """Every plugin trains as one plain PyTorch process does on the same global batch."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -303,7 +304,7 @@ def misuse(plugin):
     trained = start(plugin)
     with trained.booster.no_sync(trained.model):
         trained.booster.backward(trained.model(trained.batch()[0]).sum(), trained.optimizer)
-    with pytest.raises(RuntimeError, match="outside no_sync"):
+    with pytest.raises(RuntimeError, match="outside no_sync") if plugin == "ddp" else contextlib.nullcontext():
         trained.optimizer.step()
     with pytest.raises(ValueError, match=r"rank 0 has 'weight' \[3, 3\].*rank 1 has 'weight' \[4, 3\]"):
         Booster("cpu", plugin=plugin).boost(nn.Linear(3, 3 + rank()))
@@ -338,3 +339,54 @@ def through_the_plain_module(plugin):
 @pytest.mark.parametrize("plugin", PARALLEL)
 def test_calling_the_model_from_before_boost(plugin):
     assert_all_match(run(2, through_the_plain_module, plugin), train(None, "sgd"))
+
+
+def side_doors(plugin):
+    """A second backward pass that DDP does not see, and a batch that is thrown away."""
+    trained = start(plugin, "sgd")
+    model, optimizer = trained.model, trained.optimizer
+    backward = torch.Tensor.backward if plugin is None else optimizer.backward
+    for trained.step in range(3):
+        inputs, targets = trained.batch()
+        with contextlib.nullcontext() if plugin is None else model.no_sync():
+            backward(model(inputs).sum() * float("nan"))
+        optimizer.zero_grad()
+        backward(F.cross_entropy(model(inputs), targets))
+        if trained.step:
+            (model if plugin is None else model.unwrap())(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return trained.values()
+
+
+@pytest.mark.parametrize("plugin", PARALLEL)
+def test_side_doors(plugin):
+    assert_all_match(run(2, side_doors, plugin), side_doors(None))
+
+
+def looks_before_training(plugin):
+    """Passes without a backward must leave nothing gathered that later edits or optimizers would miss."""
+    trained = start(plugin, "sgd")
+    with torch.inference_mode():
+        trained.model(trained.batch()[0])
+    trained.model(trained.batch()[0])
+    with torch.no_grad():
+        for parameter in trained.model.parameters():
+            parameter.clamp_(-0.3, 0.3)
+    return trained.train(2).values()
+
+
+@pytest.mark.parametrize("plugin", ["zero2", "zero3"])
+def test_passes_without_backward(plugin):
+    assert_all_match(run(2, looks_before_training, plugin), looks_before_training(None))
+
+
+def two_passes():
+    booster = Booster("cpu", plugin="ddp")
+    model, optimizer, *_ = booster.boost(model := Routed(), torch.optim.SGD(model.parameters()))
+    with pytest.raises(RuntimeError, match="find_unused_parameters=False"):
+        booster.backward(sum(model(torch.ones(1, 10), torch.tensor([route])) for route in range(3)), optimizer)
+
+
+def test_what_ddp_cannot_follow_names_the_option():
+    run(2, two_passes)

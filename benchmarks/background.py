@@ -1,0 +1,98 @@
+"""How long a background save blocks training, and how much it slows the steps beside it: Booster and DCP."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+from benchmarks import harness
+from benchmarks.contenders import DCP
+from benchmarks.harness import Subject, measure, scratch
+from benchmarks.step import stepper
+
+Start = Callable[[Path], Callable[[], object]]
+"""Begins a save, and returns a function that waits for it."""
+
+
+def contenders(subject: Subject) -> dict[str, Start]:
+    booster, peer = subject.booster, DCP(subject)
+    group = dist.new_group(backend="gloo")  # DCP's thread must not share a group with training
+    stager = DefaultStager(StagingOptions(booster.device.type != "cpu", False, False, False))
+
+    def ours(folder: Path) -> Callable[[], object]:
+        booster.save_checkpoint(folder, {"model": subject.model, "optimizer": subject.optimizer}, use_async=True)
+        return booster.wait
+
+    def theirs(**options: object) -> Start:
+        return lambda folder: dcp.async_save(peer.state(), checkpoint_id=folder, process_group=group, **options).result
+
+    peers = {"dcp": theirs(), "dcp, reused stager": theirs(async_stager=stager)}
+    return {"booster": ours, **(peers if peer.applies() else {})}
+
+
+def one_round(start: Start, step: Callable[[], None], parent: Path, steps: int) -> dict[str, float]:
+    def train() -> float:
+        return measure(lambda: [step() for _ in range(steps)], collect=False).seconds
+
+    with scratch(parent) as folder:
+        alone, waits = train(), []
+        stall = measure(lambda: waits.append(start(folder))).seconds
+        began = time.perf_counter()
+        beside = train()
+        waits[0]()
+        (late,) = harness.highest(time.perf_counter() - began - beside)
+    return {"stall": stall, "alone": alone, "beside": beside, "late": late}
+
+
+def main() -> None:
+    parser = harness.make_parser(__doc__, rounds=7)
+    harness.add_state_options(parser)
+    parser.add_argument("--steps", type=int, default=2, help="training steps to run beside each save")
+    args = parser.parse_args()
+    harness.become_ranks("benchmarks.background", args.ranks)
+    results = {}
+    for plugin in args.plugins:
+        subject = harness.trained_state(plugin, args.gigabytes)
+        tokens = torch.zeros(1, 32, dtype=torch.long)
+        step, starts = stepper(subject.model, subject.optimizer, subject.booster, tokens), contenders(subject)
+        results[plugin] = samples = defaultdict(list)
+        for turn in range(args.rounds + 1):
+            for name in harness.rotated(list(starts), turn):
+                samples[name].append(one_round(starts[name], step, args.folder, args.steps))
+        rows = []
+        for name in starts:
+            first, *rounds = samples[name]
+            ours, alone = samples["booster"][1:], median(r["alone"] for r in rounds)
+            rows.append(
+                [
+                    name,
+                    f"{median(r['stall'] for r in rounds):.3f} s",
+                    f"{median(o['stall'] / r['stall'] for o, r in zip(ours, rounds, strict=True)):.2f}",
+                    f"{first['stall']:.2f} s",
+                    f"+{median(r['beside'] - r['alone'] for r in rounds):.2f} s on {alone:.2f} s",
+                    f"{median(r['late'] for r in rounds):.2f} s",
+                ]
+            )
+        header = [
+            "",
+            "stall",
+            "Booster's / this",
+            "first stall",
+            f"{args.steps} steps beside it",
+            "still writing after",
+        ]
+        harness.print_table(
+            f"{plugin}, {dist.get_world_size()} ranks, {subject.nbytes / 1e9:.2f} GB. Medians.", header, rows
+        )
+        del subject, step, starts
+    harness.write_json(args.json, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Checkpoints that released versions wrote still open, whole.
+
+The folders under tests/formats are never rewritten. For a new format version, add one with
+`python -m tests.checkpoint_io.test_formats`.
+"""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from booster import Booster, CheckpointManager, PerRank
+from booster.checkpoint_io.version import FORMAT_VERSION
+from tests.checkpoint_io.test_whole_run import Box
+from tests.ranks import run
+from tests.training import assert_same, rank, values_of
+
+FORMATS = Path(__file__).parent.parent / "formats"
+METADATA = {"epoch": 0, "best": math.inf, "betas": (0.9, 0.99)}
+
+
+def build(plugin):
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3, bias=False))
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.5)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 5])
+    booster = Booster("cpu", "fp16", f"{plugin}:initial_scale=8,growth_interval=1")
+    loader = booster.plugin.prepare_dataloader(torch.arange(36.0).view(12, 3), 2)
+    model, optimizer, _, loader, _ = booster.boost(model, optimizer, dataloader=loader)
+    state = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler, "data": loader, "box": Box()}
+    return booster, state
+
+
+def plain_values(state):
+    values = values_of(state["model"], state["optimizer"])
+    tensors = {**values["weights"], **{f"{n}/{k}": v for n, entry in values["state"].items() for k, v in entry.items()}}
+    return {name: tensor.tolist() for name, tensor in tensors.items()}
+
+
+def write(folder):
+    booster, state = build("zero3")
+    model, optimizer = state["model"], state["optimizer"]
+    booster.backward(model(next(iter(state["data"]))).sin().sum(), optimizer)
+    optimizer.step()
+    state["lr_scheduler"].step()
+    state["box"].value = {3: torch.arange(3), "text": b"x"}
+    random.seed(rank())
+    with CheckpointManager(booster, folder / "run", {**state, "own": PerRank(Box(rank()))}) as manager:
+        manager.save(1, METADATA, {"loss": 0.5})
+    for suffix in ("safetensors", "pt"):
+        booster.save_model(model, folder / f"m.{suffix}")
+        booster.save_optimizer(optimizer, folder / f"o.{suffix}")
+    booster.save_model(model, folder / "torch", shard=True, use_safetensors=False)
+    booster.save_optimizer(optimizer, folder / "torch", shard=True, use_safetensors=False)
+    return plain_values(state)
+
+
+def read(folder, plugin):
+    expected = json.loads((folder / "expected.json").read_text())
+    booster, state = build(plugin)
+    own, same_size = Box(), booster.plugin.dp_size == 2
+    loaded = booster.load_checkpoint(
+        folder / "run/step-000000001", {**state, "own": PerRank(own) if same_size else None}
+    )
+    assert (loaded, plain_values(state)) == (METADATA, expected)
+    assert not same_size or (own.value, random.random()) == (rank(), random.Random(rank()).random())
+    assert (state["optimizer"].loss_scale, state["optimizer"].param_groups[0]["lr"]) == (16, 0.05)
+    assert (state["lr_scheduler"].last_epoch, next(iter(state["data"]))[0, 0]) == (1, 12 + 3 * rank())
+    assert_same(state["box"].value, {3: torch.arange(3), "text": b"x"})
+    assert CheckpointManager(booster, folder / "run", state, best_metric="loss").best_step() == 1
+    for model, optimizer in (("m.safetensors", "o.safetensors"), ("m.pt", "o.pt"), ("torch", "torch")):
+        booster, state = build(plugin)
+        booster.load_model(state["model"], folder / model)
+        booster.load_optimizer(state["optimizer"], folder / optimizer)
+        assert plain_values(state) == expected
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("plugin", "ranks"), [("zero3", 2), ("single", 1)])
+def test_every_format_version_opens(version, plugin, ranks):
+    run(ranks, read, FORMATS / f"v{version}", plugin)
+
+
+if __name__ == "__main__":
+    from tests.checkpoint_io import test_formats
+
+    target = FORMATS / f"v{FORMAT_VERSION}"
+    target.mkdir()
+    (target / "expected.json").write_text(json.dumps(run(2, test_formats.write, target)[0]))
+    (target / "run/.booster-lock").unlink()

@@ -1,0 +1,89 @@
+"""The example, as torchrun runs it, and the benchmarks at a toy size."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from examples.text_data import read_text
+from tests.training import assert_same
+
+ROOT = Path(__file__).parent.parent
+ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+
+def launch(*command):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, env=ENVIRONMENT, **options)
+
+
+def finish(process):
+    output = process.communicate(timeout=250)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def demo(out, steps, *options):
+    return "examples/finetune.py", "--model=tiny", f"--out={out}", f"--steps={steps}", *options
+
+
+def wait_for(path, process):
+    while not path.exists():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.02)
+
+
+def weights(folder):
+    return {name: value for file in folder.glob("modeling/*.safetensors") for name, value in load_file(file).items()}
+
+
+def test_the_demo_survives_a_killed_rank_and_resumes_under_another_plugin(tmp_path):
+    straight = finish(launch(*TORCHRUN, *demo(tmp_path / "straight", 60)))
+    job = launch(*TORCHRUN, "--max-restarts=1", *demo(tmp_path / "killed", 60))
+    wait_for(tmp_path / "killed/step-000000010/checkpoint.json", job)
+    workers = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    os.kill(int(workers[-1]), signal.SIGKILL)
+    assert re.search(r"zero3 from step [1-5]\d", finish(job))
+    final = weights(tmp_path / "straight/step-000000060")
+    assert_same(weights(tmp_path / "killed/step-000000060"), final)
+
+    resumed = finish(launch(*demo(tmp_path / "straight", 65, "--plugin=ddp")))
+    losses = [[float(loss) for loss in re.findall(r"validation loss ([\d.]+)", text)] for text in (straight, resumed)]
+    assert final and losses[0][-1] < losses[0][0] - 1 and losses[1][0] == pytest.approx(losses[0][-1], abs=2e-4)
+    assert all(words in resumed for words in ("MB/s", "from_pretrained", "The for statement"))
+
+
+def test_sigterm_to_torchrun_saves_and_stops(tmp_path):
+    job = launch(*TORCHRUN, *demo(tmp_path, 10**6))
+    wait_for(tmp_path / "step-000000010", job)
+    job.terminate()
+    step = int(re.search(r"Step (\d+) is saved", job.communicate(timeout=100)[0])[1])
+    assert json.loads((tmp_path / f"step-{step:09d}/running_states.json").read_text())["step"] == step
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_files_as_people_save_them(tmp_path, encoding):
+    (tmp_path / "text").write_text("café\n“quoted”\n", encoding=encoding, newline="\r\n")
+    assert read_text(tmp_path / "text") == "café\n“quoted”"
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "words"),
+    [
+        ("checkpoint", ["--gigabytes=0.01", "--rounds=1"], "safetensors"),
+        ("background", ["--gigabytes=0.01", "--rounds=1", "--plugins=zero3"], "reused stager"),
+        ("step", ["--rounds=2", "--plugins=zero1"], "bare engine"),
+        ("soak", ["--kills=8"], "Bitwise equal"),
+    ],
+)
+def test_benchmarks_run(tmp_path, module, options, words):
+    folder = [] if module == "step" else [f"--folder={tmp_path}"]
+    assert words in finish(launch("-m", f"benchmarks.{module}", *options, *folder))
