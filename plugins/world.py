@@ -61,7 +61,7 @@ def move_to(tree: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):  # it keeps its sizes on the host
-            return leaf.to(device, None)
+            return leaf.to(device)  # type: ignore[arg-type]
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, non_blocking=True)
         if isinstance(leaf, MutableMapping):  # a tokenizer's BatchEncoding, say
