@@ -1,12 +1,4 @@
-"""Optimizers as tensor sets, keyed by parameter name.
-
-Each value of a parameter's state is stored in one of these ways:
-
-    {"elementwise": name}              a tensor that follows the parameter, however either is sharded
-    {"global": name, "dims": [...]}    a DTensor of another shape, with the dimension that each mesh axis shards
-    {"value": ...}                     anything else of a whole parameter, or what is equal on all shards of one
-    {"by_shard": {box: ...}}           what differs from shard to shard, and so loads only in the same layout
-"""
+"""Optimizers as tensor sets, keyed by parameter name. docs/format.md lists the forms that a state value takes."""
 
 import warnings
 from collections.abc import Callable
