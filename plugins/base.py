@@ -1,10 +1,9 @@
 """The base of all plugins: their common options, and the steps of `boost` that they share."""
 
-import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
@@ -16,12 +15,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.layout import PlainLayouts, Surroundings
-from booster.checkpoint_io.torch_internals import uncompiled
 from booster.plugins import data, world
+from booster.plugins.batches import call_on_batch
 from booster.plugins.engine import Engine, Setting
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
@@ -140,7 +139,7 @@ class Plugin:
         """The loss and outputs of one batch. Without stages, that is a plain forward and backward pass."""
         batch = world.move_to(next(data_iter), self.setting.device)
         with torch.set_grad_enabled(optimizer is not None and torch.is_grad_enabled()):
-            outputs = _call_on_batch(model, batch)
+            outputs = call_on_batch(model, batch)
             loss = criterion(outputs, batch)
             if optimizer is not None and torch.is_grad_enabled():
                 optimizer.backward(loss)
@@ -213,35 +212,10 @@ class Plugin:
 
     def boost_dataloader(self, loader: DataLoader[Any]) -> data.Loader:
         if not isinstance(loader, data.Loader):
-            if type(loader).__iter__ is not DataLoader.__iter__ and type(loader).__name__ != "StatefulDataLoader":
-                raise TypeError(
-                    f"boost() cannot divide a {type(loader).__name__} without losing its own __iter__. Pass a plain "
-                    "DataLoader, or give this one a DistributedSampler and keep it out of boost()."
-                )
-            loader = data.distribute(loader, data.Share(self.dp_rank, self.dp_size, self._seed_for(loader)))
-            if isinstance(loader.dataset, IterableDataset) and loader.share.split and self.dp_size > 1:
-                warnings.warn(
-                    "Each rank reads this whole iterable dataset and keeps its share. If the dataset divides itself by "
-                    "rank, that drops samples: use plugin.prepare_dataloader(..., split=False).",
-                    stacklevel=3,
-                )
-        first, *others = world.from_all_ranks(loader.fingerprint())
-        if any(other != first for other in others):
-            raise ValueError(
-                "This loader's length, seed or order differs between ranks, so it cannot be divided among them. If it "
-                "already holds only this rank's share, use plugin.prepare_dataloader(..., split=False)."
-                if loader.share.split
-                else "This loader has more batches on some ranks than on others, which would hang training. Even them."
-            )
+            loader = data.adopt(loader, self.dp_rank, self.dp_size, next(self._loader_numbers))
+        data.check_on_all_ranks(loader)
         loader.device = self.setting.device
         return loader
-
-    def _seed_for(self, loader: DataLoader[Any]) -> int:
-        """From the loader's own generator, or else from torch's seed and how many loaders came before."""
-        generator = getattr(loader.sampler, "generator", None) or loader.generator
-        number = next(self._loader_numbers)
-        seed = generator.initial_seed() if generator else torch.initial_seed() + number * 1_000_003
-        return int(world.from_first_rank(seed))
 
     @cached_property
     def _loader_numbers(self) -> Iterator[int]:
@@ -299,17 +273,3 @@ def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
 
 def _is_number(value: object, test: Callable[[Any], bool]) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and test(value)
-
-
-def _call_on_batch(model: ModelWrapper, batch: Any) -> Any:
-    """Give the model what its `forward` takes, and leave the rest of the batch to the criterion."""
-    parameters = inspect.signature(uncompiled(model.module).forward).parameters
-    kinds = [parameter.kind for parameter in parameters.values()]
-    if isinstance(batch, Mapping):
-        everything = inspect.Parameter.VAR_KEYWORD in kinds
-        chosen = {key: value for key, value in batch.items() if everything or key in parameters}
-        return model(**chosen) if chosen else model(batch)
-    if isinstance(batch, list | tuple):
-        positional = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
-        return model(*(batch if inspect.Parameter.VAR_POSITIONAL in kinds else batch[:positional]))
-    return model(batch)

@@ -19,8 +19,8 @@ from booster.plugins.engine import Engine, Setting
 class OptimizerWrapper(Optimizer):
     """Use it as you would the optimizer, whose groups and state it shares. Schedulers may be built on either.
 
-    `step` also undoes the loss scale, skips an fp16 step that overflowed, and clips to the plugin's `max_norm`.
-    All ranks must call `step`, `unscale_grad` and the clipping methods together.
+    `step` also skips an fp16 step that overflowed, and clips to the plugin's `max_norm`.
+    All ranks must call `backward`, `step`, `unscale_grad` and the clipping methods together.
     """
 
     def __init__(self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float) -> None:
