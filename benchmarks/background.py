@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks import harness
 from benchmarks.contenders import DCP
-from benchmarks.harness import Subject, measure, scratch
+from benchmarks.harness import Subject, measure, scratch, tensors_of
 from benchmarks.step import stepper
+from booster.checkpoint_io.background import BACKGROUND
 
 Start = Callable[[Path], Callable[[], object]]
 """Begins a save, and returns a function that waits for it."""
@@ -32,8 +33,14 @@ def contenders(subject: Subject) -> dict[str, Start]:
     def theirs(**options: object) -> Start:
         return lambda folder: dcp.async_save(peer.state(), checkpoint_id=folder, process_group=group, **options).result
 
+    def copy_only(folder: Path) -> Callable[[], object]:
+        for room, tensor in zip(rooms, tensors_of(subject), strict=True):
+            room.copy_(tensor)
+        return lambda: None
+
+    rooms = [torch.empty_like(tensor, device="cpu") for tensor in tensors_of(subject)]
     peers = {"dcp": theirs(), "dcp, reused stager": theirs(async_stager=stager)}
-    return {"booster": ours, **(peers if peer.applies() else {})}
+    return {"booster": ours, **(peers if peer.applies() else {}), "a bare copy of all a rank holds": copy_only}
 
 
 def one_round(start: Start, step: Callable[[], None], parent: Path, steps: int) -> dict[str, float]:
@@ -58,6 +65,7 @@ def main() -> None:
     harness.become_ranks("benchmarks.background", args.ranks)
     results = {}
     for plugin in args.plugins:
+        BACKGROUND.reset()  # so that each plugin's first save allocates its buffers
         subject = harness.trained_state(plugin, args.gigabytes)
         tokens = torch.zeros(1, 32, dtype=torch.long)
         step, starts = stepper(subject.model, subject.optimizer, subject.booster, tokens), contenders(subject)

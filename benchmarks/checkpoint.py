@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks import harness
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.harness import Sample, Subject, local, measure, scratch
+from benchmarks.harness import Sample, Subject, measure, scratch, tensors_of
 
 PHASES = ("save", "cold load", "warm load")
 
@@ -24,15 +24,6 @@ def set_cache(folder: Path, *, warm: bool) -> None:
                     pass
                 if not warm:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def tensors_of(subject: Subject) -> list[torch.Tensor]:
-    state = subject.optimizer.state
-    return [
-        local(tensor)
-        for parameter in subject.model.parameters()
-        for tensor in (parameter, *(value for key, value in sorted(state.get(parameter, {}).items()) if key != "step"))
-    ]
 
 
 def one_round(contender: Contender, parent: Path, *, trim: bool) -> dict[str, Sample]:

@@ -98,6 +98,15 @@ def trained_state(plugin: str, gigabytes: float) -> Subject:
     return Subject(booster, model, optimizer, 12 * sum(parameter.numel() for parameter in parameters))
 
 
+def tensors_of(subject: Subject) -> list[torch.Tensor]:
+    state = subject.optimizer.state
+    return [
+        local(tensor)
+        for parameter in subject.model.parameters()
+        for tensor in (parameter, *(value for key, value in sorted(state.get(parameter, {}).items()) if key != "step"))
+    ]
+
+
 def _status(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
