@@ -28,6 +28,7 @@ benchmark: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
 	$(BIN)/python -m benchmarks.background $(ARGS)
 	$(BIN)/python -m benchmarks.step $(ARGS)
+	$(BIN)/python -m benchmarks.offload
 
 soak: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +15,6 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from benchmarks import harness
 from benchmarks.contenders import DCP
 from benchmarks.harness import Subject, measure, scratch, tensors_of
-from benchmarks.step import stepper
 from booster.checkpoint_io.background import BACKGROUND
 
 Start = Callable[[Path], Callable[[], object]]
@@ -68,7 +68,7 @@ def main() -> None:
         BACKGROUND.reset()  # so that each plugin's first save allocates its buffers
         subject = harness.trained_state(plugin, args.gigabytes)
         tokens = torch.zeros(1, 32, dtype=torch.long)
-        step, starts = stepper(subject.model, subject.optimizer, subject.booster, tokens), contenders(subject)
+        step, starts = partial(harness.train_step, subject, tokens), contenders(subject)
         results[plugin] = samples = defaultdict(list)
         for turn in range(args.rounds + 1):
             for name in harness.rotated(list(starts), turn):
@@ -83,7 +83,7 @@ def main() -> None:
                     f"{median(r['stall'] for r in rounds):.3f} s",
                     f"{median(o['stall'] / r['stall'] for o, r in zip(ours, rounds, strict=True)):.2f}",
                     f"{first['stall']:.2f} s",
-                    f"+{median(r['beside'] - r['alone'] for r in rounds):.2f} s on {alone:.2f} s",
+                    f"{median(r['beside'] - r['alone'] for r in rounds):+.2f} s on {alone:.2f} s",
                     f"{median(r['late'] for r in rounds):.2f} s",
                 ]
             )

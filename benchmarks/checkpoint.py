@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks import harness
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.harness import Sample, Subject, measure, scratch, tensors_of
+from benchmarks.harness import Sample, Subject, measure, scratch
 
 PHASES = ("save", "cold load", "warm load")
 
@@ -26,20 +26,24 @@ def set_cache(folder: Path, *, warm: bool) -> None:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def marks(tensor: torch.Tensor) -> torch.Tensor:
+    """Elements from all over a tensor."""
+    return tensor[(slice(None, None, 37),) * tensor.ndim]
+
+
 def one_round(contender: Contender, parent: Path, *, trim: bool) -> dict[str, Sample]:
     with scratch(parent) as folder:
         samples = {"save": measure(lambda: contender.save(folder), trim=trim)}
         # Cold comes last, so that it starts from just-evicted pages for every contender. A virtual machine refills
         # those faster than long-idle ones, which would otherwise favour whoever writes through the page cache.
         for phase in ("warm load", "cold load"):
-            tensors = tensors_of(contender.subject) if contender.loads_tensors else []
-            expected = [tensor.view(-1)[::1009].clone() for tensor in tensors]
-            for tensor in tensors:
-                tensor.view(-1)[::1009] = 7
+            expected = [marks(tensor).clone() for tensor in contender.tensors()]
+            for tensor in contender.tensors():
+                marks(tensor).fill_(7)
             set_cache(folder, warm=phase == "warm load")
             samples[phase] = measure(lambda: contender.load(folder), trim=trim)
-            for tensor, values in zip(tensors_of(contender.subject), expected, strict=False):
-                if not torch.equal(tensor.view(-1)[::1009], values):
+            for tensor, values in zip(contender.tensors(), expected, strict=True):
+                if not torch.equal(marks(tensor), values):
                     raise RuntimeError(f"{contender.name} did not restore what it saved.")
     return samples
 

@@ -3,7 +3,9 @@
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -12,7 +14,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
 
-from benchmarks.harness import Subject, local
+from benchmarks.harness import Subject, Transformer, local, tensors_of
+from booster.plugins import DeepSpeedPlugin
 
 
 def fsync(path: Path) -> None:
@@ -23,13 +26,16 @@ def fsync(path: Path) -> None:
 
 class Contender:
     name: str
-    loads_tensors = True
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
 
     def applies(self) -> bool:
         return True
+
+    def tensors(self) -> list[torch.Tensor]:
+        """What a load must restore."""
+        return tensors_of(self.subject)
 
     def save(self, folder: Path) -> None:
         raise NotImplementedError
@@ -69,7 +75,6 @@ class Disk(Contender):
     """The same number of bytes and no other work: direct I/O from 4 threads a rank, into a preallocated file."""
 
     name = "disk"
-    loads_tensors = False
     CHUNK, THREADS = 4 << 20, 4
 
     def __init__(self, subject: Subject) -> None:
@@ -79,6 +84,9 @@ class Disk(Contender):
         for buffer in self._buffers:
             buffer.madvise(mmap.MADV_HUGEPAGE)
             buffer[:] = os.urandom(self.CHUNK)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return []
 
     def _transfer(self, folder: Path, *, writing: bool) -> None:
         path, flags = folder / f"rank{dist.get_rank()}", os.O_RDWR | os.O_CREAT
@@ -114,7 +122,7 @@ class DCP(Contender):
     name = "dcp"
 
     def applies(self) -> bool:
-        return type(self.subject.optimizer).__name__ == "OptimizerWrapper"  # it needs state for every parameter
+        return self.subject.booster.plugin.label() in ("single", "ddp", "zero2", "zero3")  # it cannot read the others
 
     def state(self) -> dict[str, object]:
         model, optimizer = get_state_dict(self.subject.model.unwrap(), self.subject.optimizer.unwrap())
@@ -131,11 +139,51 @@ class DCP(Contender):
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
 
+class DeepSpeed(Contender):
+    """DeepSpeed's own checkpoints, of an engine of its own at the plugin's stage."""
+
+    name = "deepspeed"
+
+    def applies(self) -> bool:
+        return isinstance(self.subject.booster.plugin, DeepSpeedPlugin)
+
+    @cached_property
+    def engine(self) -> Any:
+        ours = self.subject.model
+        model = Transformer(len(ours.layers), ours.embed.num_embeddings)
+        engine = bare_deepspeed(model, self.subject.booster.plugin.stage)
+        engine.backward(engine(torch.arange(8, device=engine.device).view(2, 4)).square().mean())
+        engine.step()
+        return engine
+
+    def tensors(self) -> list[torch.Tensor]:
+        state = self.engine.basic_optimizer.state
+        return [each.detach() for flat, values in state.items() for each in (flat, *values.values()) if each.ndim]
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(folder, "tag")
+        for path in [*sorted(folder.glob("tag/*"))[dist.get_rank() :: dist.get_world_size()], folder / "tag", folder]:
+            fsync(path)
+
+    def load(self, folder: Path) -> None:
+        self.engine.load_checkpoint(folder, "tag")
+
+
+def bare_deepspeed(model: torch.nn.Module, stage: int) -> Any:
+    import deepspeed
+
+    zero = {"stage": stage, "reduce_bucket_size": sum(parameter.numel() for parameter in model.parameters())}
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": zero}
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+
+
 class FilePerRank(Contender):
     """Each rank saves its shards and an equal share of the replicas. That loads only in the same layout."""
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
+        if not self.applies():
+            return
         rank, size = dist.get_rank(), dist.get_world_size()
         tensors = dict(subject.model.named_parameters())
         for name, parameter in list(tensors.items()):
@@ -149,6 +197,9 @@ class FilePerRank(Contender):
             if not isinstance(tensors[name], DTensor):
                 self._writers[name] = writer = loads.index(min(loads))
                 loads[writer] += tensors[name].numel()
+
+    def applies(self) -> bool:
+        return self.subject.booster.plugin.label() in ("single", "ddp", "zero1", "zero2", "zero3")
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         parameters, state = dict(self.subject.model.named_parameters()), self.subject.optimizer.state
@@ -196,4 +247,4 @@ class Safetensors(FilePerRank):
         return safetensors.torch.load_file(path)
 
 
-CONTENDERS = {kind.name: kind for kind in (Ours, OursByParts, Disk, DCP, TorchSave, Safetensors)}
+CONTENDERS = {kind.name: kind for kind in (Ours, OursByParts, Disk, DCP, DeepSpeed, TorchSave, Safetensors)}

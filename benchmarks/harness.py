@@ -77,37 +77,52 @@ class Subject(NamedTuple):
     """Of the weights and both moments."""
 
 
-def trained_state(plugin: str, gigabytes: float) -> Subject:
-    """fp32 weights and AdamW state of at least this size, built without ever needing much more memory."""
-    elements = gigabytes * 1e9 / 12
+def outline(elements: float) -> Transformer:
+    """A model of at least so many parameters, on the meta device."""
     vocabulary = int(min(VOCABULARY, elements / 4 / WIDTH))
     with torch.device("meta"):
-        model = Transformer(int((elements - vocabulary * WIDTH) / (12 * WIDTH**2)) + 1, vocabulary)
-    booster = Booster(plugin=plugin)
+        return Transformer(int((elements - vocabulary * WIDTH) / (12 * WIDTH**2)) + 1, vocabulary)
+
+
+def boosted(plugin: str, model: nn.Module) -> Subject:
+    """Give a model from the meta device random weights and AdamW, without ever holding all of it."""
+    booster, nbytes = Booster(plugin=plugin), 12 * sum(parameter.numel() for parameter in model.parameters())
     model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
     torch.manual_seed(0)
-    parameters = list(model.parameters())
-    for first in range(0, len(parameters), 24):
-        for parameter in parameters[first : first + 24]:
-            local(parameter).uniform_(-0.1, 0.1)
-            parameter.grad = parameter.detach().clone()
-        optimizer.step()
-        optimizer.zero_grad()
-    with torch.no_grad():
-        model(torch.zeros(1, 1, dtype=torch.long))
-    return Subject(booster, model, optimizer, 12 * sum(parameter.numel() for parameter in parameters))
+    with booster.plugin.model_layout(model) as layout:
+        for piece in layout.pieces():
+            piece.view.uniform_(-0.1, 0.1)
+        layout.after_load(set(layout.tensors), {})
+    return Subject(booster, model, optimizer, nbytes)
 
 
-def tensors_of(subject: Subject) -> list[torch.Tensor]:
-    state = subject.optimizer.state
-    return [
-        local(tensor)
-        for parameter in subject.model.parameters()
-        for tensor in (parameter, *(value for key, value in sorted(state.get(parameter, {}).items()) if key != "step"))
-    ]
+def train_step(subject: Subject, tokens: torch.Tensor) -> None:
+    booster, model, optimizer, _ = subject
+    booster.execute_pipeline(iter([tokens]), model, lambda outputs, _: outputs[0].square().mean(), optimizer)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
-def _status(field: str) -> float:
+def trained_state(plugin: str, gigabytes: float) -> Subject:
+    """fp32 weights and AdamW state of at least this size."""
+    subject = boosted(plugin, outline(gigabytes * 1e9 / 12))
+    train_step(subject, torch.arange(8).view(2, 4))
+    return subject
+
+
+def tensors_of(subject: Subject, *, moments: bool = True) -> list[torch.Tensor]:
+    """The memory of this rank's share."""
+    plugin = subject.booster.plugin
+    with plugin.model_layout(subject.model) as model, plugin.optimizer_layout(subject.optimizer) as optimizer:
+        pieces = model.pieces()
+        for name in filter(optimizer.holds_state, optimizer.parameters if moments else ()):
+            for key, value in sorted(optimizer.state(name).items()):
+                pieces += optimizer.elementwise_pieces(name, key, value, name) or ()
+    return [piece.view for piece in pieces]
+
+
+def status(field: str) -> float:
+    """A figure of this process's memory, in MiB."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
@@ -141,13 +156,13 @@ def measure(action: Callable[[], object], *, trim: bool = False, collect: bool =
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = status("VmRSS")
     synchronise()
     start = time.perf_counter()
     action()
     if torch.accelerator.is_available():
         torch.accelerator.current_stream().synchronize()
-    return Sample(*highest(time.perf_counter() - start, _status("VmHWM") - before))
+    return Sample(*highest(time.perf_counter() - start, status("VmHWM") - before))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from benchmarks import harness
+from benchmarks.contenders import bare_deepspeed
 from booster import Booster
 
 
@@ -21,10 +22,13 @@ def build() -> harness.Transformer:
 def bare(plugin: str, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
     """The engine with its default settings."""
     model: nn.Module = build().to(device)
-    if plugin in ("zero2", "zero3"):
+    if plugin.startswith("deepspeed"):
+        engine = bare_deepspeed(model, int(plugin[-1]))
+        return engine, engine
+    if plugin in ("zero2", "zero3", "gemini"):
         mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
         for layer in model.layers:
-            fully_shard(layer, mesh=mesh, reshard_after_forward=plugin == "zero3")
+            fully_shard(layer, mesh=mesh, reshard_after_forward=plugin != "zero2")
         fully_shard(model, mesh=mesh)
     elif plugin in ("ddp", "zero1"):
         model = nn.parallel.DistributedDataParallel(model)
@@ -49,7 +53,7 @@ def stepper(
 
 def main() -> None:
     parser = harness.make_parser(__doc__, rounds=60)
-    parser.set_defaults(plugins=["ddp", "zero1", "zero2", "zero3"])
+    parser.set_defaults(plugins=["ddp", "zero1", "zero2", "zero3", *(f"deepspeed:stage={n}" for n in (1, 2, 3))])
     args = parser.parse_args()
     harness.become_ranks("benchmarks.step", args.ranks)
     results, rows = {}, []

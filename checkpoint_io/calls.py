@@ -52,7 +52,7 @@ class Calls:
             save = Save(call.team, partial(describe, call))
             if not use_async:
                 return save.finish()
-            save.snapshot(BACKGROUND.arena)
+            save.snapshot(BACKGROUND.arena, self._layouts.surroundings().snapshot_folder)
         BACKGROUND.start(save.finish)
 
     def load(

@@ -6,6 +6,7 @@ overrides them; the engine knows nothing else about plugins.
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -64,6 +65,8 @@ class ModelLayout:
         """The further names of tied tensors, each with its name in `tensors`."""
         self.extra: dict[str, Any] = {}
         """Entries that are no weights: the values of `get_extra_state`."""
+        self.float_dtype: torch.dtype | None = None
+        """The type of the stored weights, if the module's own are working copies in another."""
         first: dict[object, str] = {}
         for key, value in self._entries.items():
             name = portable_name(key)
@@ -78,13 +81,11 @@ class ModelLayout:
         return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
 
     def pieces(self) -> list[Piece]:
+        return [piece for name, tensor in self.tensors.items() for piece in self.pieces_of(name, tensor)]
+
+    def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
         # Each rank updates its buffers from its own batches; as in DDP, those of rank 0 count.
-        first_rank = is_first_rank()
-        return [
-            piece
-            for name, tensor in self.tensors.items()
-            for piece in tensor_pieces(name, tensor, authoritative=first_rank or isinstance(tensor, self._trusted))
-        ]
+        return tensor_pieces(name, tensor, authoritative=isinstance(tensor, self._trusted) or is_first_rank())
 
     def before_save(self) -> None:
         """Raise if the model is in no state to be saved."""
@@ -105,6 +106,9 @@ class OptimizerLayout:
         self.groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
         self.parameters = {names[p]: p for group in optimizer.param_groups for p in group["params"]}
 
+    def before_save(self) -> None:
+        """Raise if the optimizer is in no state to be saved."""
+
     def holds_state(self, name: str) -> bool:
         """Whether this rank keeps any state for a parameter."""
         return True
@@ -116,8 +120,12 @@ class OptimizerLayout:
             return None
         return shard_box(parameter)
 
+    def key(self, name: str) -> torch.Tensor:
+        """Under which the optimizer keeps a parameter's state. `parameters` may hold mere outlines."""
+        return self.parameters[name]
+
     def state(self, name: str) -> Mapping[Any, Any]:
-        state: Mapping[Any, Any] = self.optimizer.state.get(self.parameters[name], {})
+        state: Mapping[Any, Any] = self.optimizer.state.get(self.key(name), {})
         return state
 
     def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
@@ -146,19 +154,21 @@ class OptimizerLayout:
 
     def install(self, states: dict[str, dict[Any, Any]]) -> None:
         """Make the loaded values the optimizer's whole state."""
-        for name, parameter in self.parameters.items():
-            self.optimizer.state.pop(parameter, None)
+        for name in self.parameters:
+            self.optimizer.state.pop(self.key(name), None)
             if states.get(name):
-                self.optimizer.state[parameter] = states[name]
+                self.optimizer.state[self.key(name)] = states[name]
 
 
 class Surroundings(NamedTuple):
-    """What a whole-run checkpoint stores without being asked."""
+    """What a save needs to know of the plugin, besides the layouts."""
 
     plugin: str | None = None
     device: torch.device = torch.device("cpu")
     """Its random generator is saved."""
     loss_scaler: Stateful | None = None
+    snapshot_folder: Path | None = None
+    """Where a background save keeps its copy, if memory is too scarce for that."""
 
 
 class Layouts(Protocol):

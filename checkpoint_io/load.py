@@ -10,6 +10,7 @@ import torch
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, name_ranks
 from booster.checkpoint_io.geometry import Box
 from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.storage.paged import releasing
 from booster.checkpoint_io.stored import Mode, Read, Source, StoredTensor
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.workers import THREADS, Job, run_jobs
@@ -68,7 +69,8 @@ def run_load(
     if verify_first:
         team.run(lambda: run_jobs([_jobs(fills, Mode.VERIFY)], (), team.tick, threads))
     try:
-        team.run(lambda: run_jobs([jobs], (piece.view for _, piece in fills), team.tick, threads))
+        with releasing((piece.on_disk for _, piece in fills), team.tick) as tick:
+            team.run(lambda: run_jobs([jobs], (piece.view for _, piece in fills), tick, threads))
     except CheckpointDamagedError as error:
         raise CheckpointDamagedError(f"{error} Some tensors were already loaded: do not train on from them.") from None
     team.run(lambda: [restore.apply() for restore in restores])

@@ -42,7 +42,7 @@ def add_model(
             original = aliases.pop(alias)
             pieces += [replace(piece, name=alias) for piece in pieces if piece.name == original]
         if coordinator and target.naming is not None:
-            files = huggingface.side_files(layout.module, dtype)
+            files = huggingface.side_files(layout.module, dtype or layout.float_dtype)
             _check_shared_config(target, files["config.json"])
             draft.documents.update({target.folder / name: data for name, data in files.items()})
     if dtype is not None:

@@ -24,6 +24,7 @@ from booster.checkpoint_io.torch_internals import run_load_hooks
 
 
 def add_optimizer(draft: Draft, layout: OptimizerLayout, target: Target) -> None:
+    layout.before_save()
     optimizer = layout.optimizer
     pieces: list[Piece] = []
     parameters = {}

@@ -8,7 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.geometry import Box, Shape, chunk_box
+from booster.checkpoint_io.geometry import Box, Shape, chunk_box, range_boxes
+from booster.checkpoint_io.storage.paged import OnDisk
 from booster.checkpoint_io.torch_internals import local_tensor
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -27,6 +28,8 @@ class Piece:
     offset: Shape
     view: torch.Tensor
     authoritative: bool = True
+    on_disk: OnDisk | None = None
+    """Set if the view is a mapped file, so that saves and loads keep little of it in memory."""
 
     @cached_property
     def box(self) -> Box:
@@ -62,6 +65,15 @@ def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True
             )
         offset = box.offset
     return [Piece(name, shape, offset, view.detach() if view.requires_grad else view, authoritative)]
+
+
+def flat_pieces(name: str, shape: Shape, start: int, values: torch.Tensor) -> list[Piece]:
+    """The pieces of a tensor whose flattened elements from `start` on are `values`."""
+    if not all(shape):
+        return [Piece(name, shape, (0,) * len(shape), values.view(shape))]
+    boxes = range_boxes(Box.whole(shape), start, start + len(values))
+    parts = values.split([box.numel for box in boxes]) if boxes else ()
+    return [Piece(name, shape, box.offset, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True)]
 
 
 def shard_box(tensor: DTensor) -> Box | None:

@@ -125,7 +125,7 @@ class Save:
             self._draft.fingerprints,
         )
 
-    def snapshot(self, arena: Arena) -> None:
+    def snapshot(self, arena: Arena, folder: Path | None) -> None:
         """Copy the pieces that this rank will write or send, so that training can go on."""
         team, sets = self._team, self._draft.sets
         question = (team.rank, team.size, self._description.offers, [(s.whole, s.target.shard_bytes) for s in sets])
@@ -142,7 +142,7 @@ class Save:
             ]
             arena.question = question
         needed = {key: self._pieces[key] for key in arena.needed}
-        self._pieces = team.run(lambda: arena.snapshot(needed, team.tick))
+        self._pieces = team.run(lambda: arena.snapshot(needed, team.tick, folder))
 
     def finish(self) -> None:
         """Write and commit. When it returns, the checkpoint is durable."""

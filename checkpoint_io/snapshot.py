@@ -1,15 +1,18 @@
-"""Copies of a rank's pieces in host memory that is kept from one background save to the next."""
+"""Copies of a rank's pieces, in host memory or a file that is kept from one background save to the next."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 
 import torch
 
-from booster.checkpoint_io.buffers import Buffer
+from booster.checkpoint_io.buffers import WINDOW, Buffer
 from booster.checkpoint_io.fragments import PieceKey
 from booster.checkpoint_io.geometry import range_boxes
 from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.storage.paged import OnDisk, PagedFile, releasing
 from booster.checkpoint_io.workers import Job, Worker, run_jobs
 
 _SLAB = 1 << 30
@@ -20,35 +23,57 @@ _STRIDE = 32 << 20
 class Arena:
     def __init__(self) -> None:
         self._slabs: list[Buffer] = []
+        self._file: PagedFile | None = None
         self.question: object = None
         """What the last background save was planned from."""
         self.needed: list[PieceKey] = []
         """The pieces which that plan has this rank write or send."""
 
-    def snapshot(self, pieces: Mapping[PieceKey, Piece], tick: Callable[[], None]) -> dict[PieceKey, Piece]:
-        """Copy the pieces. This overwrites the snapshot before."""
-        views = self._allocate([piece.view for piece in pieces.values()])
-        copies = {key: replace(piece, view=view) for (key, piece), view in zip(pieces.items(), views, strict=True)}
+    def snapshot(
+        self, everything: Mapping[PieceKey, Piece], tick: Callable[[], None], folder: Path | None
+    ) -> dict[PieceKey, Piece]:
+        """Copy the pieces that are in memory, to a file in `folder` if given. This overwrites the snapshot before."""
+        pieces = {key: piece for key, piece in everything.items() if piece.on_disk is None}
+        for piece in everything.values():
+            if piece.on_disk is not None:
+                piece.on_disk.freeze()
+        tensors = [piece.view for piece in pieces.values()]
+        views, place = (self._allocate(tensors), None) if folder is None else self._allocate_file(tensors, folder)
+        copies = {
+            key: replace(piece, view=view, on_disk=place)
+            for (key, piece), view in zip(pieces.items(), views, strict=True)
+        }
+        stride = _STRIDE if place is None else WINDOW
         jobs: list[Job] = []
         batch: list[tuple[torch.Tensor, torch.Tensor]] = []
         size = 0
         for key, piece in pieces.items():
-            box, step = piece.box, _STRIDE // piece.view.element_size()
+            box, step = piece.box, stride // piece.view.element_size()
             for start in range(0, box.numel, step):
                 for part in range_boxes(box, start, min(box.numel, start + step)):
                     batch.append((copies[key].select(part), piece.select(part)))
                     size += batch[-1][0].nbytes
-                if size >= _STRIDE:
+                if size >= stride:
                     jobs.append(partial(_copy, batch))
                     batch, size = [], 0
-        run_jobs([[*jobs, partial(_copy, batch)]], (piece.view for piece in pieces.values()), tick)
-        return copies
+        with releasing([place], tick) as progress:
+            run_jobs([[*jobs, partial(_copy, batch)]], tensors, progress)
+        return {**everything, **copies}
+
+    def _allocate_file(self, tensors: list[torch.Tensor], folder: Path) -> tuple[list[torch.Tensor], OnDisk]:
+        *starts, size = accumulate(map(_room, tensors), initial=0)
+        self._slabs = []
+        if self._file is None or self._file.folder != folder or self._file.size < size:
+            self._file = None
+            self._file = PagedFile(folder, size)
+        views = [self._file.view(start, t.dtype, tuple(t.shape)) for start, t in zip(starts, tensors, strict=True)]
+        return views, OnDisk(self._file, lambda: None)
 
     def _allocate(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         pinned = any(not tensor.is_cpu for tensor in tensors)
         if pinned:
             self._slabs = [slab for slab in self._slabs if slab.pinned]
-        sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
+        sizes = list(map(_room, tensors))
         left, used, views = sum(sizes), [0] * len(self._slabs), []
         for tensor, size in zip(tensors, sizes, strict=True):
             number = next((n for n, slab in enumerate(self._slabs) if used[n] + size <= slab.size), len(used))
@@ -60,6 +85,10 @@ class Arena:
             used[number] += size
             left -= size
         return views
+
+
+def _room(tensor: torch.Tensor) -> int:
+    return -(-tensor.nbytes // 64) * 64
 
 
 def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]], worker: Worker) -> None:

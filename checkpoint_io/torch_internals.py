@@ -1,6 +1,8 @@
 """Every private name of torch that Booster relies on. tests/checkpoint_io/test_internals.py pins each."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,6 +77,26 @@ def has_loading_code(root: nn.Module) -> bool:
 def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
     for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         hook(optimizer)
+
+
+@contextmanager
+def step_hooks_once(optimizer: torch.optim.Optimizer, *, run: bool = True) -> Iterator[None]:
+    """Run an optimizer's step hooks around the block, or not at all, rather than around each `step` within it."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for hook in before.values() if run else ():
+        hook(optimizer, (optimizer,), {})
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for later_hook in after.values() if run else ():
+        later_hook(optimizer, (optimizer,), {})
+
+
+def tensor_without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """An instance of a subclass whose `__torch_dispatch__` answers for all operations."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
 def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:

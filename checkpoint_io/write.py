@@ -17,6 +17,7 @@ from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.plan import FilePlan
 from booster.checkpoint_io.storage.direct import WindowWriter, align
+from booster.checkpoint_io.storage.paged import releasing
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.workers import Job, Worker, run_jobs
 
@@ -157,7 +158,8 @@ def write_share(
     messages.sort(key=lambda message: message[:2])
     sends = [partial(writing.send, fragments, owner, turn) for turn, owner, fragments in messages]
     try:
-        run_jobs([writes, sends], (piece.view for piece in pieces.values()), team.tick)
+        with releasing((piece.on_disk for piece in pieces.values()), team.tick) as tick:
+            run_jobs([writes, sends], (piece.view for piece in pieces.values()), tick)
     finally:
         for file in files.values():
             with suppress(OSError):

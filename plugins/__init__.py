@@ -2,7 +2,9 @@
 
 from booster.plugins.base import Plugin
 from booster.plugins.ddp import TorchDDPPlugin
+from booster.plugins.deepspeed import DeepSpeedPlugin
 from booster.plugins.fsdp import TorchFSDPPlugin
+from booster.plugins.gemini import GeminiPlugin
 from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.registry import get_plugin, plugin_names, register_plugin
@@ -10,6 +12,8 @@ from booster.plugins.single import SingleDevicePlugin
 from booster.plugins.zero import LowLevelZeroPlugin
 
 __all__ = [
+    "DeepSpeedPlugin",
+    "GeminiPlugin",
     "LowLevelZeroPlugin",
     "ModelWrapper",
     "OptimizerWrapper",

@@ -53,12 +53,12 @@ class Plugin:
 
     def __post_init__(self) -> None:
         parse_precision(self.precision)
-        self._require("max_norm", self.max_norm is None or _is_number(self.max_norm, lambda x: x >= 0), "0 or more")
-        self._require("norm_type", _is_number(self.norm_type, lambda x: x > 0), "positive")
-        self._require("initial_scale", _is_number(self.initial_scale, lambda x: 0 < x < 2**127), "positive")
-        self._require("growth_factor", _is_number(self.growth_factor, lambda x: x >= 1), "1 or more")
-        self._require("backoff_factor", _is_number(self.backoff_factor, lambda x: 0 < x < 1), "between 0 and 1")
-        self._require("growth_interval", _is_number(self.growth_interval, lambda x: x >= 1), "1 or more")
+        self._require("max_norm", self.max_norm is None or is_number(self.max_norm, lambda x: x >= 0), "0 or more")
+        self._require("norm_type", is_number(self.norm_type, lambda x: x > 0), "positive")
+        self._require("initial_scale", is_number(self.initial_scale, lambda x: 0 < x < 2**127), "positive")
+        self._require("growth_factor", is_number(self.growth_factor, lambda x: x >= 1), "1 or more")
+        self._require("backoff_factor", is_number(self.backoff_factor, lambda x: 0 < x < 1), "between 0 and 1")
+        self._require("growth_interval", is_number(self.growth_interval, lambda x: x >= 1), "1 or more")
         for option in fields(self):
             if option.type is bool:
                 self._require(option.name, getattr(self, option.name) in (True, False), "True or False")
@@ -175,12 +175,12 @@ class Plugin:
         return []
 
     def _engine_for(self, model: nn.Module) -> Engine | None:
-        return engine_of(model) or next((engine for engine in _alive(self._models) if engine.module is model), None)
+        return engine_of(model) or next((engine for engine in alive(self._models) if engine.module is model), None)
 
     def _wrapper_for(self, optimizer: Optimizer) -> OptimizerWrapper | None:
         if isinstance(optimizer, OptimizerWrapper):
             return optimizer
-        return next((wrapper for wrapper in _alive(self._optimizers) if wrapper.optim is optimizer), None)
+        return next((wrapper for wrapper in alive(self._optimizers) if wrapper.optim is optimizer), None)
 
     def boost(self, model: nn.Module, optimizer: Optimizer | None) -> tuple[ModelWrapper, OptimizerWrapper | None]:
         wrapper = None if optimizer is None else self._wrapper_for(optimizer)
@@ -200,8 +200,8 @@ class Plugin:
         if optimizer is not None and wrapper is None:
             wrapper = self.wrap_optimizer(optimizer)
             self._optimizers.append(weakref.ref(wrapper))
-        for each in _alive(self._optimizers):  # an earlier optimizer may also train this model
-            each._adopt(partial(_alive, self._models))
+        for each in alive(self._optimizers):  # an earlier optimizer may also train this model
+            each._adopt(partial(alive, self._models))
         return model if isinstance(model, ModelWrapper) else ModelWrapper(engine), wrapper
 
     def boosted(self, model: nn.Module) -> ModelWrapper:
@@ -245,7 +245,7 @@ class Plugin:
         if (model is not None and engine is None) or (optimizer is not None and wrapper is None):
             raise TypeError("no_sync takes the model or optimizer that boost() returned.")
         with ExitStack() as stack:
-            for each in [engine] if engine else wrapper._engines if wrapper else _alive(self._models):
+            for each in [engine] if engine else wrapper._engines if wrapper else alive(self._models):
                 stack.enter_context(each.no_sync())
             yield
 
@@ -266,10 +266,10 @@ class Plugin:
         return PlainLayouts().optimizer_layout(optimizer) if wrapper is None else wrapper._layout()
 
 
-def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
+def alive(references: list[weakref.ref[Any]]) -> list[Any]:
     """In the order of boosting, which is the same on all ranks."""
     return [target for reference in references if (target := reference()) is not None]
 
 
-def _is_number(value: object, test: Callable[[Any], bool]) -> bool:
+def is_number(value: object, test: Callable[[Any], bool]) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and test(value)

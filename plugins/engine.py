@@ -69,7 +69,7 @@ class Engine:
 
     @contextmanager
     def layout(self) -> Iterator[ModelLayout]:
-        yield _EngineLayout(self)
+        yield EngineLayout(self)
 
     def before_step(self, parameters: list[torch.Tensor]) -> None:
         """Finish the gradients that an optimizer is about to use."""
@@ -89,18 +89,22 @@ class Engine:
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         """The gradients of these parameters are now None, or zeros that stand for a real gradient."""
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         return copy.deepcopy(self.module, memo)
 
     def refuse_blank_weights(self) -> None:
         if self.blank:
-            here = _still_blank(self.blank, ModelLayout(self.module))
+            with self.layout() as layout:
+                here = _still_blank(self.blank, layout)
             if names := {name for names in world.from_all_ranks(here) for name in names}:
                 raise RuntimeError(_blank_message(names))
             self.blank.clear()
 
 
-class _EngineLayout(ModelLayout):
+class EngineLayout(ModelLayout):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.module)
         self._blank = engine.blank
@@ -115,7 +119,8 @@ class _EngineLayout(ModelLayout):
 
 
 def _still_blank(candidates: set[str], layout: ModelLayout) -> set[str]:
-    return {name for name in candidates & layout.tensors.keys() if meta.is_blank(layout.tensors[name])}
+    pieces = (p for name in candidates & layout.tensors.keys() for p in layout.pieces_of(name, layout.tensors[name]))
+    return {piece.name for piece in pieces if meta.is_blank(piece.view)}
 
 
 def _blank_message(names: set[str]) -> str:

@@ -1,6 +1,5 @@
 """Arithmetic on gradients that may be replicated or sharded, done on each rank's own memory."""
 
-import math
 from collections.abc import Iterable
 from itertools import compress
 
@@ -25,38 +24,47 @@ def local_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @torch.no_grad()
-def multiply(parameters: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:
+def multiply(values: Iterable[torch.Tensor], factor: float | torch.Tensor) -> None:
     by_kind: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    for value in local_values(parameters):
+    for value in values:
         by_kind.setdefault((value.device, value.dtype), []).append(value)
-    for (device, _), values in by_kind.items():
-        scale_in_place(values, factor.to(device) if isinstance(factor, torch.Tensor) else factor)
+    for (device, _), alike in by_kind.items():
+        scale_in_place(alike, factor.to(device) if isinstance(factor, torch.Tensor) else factor)
+
+
+def total_norm(parameters: list[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
+    """The norm of all gradients as one vector, the same on every rank."""
+    sharded: list[torch.Tensor] = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
+    replicated = local_values(parameter for parameter in parameters if not isinstance(parameter, DTensor))
+    if not sharded:
+        return _norm(replicated, norm_type, device)
+    return norm_over_ranks(local_values(sharded), replicated, norm_type, device)
 
 
 @torch.no_grad()
-def total_norm(parameters: list[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
-    """The norm of all gradients as one vector, the same on every rank."""
-
-    def norm_of(chosen: list[torch.Tensor]) -> torch.Tensor:
-        values = local_values(chosen)
-        if not values:
-            return torch.zeros((), device=device)
-        return torch.nn.utils.get_total_norm(values, norm_type).to(device, torch.float32)
-
-    sharded: list[torch.Tensor] = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
-    norm = norm_of([parameter for parameter in parameters if not isinstance(parameter, DTensor)])
-    if not sharded:
-        return norm
+def norm_over_ranks(
+    own: list[torch.Tensor], replicated: list[torch.Tensor], norm_type: float, device: torch.device
+) -> torch.Tensor:
+    """The norm of every rank's `own` values together with those that all ranks have."""
     # Each rank's norm in its own slot: a sum then gathers them, and keeps a NaN where a maximum might drop it.
     norms = torch.zeros(world.size(), device=device)
-    norms[world.rank()] = norm_of(sharded)
+    norms[world.rank()] = _norm(own, norm_type, device)
     dist.all_reduce(norms)
-    total: torch.Tensor = torch.linalg.vector_norm(torch.cat([norms, norm.view(1)]), norm_type)
+    total: torch.Tensor = torch.linalg.vector_norm(
+        torch.cat([norms, _norm(replicated, norm_type, device).view(1)]), norm_type
+    )
     return total
 
 
-def all_finite(parameters: list[torch.Tensor], device: torch.device) -> bool:
-    return bool(total_norm(parameters, math.inf, device).isfinite())
+@torch.no_grad()
+def _norm(values: list[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
+    if not values:
+        return torch.zeros((), device=device)
+    if any(value.element_size() < 4 for value in values):  # their norms would be rounded to as few digits
+        values = [
+            torch.linalg.vector_norm(v, norm_type, dtype=torch.promote_types(v.dtype, torch.float32)) for v in values
+        ]
+    return torch.nn.utils.get_total_norm(values, norm_type).to(device, torch.float32)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """What `boost` returns for an optimizer."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -119,7 +120,7 @@ class OptimizerWrapper(Optimizer):
                 )
             scaler.unscale()
             # Remembered, because clipping by value would hide an infinity from the next check.
-            self._overflow = self._overflow or not gradients.all_finite(parameters, self._setting.device)
+            self._overflow = self._overflow or not self._gradient_norm(math.inf).isfinite()
 
     def get_grad_norm(self, norm_type: float = 2.0) -> float | None:
         """The global norm before the last clipping, or None if nothing has clipped. It involves no other rank."""
@@ -140,7 +141,7 @@ class OptimizerWrapper(Optimizer):
     def clip_grad_by_value(self, clip_value: float) -> None:
         self.unscale_grad()
         with torch.no_grad():
-            for value in gradients.local_values(self.parameters):
+            for value in self._gradient_values():
                 value.clamp_(-clip_value, clip_value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -172,13 +173,18 @@ class OptimizerWrapper(Optimizer):
         if self._max_norm:
             self._clip(self._max_norm, self._norm_type, False)
 
+    def _gradient_values(self) -> list[torch.Tensor]:
+        return gradients.local_values(self.parameters)
+
+    def _gradient_norm(self, norm_type: float) -> torch.Tensor:
+        return gradients.total_norm(self.parameters, norm_type, self._setting.device)
+
     def _clip(self, max_norm: float, norm_type: float, error_if_nonfinite: bool) -> torch.Tensor:
-        parameters = self.parameters
-        norm = gradients.total_norm(parameters, norm_type, self._setting.device)
+        norm = self._gradient_norm(norm_type)
         self._last_norm = (norm, norm_type)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(f"The gradients' norm is {float(norm)}, so they cannot be clipped.")
-        gradients.multiply(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        gradients.multiply(self._gradient_values(), (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     def _reevaluate(self, closure: Callable[[], Any]) -> torch.Tensor:
@@ -204,7 +210,7 @@ class OptimizerWrapper(Optimizer):
                     new = engine.current(new)
                 group["params"][position] = new
                 if old in self.state:
-                    self.state[new] = {key: _follow(key, value, new) for key, value in self.state.pop(old).items()}
+                    self.state[new] = {key: placed_state(key, value, new) for key, value in self.state.pop(old).items()}
         self._engines = [engine for engine in engines if not engine.parameters.isdisjoint(self.parameters)]
         fresh = [p for p in self.parameters if p not in self._known and not p.is_meta and not isinstance(p, DTensor)]
         world.broadcast((p for p in fresh if not any(p in e.parameters for e in engines)), self._setting.device)
@@ -224,7 +230,7 @@ class OptimizerWrapper(Optimizer):
         return names | {parameter: f"other:{number}" for number, parameter in enumerate(others)}
 
 
-def _follow(key: str, value: Any, parameter: torch.Tensor) -> Any:
+def placed_state(key: str, value: Any, parameter: torch.Tensor) -> Any:
     """State that an optimizer had before `boost`, placed like its parameter."""
     if not isinstance(value, torch.Tensor) or isinstance(value, DTensor) or key == "step":
         return value

@@ -40,7 +40,7 @@ class LossScaler(Stateful):
 
     def _multiply_gradients(self, factor: float) -> None:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        gradients.multiply({parameter for group in groups for parameter in group["params"]}, factor)
+        gradients.multiply(gradients.local_values({p for group in groups for p in group["params"]}), factor)
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         if not self._gradients_are_scaled:

@@ -11,7 +11,9 @@ from typing import Any, TypeVar, overload
 
 from booster.plugins.base import Plugin
 from booster.plugins.ddp import TorchDDPPlugin
+from booster.plugins.deepspeed import DeepSpeedPlugin
 from booster.plugins.fsdp import TorchFSDPPlugin
+from booster.plugins.gemini import GeminiPlugin
 from booster.plugins.single import SingleDevicePlugin
 from booster.plugins.zero import LowLevelZeroPlugin
 
@@ -27,6 +29,9 @@ _factories: dict[str, Factory] = {
     "zero2": partial(LowLevelZeroPlugin, 2),
     "zero3": TorchFSDPPlugin,
     "fsdp": TorchFSDPPlugin,
+    "deepspeed": DeepSpeedPlugin,
+    "gemini": GeminiPlugin,
+    "gemini_auto": partial(GeminiPlugin, placement_policy="auto"),
 }
 
 

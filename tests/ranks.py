@@ -15,6 +15,7 @@ import torch.distributed as dist
 PRELOAD = [
     "torch._dynamo",
     "booster",
+    "tests.preloaded",
     "pytest",
     "torchdata.stateful_dataloader",
     "transformers.models.gpt2.modeling_gpt2",

@@ -7,10 +7,17 @@ import torch.distributed as dist
 from booster import Booster
 from tests.checkpoint_io.test_portability import Large
 from tests.ranks import run
-from tests.training import PARALLEL, assert_same, start, values_of
+from tests.training import DEEPSPEED, EVERY_ENGINE, assert_same, start, values_of
 
 pytestmark = pytest.mark.gpu
 FOUND = {"device": None}
+OFFLOADING = [
+    f"{DEEPSPEED[1]},offload_optimizer",
+    f"{DEEPSPEED[2]},offload_optimizer,offload_param",
+    "gemini:offload_optim_frac=1,offload_param_frac=0.5,pin_memory",
+    "gemini_auto",
+    "gemini_auto:memory_budget=1MB",
+]
 
 
 def ranks():
@@ -30,7 +37,7 @@ def load(plugin, folder, booster):
     return loaded.values(), loaded.train(2).values()
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", [*EVERY_ENGINE, *OFFLOADING])
 def test_training_and_checkpoints_move_between_devices(tmp_path, plugin):
     saved = run(ranks(), train_and_save, plugin, tmp_path, gpu=True)[0]
     assert_same(saved, start(None).train(3).values(), 1e-4)

@@ -14,6 +14,9 @@ from torch.distributed.tensor import DTensor
 from booster import Booster
 
 PARALLEL = ["ddp", "zero1", "zero2", "zero3"]
+DEEPSPEED = [f"deepspeed:stage={stage}" for stage in (1, 2, 3)]
+GEMINI = "gemini:offload_disk_frac=0.7,offload_optim_frac=0.85,chunk_size_m=0.00003"  # chunks in all three tiers
+EVERY_ENGINE = [*PARALLEL, *DEEPSPEED, GEMINI]
 VOCABULARY, WIDTH, BATCH = 33, 10, 48
 
 
@@ -61,8 +64,9 @@ def make_optimizer(kind, model):
 
 def with_options(plugin, *options):
     """Under FSDP, gather the blocks one by one, small as they are."""
-    options = [*options, *["block_classes=Block"] * (plugin in ("zero2", "zero3"))]
-    return f"{plugin}:{','.join(options)}"
+    name, _, given = plugin.partition(":")
+    options = [given, *options, *["block_classes=Block"] * (name in ("zero2", "zero3", "gemini", "gemini_auto"))]
+    return f"{name}:{','.join(options)}"
 
 
 def rank():
@@ -133,7 +137,10 @@ def start(plugin, kind="adamw", *options, seed=0, booster=None, model=None, **ne
     return Run(booster, model, optimizer, scheduler)
 
 
-def whole(value):
+def whole(value, parameter=None):
+    if isinstance(parameter, DTensor) and type(value) is torch.Tensor and value.shape == parameter.to_local().shape:
+        layout = {"shape": parameter.shape, "stride": parameter.stride()}
+        value = DTensor.from_local(value.to(parameter.device), parameter.device_mesh, parameter.placements, **layout)
     if isinstance(value, DTensor):
         value = value.full_tensor()
     return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
@@ -141,19 +148,52 @@ def whole(value):
 
 def values_of(model, optimizer=None):
     """Whole weights and optimizer state, gathered without the checkpoint engine."""
+    if type(getattr(model, "_engine", None)).__name__ == "DeepSpeedEngine":
+        return deepspeed_values(model.unwrap(), optimizer)
     values = {"weights": {name: whole(value) for name, value in model.state_dict().items()}}
     if optimizer is not None:
         state = {
-            name: {key: whole(value) for key, value in sorted(optimizer.state[parameter].items())}
+            name: {key: whole(value, parameter) for key, value in sorted(optimizer.state[parameter].items())}
             for name, parameter in model.named_parameters()
             if optimizer.state.get(parameter)
         }
         if type(optimizer).__name__ == "PartitionedOptimizer":
-            shares = [None] * dist.get_world_size()
-            dist.all_gather_object(shares, state)
-            state = {name: entry for share in shares for name, entry in share.items()}
+            state = {name: entry for share in from_all(state) for name, entry in share.items()}
         values["state"] = state
-        values["groups"] = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+        values["groups"] = settings(optimizer)
+    return values
+
+
+def settings(optimizer):
+    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+
+
+def from_all(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def deepspeed_values(module, optimizer):
+    """Through DeepSpeed's own getters."""
+    from deepspeed.runtime.zero import GatheredParameters
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    def weight(tensor):
+        if tensor.requires_grad and (master := safe_get_full_fp32_param(tensor)) is not None:
+            return whole(master)
+        with GatheredParameters([tensor]):
+            return whole(tensor)
+
+    values = {"weights": {name: weight(value) for name, value in module.state_dict(keep_vars=True).items()}}
+    if optimizer is not None:
+        values |= {"state": {}, "groups": settings(optimizer)}
+        for name, parameter in module.named_parameters():
+            held = {key: whole(value) for key, value in optimizer.state.get(parameter, {}).items()}
+            for key, value in sorted(next(filter(None, from_all(held)), {}).items()):
+                flat = getattr(value, "ndim", 0) == 1 and parameter.requires_grad
+                value = whole(safe_get_full_optimizer_state(parameter, key)) if flat else value
+                values["state"].setdefault(name, {})[key] = value
     return values
 
 

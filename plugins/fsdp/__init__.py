@@ -32,7 +32,9 @@ class TorchFSDPPlugin(Plugin):
     def make_engine(self, module: nn.Module) -> Engine:
         return self._shard(module, reshard_after_forward=True)
 
-    def _shard(self, module: nn.Module, *, reshard_after_forward: bool) -> Engine:
+    def _shard(
+        self, module: nn.Module, *, reshard_after_forward: bool, host_share: float = 0.0, pin_memory: bool = False
+    ) -> Engine:
         return FSDPEngine(
             module,
             self.setting,
@@ -40,6 +42,8 @@ class TorchFSDPPlugin(Plugin):
             reshard_after_forward=reshard_after_forward,
             check_control_flow=self.check_control_flow,
             share_buffers=self.broadcast_buffers,
+            host_share=host_share,
+            pin_memory=pin_memory,
         )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:

@@ -10,22 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from booster.checkpoint_io.torch_internals import (
-    RunningNormBase,
     is_view,
     local_tensor,
     map_tensors,
     own_parameters,
     uncompiled,
 )
-from booster.plugins import meta, world
+from booster.plugins import half_weights, meta, world
 from booster.plugins.engine import Engine, Setting
-
-_NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 class FSDPEngine(Engine):
@@ -38,7 +41,11 @@ class FSDPEngine(Engine):
         reshard_after_forward: bool,
         check_control_flow: bool,
         share_buffers: bool,
+        host_share: float = 0.0,
+        pin_memory: bool = False,
     ) -> None:
+        """`host_share` of the parameters, by whole blocks, have their shards and gradients in host memory."""
+        self._host_share, self._pin_memory = host_share, pin_memory and setting.device.type != "cpu"
         self._blocks, self._reshard_after_forward = blocks, reshard_after_forward
         self._units: list[Any] = [*blocks.values(), uncompiled(module)]
         self._replacements = WeakIdKeyDictionary()  # weak, so that the unsharded parameters are freed
@@ -66,11 +73,22 @@ class FSDPEngine(Engine):
             dtype if mixed else None, torch.float32 if mixed else None, cast_forward_inputs=False
         )
         mesh = init_device_mesh(device.type, (world.size(),))
+        left = self._host_share * sum(parameter.numel() for parameter in before.values())
         for unit in self._units:
+            size = sum(parameter.numel() for parameter in unit.parameters() if not isinstance(parameter, DTensor))
+            on_host = left > size / 2
+            left -= size * on_host
             # The root's parameters are the first that the backward pass needs, so they stay.
             reshard = self._reshard_after_forward and unit is not self._units[-1]
-            fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params=set(scalars))
-        meta.materialise_shards(module, device)
+            fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=reshard,
+                mp_policy=policy,
+                offload_policy=CPUOffloadPolicy(self._pin_memory) if on_host else OffloadPolicy(),
+                ignored_params=set(scalars),
+            )
+            meta.materialise_shards(unit, torch.device("cpu") if on_host else device)
         if hasattr(self._units[-1], "generate"):  # it may call an encoder without passing through `forward`
             register_fsdp_forward_method(self._units[-1], "generate")
         if hasattr(self._units[-1], "set_reduce_scatter_unused_params"):
@@ -95,9 +113,7 @@ class FSDPEngine(Engine):
             if self._check_control_flow and number < len(self._blocks):
                 unit.register_forward_pre_hook(partial(self._enter_block, number), prepend=True)
         if self.setting.dtype != torch.float32:
-            for member in self.module.modules():
-                if isinstance(member, _NORMS):
-                    _compute_in_own_precision(member)
+            half_weights.keep_norm_types(half_weights.norm_types(self.module))
 
     def no_sync(self) -> AbstractContextManager[None]:
         # FSDP can defer, but then holds whole gradients on every rank, where `zero_grad` does not reach them.
@@ -195,21 +211,3 @@ def _note(used: set[torch.Tensor], shard: torch.Tensor, _: torch.Tensor) -> None
 def _copy_views(module: nn.Module, args: object, outputs: Any) -> Any:
     """An in-place operation on a view would drop the hook by which FSDP gathers the block for its backward pass."""
     return map_tensors(lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, outputs)
-
-
-def _compute_in_own_precision(norm: nn.Module) -> None:
-    """Norm kernels refuse half-precision weights beside fp32 inputs or statistics."""
-    table = own_parameters(norm)
-    dtypes = {name: parameter.dtype for name, parameter in norm.named_parameters(recurse=False)}
-    gathered: dict[str, torch.Tensor] = {}
-
-    def widen(*_: object) -> None:
-        gathered.update({name: table[name] for name in dtypes})
-        table.update({name: table[name].to(dtype) for name, dtype in dtypes.items()})
-
-    def restore(*_: object) -> None:
-        table.update(gathered)
-        gathered.clear()
-
-    norm.register_forward_pre_hook(widen)
-    norm.register_forward_hook(restore, prepend=True, always_call=True)

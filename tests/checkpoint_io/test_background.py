@@ -15,7 +15,7 @@ from booster.checkpoint_io.background import BACKGROUND
 from tests import faults
 from tests.checkpoint_io.test_portability import Large
 from tests.ranks import run
-from tests.training import PARALLEL, assert_same, rank, start, values_of
+from tests.training import EVERY_ENGINE, GEMINI, assert_same, rank, start, values_of
 
 
 def held_up(plugin, folder):
@@ -35,7 +35,7 @@ def held_up(plugin, folder):
         assert_same(loaded.values(), expected)
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_the_checkpoint_has_the_values_at_the_time_of_the_call(tmp_path, plugin):
     run(2, held_up, plugin, tmp_path)
 
@@ -54,7 +54,7 @@ def many(plugin, folder):
         assert_same(trained.values(), expected[step])
 
 
-@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", GEMINI])
 def test_twenty_saves_amid_training_collectives(tmp_path, plugin):
     run(3, many, plugin, tmp_path)
 

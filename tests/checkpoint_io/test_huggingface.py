@@ -43,7 +43,7 @@ def train_and_save(plugin, name, folder, **options):
     return logits
 
 
-@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", "deepspeed:stage=3"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_from_pretrained_opens_a_training_checkpoint(tmp_path, name, plugin):
     logits = run(3, train_and_save, plugin, name, tmp_path, shard=True, size_per_shard=0.004)[0]
@@ -74,7 +74,10 @@ def fill_meta_model(plugin, name, folder):
     return loaded, values_of(model)
 
 
-@pytest.mark.parametrize(("name", "plugin"), [*((name, "zero3") for name in CONFIGS), ("llama tied", "zero1")])
+@pytest.mark.parametrize(
+    ("name", "plugin"),
+    [*((name, "zero3") for name in CONFIGS), ("llama tied", "zero1"), ("llama tied", "deepspeed:stage=3")],
+)
 @pytest.mark.parametrize("shard_size", ["1GB", "4KB"])
 def test_a_meta_model_is_filled_from_save_pretrained(tmp_path, name, plugin, shard_size):
     model = build(name, seed=3)
@@ -181,7 +184,7 @@ def generating(plugin):
     return model.generate(TOKENS), values_of(model), model(TOKENS, labels=TOKENS).loss.detach()
 
 
-@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", "deepspeed:stage=3"])
 def test_generate(plugin):
     assert_same(run(2, generating, plugin)[1], generating(None), 1e-6)
 

@@ -8,9 +8,10 @@ from safetensors.torch import load_file
 
 from booster import Booster
 from tests.ranks import run
-from tests.training import PARALLEL, Net, assert_same, make_optimizer, start, values_of
+from tests.training import DEEPSPEED, GEMINI, PARALLEL, Net, assert_same, make_optimizer, start, values_of
 
 LAYOUTS = [("single", 1), *((plugin, ranks) for plugin in PARALLEL for ranks in (1, 2, 3, 4))]
+LAYOUTS += [*zip([*DEEPSPEED, *DEEPSPEED[1:], GEMINI, GEMINI], (3, 2, 4, 4, 1, 2, 3), strict=True)]
 
 
 def save(plugin, folder, **net):
@@ -24,7 +25,7 @@ def saved(tmp_path_factory):
     """A checkpoint of each layout, with the values that it must hold."""
     result = {}
     for plugin, ranks in LAYOUTS:
-        folder = tmp_path_factory.mktemp(f"{plugin}-{ranks}")
+        folder = tmp_path_factory.mktemp(f"{plugin.partition(':')[0]}-{ranks}-")
         result[folder] = run(ranks, save, plugin, folder, batchnorm=True)[0]
     return result
 
@@ -52,6 +53,9 @@ def resume(plugin, folder):
         (("zero1", 3), ("zero2", 4)),
         (("ddp", 2), ("zero1", 4)),
         (("zero2", 4), ("single", 1)),
+        ((DEEPSPEED[1], 2), (DEEPSPEED[2], 3)),
+        ((DEEPSPEED[2], 3), (GEMINI, 2)),
+        ((GEMINI, 3), (DEEPSPEED[0], 2)),
     ],
 )
 def test_training_goes_on_as_in_plain_pytorch(tmp_path, before, after):
@@ -99,7 +103,9 @@ def load_from(plugin, folder, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("before", "after"), [("zero3", "zero1"), ("zero1", "zero3")])
+@pytest.mark.parametrize(
+    ("before", "after"), [("zero3", "zero1"), ("zero1", "zero3"), (DEEPSPEED[2], GEMINI), (GEMINI, DEEPSPEED[1])]
+)
 def test_every_form(tmp_path, form, before, after):
     expected = run(3, save_as, before, tmp_path, form)[0]
     assert len(list(tmp_path.iterdir())) == 2
@@ -155,7 +161,7 @@ def large_round_trip(plugin, folder, seed, shard=None):
 @pytest.mark.parametrize("shard", [True, False])
 def test_tensors_larger_than_a_window(tmp_path, shard):
     expected = run(3, large_round_trip, "zero3", tmp_path, 0, shard)[0]
-    for plugin, ranks in (("zero3", 2), ("ddp", 1)):
+    for plugin, ranks in (("zero3", 2), ("ddp", 1), (DEEPSPEED[2], 2)):
         assert_same(run(ranks, large_round_trip, plugin, tmp_path, 1)[-1], expected)
 
 
@@ -182,6 +188,6 @@ def test_ranks_write_and_read_only_their_share(tmp_path, saver):
     run(2, optimizer_traffic, saver, tmp_path, True)
     sizes = [file.stat().st_size for file in tmp_path.glob("*.safetensors")]
     assert len(sizes) == 2 and max(sizes) < 1.05 * min(sizes)
-    for loader in ("zero1", "zero3"):
+    for loader in ("zero1", "zero3", "deepspeed"):
         for count in run(4, optimizer_traffic, loader, tmp_path, False):
             assert 0.24 < count / sum(sizes) < 0.29

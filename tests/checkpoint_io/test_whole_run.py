@@ -33,7 +33,7 @@ from tests import faults
 from tests.checkpoint_io.test_faults import DAMAGE, on_first_rank
 from tests.checkpoint_io.test_huggingface import build
 from tests.ranks import run
-from tests.training import PARALLEL, Net, assert_same, rank, start, values_of, whole
+from tests.training import DEEPSPEED, EVERY_ENGINE, GEMINI, Net, assert_same, rank, start, values_of, whole
 
 
 class Box:
@@ -53,6 +53,12 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         return torch.tensor([(index + random.randrange(3)) % 33, (index + np.random.randint(3)) % 33])
+
+
+def gathered(parameters):
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(parameters, modifier_rank=0)  # it leaves other engines' parameters alone
 
 
 def full_run(plugin, folder, seed, stop, precision=None, workers=0, use_async=False):
@@ -78,9 +84,9 @@ def full_run(plugin, folder, seed, stop, precision=None, workers=0, use_async=Fa
             loss = F.cross_entropy(model(batch[:, 0]), batch[:, 1])
             booster.backward(loss, optimizer)
             optimizer.step(), trained.scheduler.step(), optimizer.zero_grad()
-            with torch.no_grad():
+            with torch.no_grad(), gathered([*ema.parameters(), *model.parameters()]):
                 for average, parameter in zip(ema.parameters(), model.parameters(), strict=True):
-                    average.lerp_(parameter, 0.1)
+                    average.lerp_(parameter.to(average.dtype), 0.1)
             losses.value.append(loss.item())
             if (step := step + 1) == stop:
                 break
@@ -94,9 +100,12 @@ def full_run(plugin, folder, seed, stop, precision=None, workers=0, use_async=Fa
     ("plugin", "ranks", "options"),
     [
         ("single", 1, {"precision": "fp16"}),
-        *((plugin, 3, {}) for plugin in PARALLEL),
+        *((plugin, 3, {}) for plugin in EVERY_ENGINE),
         ("zero1", 2, {"precision": "fp16", "use_async": True}),
         ("zero3", 2, {"precision": "fp16"}),
+        (GEMINI, 2, {"precision": "fp16", "use_async": True}),
+        *((plugin, 2, {"precision": "bf16", "use_async": True}) for plugin in DEEPSPEED),
+        (f"{DEEPSPEED[2]},offload_optimizer,offload_param", 2, {}),
         ("zero3", 2, {"precision": "bf16", "workers": 2, "use_async": True}),
     ],
 )

@@ -6,7 +6,7 @@ from torch import nn
 
 from booster import Booster
 from tests.ranks import run
-from tests.training import Net, assert_same, start, values_of
+from tests.training import DEEPSPEED, Net, assert_same, start, values_of
 
 
 def meta_net():
@@ -20,7 +20,9 @@ def from_meta(plugin, folder):
     return values_of(trained.train(3).model)
 
 
-@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+@pytest.mark.parametrize(
+    "plugin", ["ddp", "zero3", *DEEPSPEED[1:], "gemini:offload_disk_frac=1,offload_param_frac=0.5"]
+)
 def test_a_meta_model_trains_like_one_built_in_memory(tmp_path, plugin):
     reference = start(None, "sgd", batchnorm=True)
     torch.save(reference.model.state_dict(), tmp_path / "m.pt")

@@ -7,9 +7,9 @@ from torch import nn
 
 from booster import Booster
 from tests.ranks import run
-from tests.training import PARALLEL, assert_same, rank, start, values_of
+from tests.training import DEEPSPEED, GEMINI, PARALLEL, assert_same, rank, start, values_of
 
-LAYOUTS = [("single", 1), *((plugin, 2) for plugin in PARALLEL)]
+LAYOUTS = [("single", 1), *((plugin, 2) for plugin in (*PARALLEL, GEMINI))]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -47,10 +47,10 @@ def mixed(plugin, precision, poisoned_step=None):
 
 def parameters_of(plugin, *args):
     names, weights, scales = mixed(plugin, *args)
-    return {name: weights[name] for name in names}, scales
+    return {name: weights[name].float() for name in names}, scales
 
 
-@pytest.mark.parametrize(("plugin", "ranks"), LAYOUTS)
+@pytest.mark.parametrize(("plugin", "ranks"), [*LAYOUTS, *((plugin, 2) for plugin in DEEPSPEED)])
 def test_bf16(plugin, ranks):
     for result in run(ranks, parameters_of, plugin, "bf16"):
         assert_same(result, parameters_of(None, "bf16"), 3e-3)

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from booster import Booster
 from tests.ranks import run
-from tests.training import PARALLEL, Block, Net, assert_same, rank, start, values_of
+from tests.training import DEEPSPEED, EVERY_ENGINE, GEMINI, PARALLEL, Block, Net, assert_same, rank, start, values_of
 
 TOLERANCE = 1e-5
-LAYOUTS = [("single", 1), *((plugin, ranks) for plugin in PARALLEL for ranks in (1, 2, 3))]
+LAYOUTS = [("single", 1), *((plugin, ranks) for plugin in EVERY_ENGINE for ranks in (1, 2, 3))]
 
 
 def train(plugin, kind, *options, net=None, **how):
@@ -35,7 +35,7 @@ def test_matches_plain_pytorch(plugin, ranks, kind):
 
 
 @pytest.mark.parametrize("no_sync", [False, True])
-@pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 2) for plugin in PARALLEL)])
+@pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 2) for plugin in EVERY_ENGINE)])
 def test_accumulation(plugin, ranks, no_sync):
     assert_all_match(run(ranks, train, plugin, "sgd", micros=4, no_sync=no_sync), train(None, "sgd"))
 
@@ -45,7 +45,7 @@ def clipped(plugin):
     return trained.values(), trained.optimizer.get_grad_norm()
 
 
-@pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 3) for plugin in PARALLEL)])
+@pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 3) for plugin in EVERY_ENGINE)])
 def test_clipping_that_always_bites(plugin, ranks):
     reference = start(None, "sgd").train(5, clip=0.05)
     assert reference.norm > 0.05
@@ -68,7 +68,7 @@ def clip_by_hand(plugin):
     return norms, trained.values()
 
 
-@pytest.mark.parametrize("plugin", ["zero1", "zero3"])
+@pytest.mark.parametrize("plugin", ["zero1", "zero3", *DEEPSPEED])
 def test_clipping_by_hand(plugin):
     assert_all_match(run(3, clip_by_hand, plugin), clip_by_hand(None))
 
@@ -82,7 +82,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("plugin", ["zero1", "zero3"])
+@pytest.mark.parametrize("plugin", ["zero1", "zero3", DEEPSPEED[1], GEMINI])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_other_optimizers(plugin, name):
     assert_all_match(run(2, train, plugin, OPTIMIZERS[name]), train(None, OPTIMIZERS[name]))
@@ -104,7 +104,7 @@ def whole_tensor_optimizer(plugin, kind):
 @pytest.mark.parametrize("kind", [muon, torch.optim.Adafactor])
 def test_whole_tensor_optimizers_are_exact_or_refused(kind):
     assert_all_match(run(2, whole_tensor_optimizer, "zero1", kind), whole_tensor_optimizer(None, kind))
-    for plugin in ("zero2", "zero3"):
+    for plugin in ("zero2", "zero3", "deepspeed", "gemini"):
         run(2, refused, plugin, kind, "'zero1' or 'ddp'")
 
 
@@ -143,7 +143,7 @@ def scheduler_after_boost(plugin):
     return values_of(trained.train(5).model, trained.optimizer)
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_scheduler_built_after_boost(plugin):
     assert_all_match(run(2, scheduler_after_boost, plugin), scheduler_after_boost(None))
 
@@ -178,7 +178,7 @@ def routed(plugin):
     return values_of(model, optimizer)
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", [*PARALLEL, DEEPSPEED[0], "gemini:offload_disk_frac=1"])
 def test_experts_that_only_some_ranks_use(plugin):
     assert_all_match(run(2, routed, plugin), routed(None))
 
@@ -213,7 +213,7 @@ def several_models(plugin):
     return values_of(first), values_of(second), temperature.detach()
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", [*PARALLEL, GEMINI])
 def test_several_models_and_optimizers(plugin):
     assert_all_match(run(2, several_models, plugin), several_models(None))
 
@@ -224,7 +224,7 @@ def unfreeze(plugin):
     return trained.train(3).values()
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", [*PARALLEL, GEMINI])
 def test_unfreezing_after_boost(plugin):
     assert_all_match(run(2, unfreeze, plugin), unfreeze(None))
 
@@ -237,7 +237,7 @@ class Recomputed(Net):
         return self.head(x)
 
 
-@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", *DEEPSPEED[1:]])
 def test_activation_checkpointing(plugin):
     net = {"model": Recomputed}
     assert_all_match(run(2, train, plugin, "sgd", net=net), train(None, "sgd", net=net))
@@ -262,7 +262,7 @@ def test_in_place_activations_after_a_block():
     assert_all_match(run(2, in_place_on_views, "zero3"), in_place_on_views(None))
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_sync_batchnorm(plugin):
     net = {"batchnorm": True}
     expected = train(None, "sgd", net=net)
@@ -295,7 +295,7 @@ def one_loop(plugin):
     return trained.values()
 
 
-@pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 2) for plugin in PARALLEL)])
+@pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 2) for plugin in EVERY_ENGINE)])
 def test_execute_pipeline_without_stages(plugin, ranks):
     assert_all_match(run(ranks, one_loop, plugin), train(None, "sgd"))
 
@@ -336,7 +336,7 @@ def through_the_plain_module(plugin):
     return trained.train(5).values()
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_calling_the_model_from_before_boost(plugin):
     assert_all_match(run(2, through_the_plain_module, plugin), train(None, "sgd"))
 
@@ -359,7 +359,7 @@ def side_doors(plugin):
     return trained.values()
 
 
-@pytest.mark.parametrize("plugin", PARALLEL)
+@pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_side_doors(plugin):
     assert_all_match(run(2, side_doors, plugin), side_doors(None))
 
@@ -376,7 +376,7 @@ def looks_before_training(plugin):
     return trained.train(2).values()
 
 
-@pytest.mark.parametrize("plugin", ["zero2", "zero3"])
+@pytest.mark.parametrize("plugin", ["zero2", "zero3", DEEPSPEED[1]])
 def test_passes_without_backward(plugin):
     assert_all_match(run(2, looks_before_training, plugin), looks_before_training(None))
 

@@ -1,0 +1,136 @@
+"""`deepspeed`: DeepSpeed's ZeRO engine behind Booster's training loop. DeepSpeed is imported only once it is used."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from booster.checkpoint_io.dtypes import dtype_name
+from booster.plugins import data, world
+from booster.plugins.base import Plugin
+from booster.plugins.deepspeed import internals
+from booster.plugins.deepspeed.config import Config, Source
+from booster.plugins.deepspeed.engine import DeepSpeedEngine
+from booster.plugins.deepspeed.optimizer import DeepSpeedOptimizer
+from booster.plugins.engine import Engine
+from booster.plugins.model_wrapper import ModelWrapper
+from booster.plugins.optimizer_kinds import require_elementwise
+from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.precision import parse_precision
+
+
+@dataclass(kw_only=True, eq=False)
+class DeepSpeedPlugin(Plugin):
+    """ZeRO stage 1, 2 or 3 by DeepSpeed. An option that is left at None is taken from `config`."""
+
+    stage: int | None = field(default=None, kw_only=False)
+    """2, unless the config names another."""
+    config: Source = None
+    """A DeepSpeed config: a dict, or the path of a JSON file."""
+    offload_optimizer: bool | None = None
+    """Keep fp32 weights, gradients and optimizer state in host memory, and step there."""
+    offload_param: bool | None = None
+    """Stage 3: keep the parameters' partitions in host memory too."""
+    check_control_flow: bool = True
+    """Stages 2 and 3: check that all ranks are about to exchange the same tensors. It costs a small message on the host
+    for each bucket of gradients, and under stage 3 for each module."""
+    broadcast_buffers: bool = True
+    """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("stage", self.stage in (None, 1, 2, 3), "1, 2 or 3")
+        internals.require_installed()
+        self._config = config = Config(self.config)
+        stage = "zero_optimization.stage"
+        self._stage = self.stage = config.agreed(f"stage={self.stage}", self.stage, stage, config.get(stage)) or 2
+        clipping = config.get("gradient_clipping", int | float)
+        self.max_norm = config.agreed(f"max_norm={self.max_norm}", self.max_norm or None, "gradient_clipping", clipping)
+        self._require("max_norm", (self.max_norm or 0) >= 0, "0 or more")
+        for what in ("optimizer", "param"):
+            option = f"offload_{what}"
+            ours = getattr(self, option)
+            self._require(option, ours in (None, True, False), "True or False")
+            setattr(self, option, bool(config.agreed(f"{option}={ours}", ours, *config.offload(what))))
+        self._require("offload_param", self.stage == 3 or not self.offload_param, "False below stage 3")
+        self._batch_size: int | None = None
+
+    def label(self) -> str:
+        return f"deepspeed:stage={self.stage}"
+
+    def bind(self, device: torch.device, mixed_precision: str | torch.dtype | None) -> None:
+        option, value = (
+            ("precision", self.precision) if mixed_precision is None else ("mixed_precision", mixed_precision)
+        )
+        dtype = self._config.precision(f"{option}={value!r}", parse_precision(value))
+        if dtype == torch.float16:
+            raise ValueError(
+                "The plugin 'deepspeed' does not train in fp16, as Booster could not save DeepSpeed's loss scale. Use "
+                "bf16, or fp16 with the plugin 'zero1', 'zero2' or 'zero3'."
+            )
+        super().bind(device, dtype)
+        self._config.accumulation(world.size(), None)
+
+    def boost_dataloader(self, loader: DataLoader[Any]) -> data.Loader:
+        if self._batch_size is None:  # the first loader is the one to train on
+            self._config.accumulation(world.size(), loader.batch_size)
+            self._batch_size = loader.batch_size
+        return super().boost_dataloader(loader)
+
+    def boost(self, model: nn.Module, optimizer: Optimizer | None) -> tuple[ModelWrapper, OptimizerWrapper | None]:
+        if optimizer is not None and self._wrapper_for(optimizer) is None:
+            self._check_pairing(model, optimizer)
+        return super().boost(model, optimizer)
+
+    def _check_pairing(self, model: nn.Module, optimizer: Optimizer) -> None:
+        engine, names = self._engine_for(model), {parameter: name for name, parameter in model.named_parameters()}
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        rule = "DeepSpeed trains one model with one optimizer"
+        if any(parameter not in names for parameter in parameters):
+            raise ValueError(
+                f"{rule}, and this optimizer has parameters from outside the model. Put them all in one module, or use "
+                "the plugin 'zero3'."
+            )
+        if isinstance(engine, DeepSpeedEngine) and engine.zero is not None:
+            raise ValueError(
+                f"{rule}, and has already started on this model. Boost the model with its only optimizer before its "
+                "first forward pass, or use the plugin 'zero3'."
+            )
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if not trained:
+            raise ValueError("All of this optimizer's parameters are frozen. Boost the model without it.")
+        for parameter in trained:
+            if parameter.dtype not in (torch.float32, self.setting.dtype):
+                raise ValueError(
+                    f"'{names[parameter]}' is {dtype_name(parameter.dtype)}, but DeepSpeed updates fp32 weights. Call "
+                    "model.float(), or for a bfloat16 model pass mixed_precision='bf16'."
+                )
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        require_elementwise(optimizer, "deepspeed")
+        self._config.check_optimizer(optimizer)
+
+    def make_engine(self, module: nn.Module) -> Engine:
+        if any(map(internals.is_partitioned, module.parameters())):
+            raise ValueError(
+                "This model is already partitioned, as by deepspeed.zero.Init. Build it on the meta device instead, and "
+                "fill it with load_model() after boost()."
+            )
+        offload = {"optimizer": bool(self.offload_optimizer), "param": bool(self.offload_param)}
+        elements = sum(parameter.numel() for parameter in module.parameters())
+        config = self._config.for_engine(self._stage, offload, self.setting.dtype == torch.bfloat16, elements)
+        internals.check_config(config, self.setting.device)
+        return DeepSpeedEngine(
+            module, self.setting, config, check_order=self.check_control_flow, share_buffers=self.broadcast_buffers
+        )
+
+    def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
+        return DeepSpeedOptimizer(optimizer, self.setting, self.max_norm or 0.0, self.norm_type, self._check_passes)
+
+    def _check_passes(self, passes: int) -> None:
+        if (fixed := self._config.accumulation(world.size(), self._batch_size)) is not None:
+            ours = f"A step after {passes} backward passes (the loop decides when to step; the config needs {fixed[1]})"
+            self._config.agreed(ours, passes, *fixed)

@@ -1,0 +1,218 @@
+"""A model under DeepSpeed, with guards where DeepSpeed alone would train differently from one process, or hang."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from booster.checkpoint_io import ModelLayout
+from booster.plugins import half_weights, meta, world
+from booster.plugins.deepspeed import internals
+from booster.plugins.deepspeed.lockstep import Lockstep
+from booster.plugins.deepspeed.masters import Master, Masters, MastersLayout
+from booster.plugins.deepspeed.stand_ins import StandIns
+from booster.plugins.engine import Engine, Setting
+
+
+class _Shell(nn.Module):
+    """The root that DeepSpeed sees. It lets `generate` pass through the engine, and autocasts, which DeepSpeed ends."""
+
+    def __init__(self, module: nn.Module, setting: Setting) -> None:
+        super().__init__()
+        self.module, self._setting = module, setting
+
+    def forward(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        device, dtype = self._setting.device, self._setting.dtype
+        with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():
+            return getattr(self.module, method)(*args, **kwargs)
+
+
+class DeepSpeedEngine(Engine):
+    """DeepSpeed starts when the model gets its optimizer, or at a stage 3 model's first pass if it has none."""
+
+    def __init__(
+        self, module: nn.Module, setting: Setting, config: dict[str, Any], *, check_order: bool, share_buffers: bool
+    ) -> None:
+        self._config, self.stage = config, config["zero_optimization"]["stage"]
+        self._mixed = setting.dtype != torch.float32
+        self._norm_types = half_weights.norm_types(module) if self._mixed else {}
+        self._lockstep = Lockstep(module) if check_order and self.stage > 1 and world.size() > 1 else None
+        self._masters, self._stand_ins = Masters(), StandIns()
+        self.zero: internals.Zero | None = None
+        self.used: set[torch.Tensor] = set()
+        """The parameters that have a gradient. DeepSpeed gives the others zeros, and so would decay them."""
+        self._syncing = True
+        super().__init__(module, setting, share_buffers=share_buffers)
+
+    def place(self) -> None:
+        if self.stage < 3:
+            return super().place()
+        device = self.setting.device
+        with internals.partitioner(self._config, device) as partition:
+            for parameter in self.module.parameters():
+                meta.materialise_in_place([parameter], device)
+                start, count = internals.stage3_range(parameter.numel())
+                parameter.data = whole = parameter.data.contiguous()
+                if self._mixed and parameter.is_floating_point():
+                    parameter.data = whole.to(self.setting.dtype)
+                partition(parameter)
+                values = internals.working_copy(parameter, start, count)
+                if values.dtype != whole.dtype:  # a frozen parameter too must be saved as it came
+                    values = whole.view(-1)[start : start + count].to("cpu", copy=True)
+                self._masters[parameter] = Master(start, values)
+        self.module.to(device)
+        self._masters.mark_in_step()
+
+    def start(self, optimizer: Optimizer | None) -> internals.Zero:
+        """`optimizer` holds the parameters to train, and will be given DeepSpeed's flat partitions of them."""
+        self._masters.absorb_edits(self.module, _refuse)
+        originals = {parameter: parameter.data for parameter in self.module.parameters()}
+        zero = self.zero = internals.Zero(
+            _Shell(self.module, self.setting), optimizer, self._config, self.setting.device
+        )
+        for parameter, original in originals.items():
+            if (span := zero.ranges.get(parameter)) is not None:
+                # DeepSpeed makes its masters from the bf16 copies, which would round the weights before the first step.
+                exact = self._masters[parameter].values if self.stage == 3 else original.reshape(-1)[span.start :]
+                self._masters[parameter] = Master(span.start, span.of(span.flat).copy_(exact[: span.count]))
+            elif self.stage < 3:
+                parameter.data = original
+            elif self._masters[parameter].values.dtype == parameter.dtype:
+                start, values = self._masters[parameter]
+                self._masters[parameter] = Master(start, internals.working_copy(parameter, start, len(values)))
+        self._masters.mark_in_step()
+        half_weights.keep_norm_types(self._norm_types)
+        if self._lockstep is not None:
+            zero.guard(self._lockstep.before_gather, self._lockstep.before_reduce)
+        for number, parameter in enumerate(zero.ranges):
+            handle = parameter.register_hook(partial(_note_gradient, weakref.ref(self), weakref.ref(parameter), number))
+            weakref.finalize(self, handle.remove)
+        self.reduced = set(zero.ranges)
+        return zero
+
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        return self._run("__call__", args, kwargs)
+
+    def generate(self, args: Any, kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self._run("generate", args, kwargs)
+
+    def _run(self, method: str, args: Any, kwargs: Any) -> Any:
+        if self.zero is None and self.stage < 3:
+            return getattr(self.module, method)(*args, **kwargs)
+        # Gathered parameters outlive the pass, so they must not be inference tensors.
+        recording = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(recording):
+            zero = self.zero or self.start(None)
+            with torch.autocast(self.setting.device.type, enabled=False):
+                outputs = zero.engine(method, *args, **kwargs)
+        if self._lockstep is not None and self.stage == 3:
+            self._lockstep.after_forward()
+        return outputs
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        if self.stage > 1:
+            warnings.warn(
+                "no_sync has no effect under DeepSpeed's stages 2 and 3: gradients accumulate in their partitions, with "
+                "the same result.",
+                stacklevel=1,
+            )
+        before, self._syncing = self._syncing, self.stage > 1
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        self._lift_stand_ins()
+        self._started().engine.backward(loss.reshape(()), retain_graph=retain_graph)
+        if self._syncing:
+            self.finish_gradients()
+            self._stand_ins.place(self.used)
+
+    def gradient_arrives(self, parameter: torch.Tensor, number: int) -> None:
+        self._lift_stand_ins()
+        self.used.add(parameter)
+        if self._lockstep is not None:
+            self._lockstep.note(-2 - number)
+
+    def finish_gradients(self) -> None:
+        """Make the partitions hold the average of all gradients so far. All ranks must call it."""
+        self._lift_stand_ins()
+        if self.stage == 1:
+            zero = self._started()
+            anywhere = world.highest([parameter.grad is not None for parameter in zero.ranges])
+            for parameter in (parameter for parameter, used in zip(zero.ranges, anywhere, strict=True) if used):
+                self.used.add(parameter)
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            if any(anywhere):
+                zero.reduce_local_gradients()
+
+    def gradients(self) -> list[torch.Tensor]:
+        held = self._started().gradients() if self.used else {}
+        return [values for parameter, values in held.items() if parameter in self.used]
+
+    def step(self) -> bool:
+        """Returns False if DeepSpeed skipped it."""
+        self._masters.absorb_edits(self.module, _refuse)
+        stepped = self._started().step() if self.used else True
+        self._masters.mark_in_step()
+        self.used.clear()
+        return stepped
+
+    def _lift_stand_ins(self) -> None:
+        if dropped := self._stand_ins.lift():
+            self.after_zero_grad(dropped)
+
+    def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        self._stand_ins.lift()
+        if self.used.issubset(parameters):
+            if self.used:
+                self._started().discard_gradients()
+        else:
+            held = self._started().gradients()
+            for parameter in held.keys() & set(parameters):
+                held[parameter].zero_()
+        self.used.difference_update(parameters)
+
+    def stored_dtype(self, parameter: torch.Tensor) -> torch.dtype:
+        return self._masters[parameter].values.dtype if parameter in self._masters else parameter.dtype
+
+    def _started(self) -> internals.Zero:
+        if self.zero is None:
+            raise RuntimeError("This model has no optimizer. Pass one to boost() with it.")
+        return self.zero
+
+    @contextmanager
+    def layout(self) -> Iterator[ModelLayout]:
+        yield MastersLayout(self, self._masters, self.zero.share_working_copies if self.zero else lambda: None)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self.stage == 3:
+            warnings.warn(
+                "Under DeepSpeed's stage 3, state_dict() holds empty parameters. Use booster.save_model().",
+                stacklevel=3,
+            )
+        return super().state_dict(*args, **kwargs)
+
+    def copy_module(self, memo: dict[int, Any]) -> nn.Module:
+        raise TypeError("A model under DeepSpeed cannot be copied. Copy it before boost().")
+
+
+def _note_gradient(
+    engine: Callable[[], DeepSpeedEngine | None], parameter: Callable[[], torch.Tensor | None], number: int, _: object
+) -> None:
+    if (owner := engine()) is not None and (alive := parameter()) is not None:
+        owner.gradient_arrives(alive, number)
+
+
+def _refuse(message: str) -> None:
+    raise RuntimeError(message)

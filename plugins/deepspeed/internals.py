@@ -1,0 +1,227 @@
+"""Every private name of DeepSpeed that Booster relies on. tests/plugins/test_deepspeed.py checks what comes of them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from booster.plugins import world
+
+OLDEST, TOO_NEW = (0, 20, 3), (0, 21)
+"""The versions whose private names are known. pyproject.toml has the same bounds."""
+
+
+def require_installed() -> None:
+    fix = 'Run: pip install "booster-train[deepspeed]"'
+    try:
+        version = metadata.version("deepspeed")
+    except metadata.PackageNotFoundError:
+        raise ImportError(f"The plugin 'deepspeed' needs DeepSpeed, which is not installed. {fix}") from None
+    numbers = tuple(int(part) for part in version.partition("+")[0].split(".") if part.isdigit())
+    if not OLDEST <= numbers < TOO_NEW:
+        known = " to before ".join(".".join(map(str, bound)) for bound in (OLDEST, TOO_NEW))
+        raise ImportError(f"Booster knows where DeepSpeed {known} keeps its state, but {version} is installed. {fix}")
+
+
+@contextmanager
+def _deepspeed(device: torch.device) -> Iterator[Any]:
+    """DeepSpeed, joined to this job and set to this device, which it takes from the environment."""
+    values = {"LOCAL_RANK": str(device.index or 0)}
+    if "deepspeed" not in sys.modules:
+        values["DS_ACCELERATOR"] = device.type
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        import deepspeed
+
+        if (theirs := deepspeed.get_accelerator().device_name()) != device.type:
+            raise ValueError(
+                f"DeepSpeed was imported for the device '{theirs}', and this Booster uses '{device.type}'. Set "
+                f"DS_ACCELERATOR={device.type} in the environment."
+            )
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # minutes to compile, and for inference only
+        deepspeed.init_distributed(dist_init_required=False)
+        yield deepspeed
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def check_config(config: dict[str, Any], device: torch.device) -> None:
+    with _deepspeed(device) as deepspeed:
+        try:
+            deepspeed.DeepSpeedConfig(config)
+        except Exception as error:
+            raise ValueError(f"DeepSpeed rejects the config: {error}") from error
+
+
+@contextmanager
+def partitioner(config: dict[str, Any], device: torch.device) -> Iterator[Callable[[nn.Parameter], None]]:
+    """A function that turns one parameter into its stage 3 form, so that the whole model is never on the device."""
+    with _deepspeed(device) as deepspeed:
+        context = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config)
+        yield lambda parameter: context._convert_to_zero_parameters([parameter])
+
+
+def is_partitioned(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def shape_of(parameter: Any) -> tuple[int, ...]:
+    return tuple(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
+
+
+def stage3_range(numel: int) -> tuple[int, int]:
+    """The first of a flattened parameter's elements that this rank keeps, and their number without the padding."""
+    share = -(-numel // world.size())
+    start = min(share * world.rank(), numel)
+    return start, min(share, numel - start)
+
+
+def working_copy(parameter: Any, start: int, count: int) -> torch.Tensor:
+    """This rank's range of the values that the model computes with."""
+    values: torch.Tensor = parameter.ds_tensor if is_partitioned(parameter) else parameter.view(-1)[start:]
+    return values.detach()[:count]
+
+
+def edit_counts(parameter: Any) -> tuple[int, int]:
+    """How often the parameter, and the memory behind its working copy, have been changed in place."""
+    return parameter._version, (parameter.ds_tensor if is_partitioned(parameter) else parameter)._version
+
+
+class Range(NamedTuple):
+    """Elements `start` to `start + count` of a flattened parameter, at position `at` of a flat fp32 partition."""
+
+    flat: torch.Tensor
+    at: int
+    start: int
+    count: int  # type: ignore[assignment]
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.detach()[self.at : self.at + self.count]
+
+
+class Zero:
+    """A DeepSpeed engine. Without an optimizer, which only stage 3 needs one for, it just gathers parameters."""
+
+    def __init__(
+        self, module: nn.Module, optimizer: Optimizer | None, config: dict[str, Any], device: torch.device
+    ) -> None:
+        with _deepspeed(device) as deepspeed:
+            if type(optimizer) not in (tested := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
+                tested.append(type(optimizer))  # else it logs a warning about a class that the user has never seen
+            self.engine, self._zero, _, _ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+        self._stage, self._trains = config["zero_optimization"]["stage"], optimizer is not None
+        self.ranges: dict[torch.Tensor, Range] = {}
+        """Of each trained parameter; empty where this rank keeps none of it."""
+        if self._trains:
+            self.ranges = dict(self._stage3_ranges() if self._stage == 3 else self._flat_ranges())
+            self.engine.set_gradient_accumulation_boundary(self._stage > 1)
+
+    def _flat_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
+        zero = self._zero
+        groups = zero.single_partition_of_fp32_groups, zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets
+        for flat, parameters, offsets in zip(*groups, strict=True):
+            first = flat.numel() * world.rank()
+            for parameter, offset in zip(parameters, offsets, strict=True):
+                low, high = max(offset, first), min(offset + parameter.numel(), first + flat.numel())
+                yield (
+                    parameter,
+                    Range(flat, low - first, low - offset, high - low) if low < high else Range(flat, 0, 0, 0),
+                )
+
+    def _stage3_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
+        zero = self._zero
+        for parameter in (parameter for group in zero.fp16_groups for parameter in group):
+            number, at, _ = zero.grad_position[zero.get_param_id(parameter)]
+            yield parameter, Range(zero.fp32_partitioned_groups_flat[number], at, *stage3_range(parameter.ds_numel))
+
+    @property
+    def _gatherer(self) -> Any:
+        return self._zero.parameter_offload if self._trains else self._zero
+
+    def guard(self, before_gather: Callable[[nn.Module], None], before_reduce: Callable[[], None]) -> None:
+        """Have functions called ahead of DeepSpeed's collectives."""
+
+        def precede(owner: Any, name: str, action: Callable[..., None]) -> None:
+            method = getattr(owner, name)
+
+            def guarded(*args: Any, **kwargs: Any) -> Any:
+                action(*args)
+                return method(*args, **kwargs)
+
+            setattr(owner, name, guarded)
+
+        if self._stage == 3:
+            precede(
+                self._gatherer.get_param_coordinator(), "fetch_sub_module", lambda module, *_: before_gather(module)
+            )
+        if self._stage > 1 and self._trains:
+            name = "reduce_ipg_grads"
+            if self._stage == 3:
+                name = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+            precede(self._zero, name, lambda *_: before_reduce())
+
+    def reduce_local_gradients(self) -> None:
+        """Stage 1: add the average of what the parameters' `.grad` hold to the partitioned gradients."""
+        self.engine.set_gradient_accumulation_boundary(True)
+        self._zero.setup_buckets()
+        self.engine.allreduce_gradients()
+        self.engine.set_gradient_accumulation_boundary(False)
+
+    def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        """The memory of this rank's range of each averaged gradient, between a backward pass and the step."""
+        zero = self._zero
+        held = {parameter: span for parameter, span in self.ranges.items() if span.count}
+        if zero.offload_optimizer if self._stage == 3 else zero.cpu_offload:
+            if not next(iter(self.ranges)).is_cpu:
+                torch.accelerator.synchronize()  # they are copied to the host without blocking
+            return {p: span.of(span.flat.grad) for p, span in held.items() if span.flat.grad is not None}
+        gradients = {}
+        for number, parameters in enumerate(zero.fp16_groups if self._stage == 3 else zero.params_in_partition):
+            values = [v for v in zero.averaged_gradients.get(number) or () if not getattr(v, "_zero_padding", False)]
+            gradients.update(zip(parameters, values, strict=False))
+        return {p: value.view(-1)[: held[p].count] for p, value in gradients.items() if p in held}
+
+    def discard_gradients(self) -> None:
+        zero = self._zero
+        zero.zero_grad()
+        if self._stage == 3:
+            zero.reset_cpu_buffers()
+            return
+        zero._release_preflattened_grad_buffers()
+        for table in (zero.averaged_gradients, zero.all_grad_tensors):
+            table.update(dict.fromkeys(table))
+        if zero.cpu_offload:
+            zero.reset_cpu_buffers()
+            zero._offload_accumulated_param_ids.clear()
+            zero._offload_partition_only_param_ids.clear()
+            zero._offload_unpublished_param_ids.clear()
+
+    def step(self) -> bool:
+        """Returns whether it stepped, which DeepSpeed does not if a gradient is not finite."""
+        self.engine.set_gradient_accumulation_boundary(True)
+        self.engine.step()
+        self.engine.set_gradient_accumulation_boundary(self._stage > 1)
+        return bool(self.engine.was_step_applied())
+
+    def state_was_replaced(self) -> None:
+        """Let DeepSpeed's own getters see the optimizer's new flat tensors."""
+        if self._stage < 3:
+            self._zero._hp_optimizer_states_linked = False
+            self._zero._lazy_init_hp_params_optimizer_state()
+
+    def share_working_copies(self) -> None:
+        """Each rank has changed its ranges. All ranks must call this."""
+        if self._stage < 3:
+            self._zero.update_lp_params()
+            return
+        self._gatherer.partition_all_parameters()
+        if persistent := self._gatherer.persistent_parameters:
+            persistent[0].all_gather(persistent)

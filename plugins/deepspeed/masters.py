@@ -1,0 +1,86 @@
+"""The full-precision weights of which DeepSpeed's parameters are working copies, and the layout that saves them."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io.geometry import Shape
+from booster.checkpoint_io.pieces import Piece, flat_pieces
+from booster.plugins.deepspeed import internals
+from booster.plugins.engine import Engine, EngineLayout
+
+
+class Master(NamedTuple):
+    """This rank's range of a flattened parameter."""
+
+    start: int
+    values: torch.Tensor
+
+
+class Masters(dict[torch.Tensor, Master]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._edits: dict[torch.Tensor, tuple[int, int]] = {}
+
+    def _working(self, parameter: torch.Tensor) -> torch.Tensor:
+        start, values = self[parameter]
+        return internals.working_copy(parameter, start, len(values))
+
+    def mark_in_step(self) -> None:
+        self._edits = {parameter: internals.edit_counts(parameter) for parameter in self}
+
+    def absorb_edits(self, module: nn.Module, report: Callable[[str], object]) -> None:
+        """Take over what the script has written to parameters, which the next step would otherwise undo."""
+        lost = set()
+        for parameter, (_, master) in self.items():
+            working = self._working(parameter)
+            before, now = self._edits[parameter], internals.edit_counts(parameter)
+            if now[0] != before[0] and now[1] == before[1]:
+                lost.add(parameter)
+            elif (working.dtype, working.device) == (master.dtype, master.device):
+                if working.data_ptr() != master.data_ptr():
+                    master.copy_(working)  # whatever the counts say: they miss an edit through `.data`
+            elif now != before:
+                edited = working.to(master.device)
+                master.copy_(torch.where(master.to(edited.dtype) == edited, master, edited))
+        self.mark_in_step()
+        if lost:
+            name = next(name for name, parameter in module.named_parameters() if parameter in lost)
+            report(
+                f"'{name}' was changed in place, which has no effect under DeepSpeed's stage 3, where parameters are "
+                "empty between uses. Change it within deepspeed.zero.GatheredParameters, or use the plugin 'zero3'."
+            )
+
+    def write_working_copies(self) -> None:
+        for parameter, (_, master) in self.items():
+            working = self._working(parameter)
+            if working.data_ptr() != master.data_ptr():
+                working.copy_(master)
+
+
+class MastersLayout(EngineLayout):
+    def __init__(self, engine: Engine, masters: Masters, share: Callable[[], None]) -> None:
+        """`share` tells the other ranks of this rank's new working copies."""
+        super().__init__(engine)
+        self._masters, self._share = masters, share
+        masters.absorb_edits(self.module, warnings.warn)
+        self.float_dtype = next(
+            (each.values.dtype for each in masters.values() if each.values.is_floating_point()), None
+        )
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: internals.shape_of(tensor) for name, tensor in self.tensors.items()}
+
+    def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
+        if tensor not in self._masters:
+            return super().pieces_of(name, tensor)
+        return flat_pieces(name, internals.shape_of(tensor), *self._masters[tensor])
+
+    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+        self._masters.write_working_copies()
+        self._share()
+        super().after_load(names, extra)
+        self._masters.mark_in_step()

@@ -1,0 +1,60 @@
+"""How much memory this rank has and uses, on its device or on the host."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_DEFAULT_SHARE = 0.9
+
+
+def parse_budget(value: object) -> float | None:
+    """Bytes, or up to 1 a share of what there is. None if the value is neither."""
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)(i?)b?\s*", value.lower())):
+        value = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if 0 < value <= 1 or 1e6 <= value < 1e18 else None  # "20" must not pass for 20 bytes
+
+
+def _kibibytes(path: str, field: str) -> int:
+    return next(int(line.split()[1]) for line in Path(path).read_text().splitlines() if line.startswith(field)) << 10
+
+
+def budget_bytes(device: torch.device, budget: float | None) -> float:
+    if budget is not None and budget > 1:
+        return budget
+    if device.type != "cpu":
+        return (budget or _DEFAULT_SHARE) * torch.accelerator.get_memory_info(device)[1]
+    free = _kibibytes("/proc/meminfo", "MemAvailable")
+    with suppress(OSError, ValueError, KeyError):  # a container's or a batch system's limit
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2])
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
+    share = free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return (budget or _DEFAULT_SHARE) * (share + _kibibytes("/proc/self/status", "VmRSS"))
+
+
+def peak(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _kibibytes("/proc/self/status", "VmHWM")
+    return int(torch.accelerator.max_memory_reserved(device))
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats(device)
+    with suppress(OSError):  # then the peak of building the model counts too, which errs on the safe side
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether a folder is on a file system that has no disk behind it."""
+    with suppress(OSError):
+        mounts = {fields[1]: fields[2] for fields in map(str.split, Path("/proc/mounts").read_text().splitlines())}
+        real = folder.resolve()
+        return next((mounts[str(p)] for p in (real, *real.parents) if str(p) in mounts), "") in ("tmpfs", "ramfs")
+    return False

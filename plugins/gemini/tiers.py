@@ -1,0 +1,126 @@
+"""Where optimizer state rests between steps, and the copies to and from there."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import cached_property, partial
+from math import prod
+from pathlib import Path
+
+import torch
+
+from booster.checkpoint_io.buffers import WINDOW
+from booster.checkpoint_io.geometry import Shape
+from booster.checkpoint_io.storage.direct import align
+from booster.checkpoint_io.storage.paged import OnDisk, PagedFile
+from booster.checkpoint_io.workers import Job, Worker
+
+
+class Tier(Enum):
+    DEVICE = auto()
+    HOST = auto()
+    DISK = auto()
+
+
+class InMemory:
+    """One state tensor of one parameter. Ranges count its flattened elements."""
+
+    def __init__(self, view: torch.Tensor) -> None:
+        self.view = view
+        self.place: OnDisk | None = None
+
+    def in_place(self, start: int, stop: int, device: torch.device) -> torch.Tensor | None:
+        """A range's own memory, if an optimizer on that device can work on it."""
+        return self.view.view(-1)[start:stop] if self.view.device == device else None
+
+    def reads(self, start: int, target: torch.Tensor) -> Iterator[Job]:
+        yield partial(_copy, target, self.view.view(-1)[start : start + len(target)])
+
+    def writes(self, start: int, source: torch.Tensor) -> Iterator[Job]:
+        yield partial(_copy, self.view.view(-1)[start : start + len(source)], source)
+
+    def rewritten(self) -> None:
+        """All of it has been written."""
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, worker: Worker) -> None:
+    worker.mover.copy(target, source)
+    worker.mover.flush()
+
+
+class _Files:
+    """An offload file, and a second like it once a background save needs one."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self.first = PagedFile(folder, size)
+        self.used = 0
+
+    @cached_property
+    def second(self) -> PagedFile:
+        return PagedFile(self.first.folder, self.first.size)
+
+
+class OnFile(InMemory):
+    """While a background save reads it, its next values go to the same position of the other file."""
+
+    def __init__(self, files: _Files, position: int, dtype: torch.dtype, shape: Shape) -> None:
+        self._files, self._position = files, position
+        self._next = files.first
+        self._move(dtype, shape)
+
+    def _move(self, dtype: torch.dtype, shape: Shape) -> None:
+        self._file = self._next
+        self.view = self._file.view(self._position, dtype, shape)
+
+    @property
+    def place(self) -> OnDisk:  # type: ignore[override]
+        return OnDisk(self._file, self._freeze)
+
+    def _freeze(self) -> None:
+        self._next = self._files.second if self._file is self._files.first else self._files.first
+
+    def in_place(self, start: int, stop: int, device: torch.device) -> None:
+        return None
+
+    def _windows(self, start: int, values: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """`start` is a multiple of the disk's alignment, and so is the range's length unless it is the last."""
+        data = values.view(torch.uint8) if len(values) else values
+        for at in range(0, len(data), WINDOW):
+            yield self._position + start * values.element_size() + at, data[at : at + WINDOW]
+
+    def reads(self, start: int, target: torch.Tensor) -> Iterator[Job]:
+        return (partial(_read, self._file, *window) for window in self._windows(start, target))
+
+    def writes(self, start: int, source: torch.Tensor) -> Iterator[Job]:
+        return (partial(_write, self._next, *window) for window in self._windows(start, source))
+
+    def rewritten(self) -> None:
+        if self._next is not self._file:
+            self._move(self.view.dtype, tuple(self.view.shape))
+
+
+def _read(file: PagedFile, position: int, target: torch.Tensor, worker: Worker) -> None:
+    file.transfer(position, worker.buffer.bytes[: align(len(target))], writing=False)
+    _copy(target, worker.buffer.tensor[: len(target)], worker)
+
+
+def _write(file: PagedFile, position: int, source: torch.Tensor, worker: Worker) -> None:
+    _copy(worker.buffer.tensor[: len(source)], source, worker)
+    file.transfer(position, worker.buffer.bytes[: align(len(source))], writing=True)
+
+
+class Disk:
+    """Hands out room in offload files. A file goes when the last of its tensors does."""
+
+    _LEAST = 64 << 20
+    """Of a file for state that nobody reserved room for. Each file takes two descriptors."""
+
+    def __init__(self, folder: Path, reserve: int) -> None:
+        self._folder = folder
+        self._files = _Files(folder, reserve) if reserve else None
+
+    def allocate(self, dtype: torch.dtype, shape: Shape) -> OnFile:
+        size, files = align(prod(shape) * dtype.itemsize), self._files
+        if files is None or files.used + size > files.first.size:
+            files = self._files = _Files(self._folder, max(size, self._LEAST))
+        files.used += size
+        return OnFile(files, files.used - size, dtype, shape)
