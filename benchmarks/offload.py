@@ -13,10 +13,13 @@ import xxhash
 
 from benchmarks import harness
 from benchmarks.harness import measure, scratch
+from booster.plugins.gemini.memory import return_freed_memory
 
 
 def trial(plugin: str, args: Namespace) -> dict[str, object]:
     """Each phase's seconds, and the peak MiB of the hungriest rank. The phases do not give memory back in between."""
+    if not args.default_malloc:
+        return_freed_memory()  # gemini does this itself, and should not win by it
     subject = harness.boosted(plugin, harness.outline(args.millions * 1e6))
     booster, state = subject.booster, {"model": subject.model, "optimizer": subject.optimizer}
     tokens = torch.randint(100, (1, 32), generator=torch.Generator().manual_seed(booster.plugin.dp_rank))
@@ -48,6 +51,7 @@ def main() -> None:
     parser.set_defaults(plugins=["zero3", "gemini:offload_disk_frac=1"])
     parser.add_argument("--millions", type=float, default=300, help="of parameters, at least")
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="for checkpoints and offloading")
+    parser.add_argument("--default-malloc", action="store_true", help="count the holes in glibc's heap against zero3")
     args = parser.parse_args()
     if len(args.plugins) == 1:
         args.folder.mkdir(parents=True, exist_ok=True)

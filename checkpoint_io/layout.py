@@ -104,7 +104,9 @@ class OptimizerLayout:
     def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
         self.optimizer = optimizer
         self.groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
-        self.parameters = {names[p]: p for group in optimizer.param_groups for p in group["params"]}
+        self.parameters: dict[str, torch.Tensor] = {
+            names[p]: p for group in optimizer.param_groups for p in group["params"]
+        }
 
     def before_save(self) -> None:
         """Raise if the optimizer is in no state to be saved."""

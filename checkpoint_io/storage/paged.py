@@ -37,7 +37,7 @@ class PagedFile:
         with tempfile.TemporaryFile(dir=folder, prefix="booster-offload-") as file:
             self._descriptor = descriptor = os.dup(file.fileno())
         close = weakref.finalize(self, os.close, descriptor)
-        close.atexit = False  # type: ignore[misc]
+        close.atexit = False
         try:
             # Writing to a mapped page that the disk has no room for would kill the process. The first check spares
             # others a disk that is filled for a moment.

@@ -116,8 +116,8 @@ class DeepSpeedPlugin(Plugin):
     def make_engine(self, module: nn.Module) -> Engine:
         if any(map(internals.is_partitioned, module.parameters())):
             raise ValueError(
-                "This model is already partitioned, as by deepspeed.zero.Init. Build it on the meta device instead, and "
-                "fill it with load_model() after boost()."
+                "This model is already partitioned, as by deepspeed.zero.Init. Build it on the meta device instead, "
+                "and fill it with load_model() after boost()."
             )
         offload = {"optimizer": bool(self.offload_optimizer), "param": bool(self.offload_param)}
         elements = sum(parameter.numel() for parameter in module.parameters())

@@ -15,11 +15,20 @@ from torch.optim import Optimizer
 T = TypeVar("T")
 Source = Mapping[str, Any] | str | os.PathLike[str] | None
 
-_PASSED_ON = ["zero_optimization", "data_types", "communication_data_type", "prescale_gradients", "gradient_predivide_factor", "disable_allgather", "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "comms_logger", "flops_profiler", "timers", "monitor_config", "tensorboard", "wandb", "csv_monitor", "comet", "activation_checkpointing"]
-_READ_HERE = ["bf16", "bfloat16", "fp16", "torch_autocast", "gradient_clipping", "optimizer", "scheduler", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "managed_gradient_accumulation"]
-_UNSUPPORTED = ["amp", "sparse_gradients", "sparse_attention", "pipeline", "tensor_parallel", "expert_parallel", "sequence_parallel_size", "hybrid_engine", "compile", "autotuning", "elasticity", "curriculum_learning", "data_efficiency", "progressive_layer_drop", "eigenvalue", "compression_training", "quantize_training", "weight_quantization", "quantization"]
+_PASSED_ON = """zero_optimization data_types communication_data_type prescale_gradients gradient_predivide_factor
+    disable_allgather steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level
+    comms_logger flops_profiler timers monitor_config tensorboard wandb csv_monitor comet
+    activation_checkpointing""".split()
+_READ_HERE = """bf16 bfloat16 fp16 torch_autocast gradient_clipping optimizer scheduler train_batch_size
+    train_micro_batch_size_per_gpu gradient_accumulation_steps zero_allow_untested_optimizer
+    zero_force_ds_cpu_optimizer managed_gradient_accumulation""".split()
+_UNSUPPORTED = """amp sparse_gradients sparse_attention pipeline tensor_parallel expert_parallel
+    sequence_parallel_size hybrid_engine compile autotuning elasticity curriculum_learning
+    data_efficiency progressive_layer_drop eigenvalue compression_training quantize_training
+    weight_quantization quantization""".split()
 _UNSAVABLE = {
-    "zero_optimization": ["zenflow", "reflow", "zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients", "zeropp_loco_param", "mics_hierarchical_params_gather", "legacy_stage1"],
+    "zero_optimization": """zenflow reflow zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients
+    zeropp_loco_param mics_hierarchical_params_gather legacy_stage1""".split(),
     "zero_optimization.offload_optimizer": ["super_offload"],
     "bf16": ["bf16_master_weights_and_grads", "bf16_optimizer_states"],
     "data_types": ["param_dtype", "buffer_dtype", "keep_in_fp32_modules"],
@@ -120,8 +129,8 @@ class Config:
         if self.get("scheduler.params", dict):
             refuse(
                 "scheduler",
-                "the training loop steps the scheduler, so that it is saved with the run. Remove the section, and build "
-                f"deepspeed.runtime.lr_schedules.{self.get('scheduler.type')}(optimizer, ...) or one of torch's",
+                "the training loop steps the scheduler, so that it is saved with the run. Remove the section, and "
+                f"build deepspeed.runtime.lr_schedules.{self.get('scheduler.type')}(optimizer, ...) or one of torch's",
             )
         if self.get("scheduler"):
             warnings.warn(f"'scheduler' in {self.name} has no effect: the script's own scheduler counts.", stacklevel=5)

@@ -72,7 +72,9 @@ class DeepSpeedEngine(Engine):
     def start(self, optimizer: Optimizer | None) -> internals.Zero:
         """`optimizer` holds the parameters to train, and will be given DeepSpeed's flat partitions of them."""
         self._masters.absorb_edits(self.module, _refuse)
-        originals = {parameter: parameter.data for parameter in self.module.parameters()}
+        originals: dict[torch.Tensor, torch.Tensor] = {
+            parameter: parameter.data for parameter in self.module.parameters()
+        }
         zero = self.zero = internals.Zero(
             _Shell(self.module, self.setting), optimizer, self._config, self.setting.device
         )
@@ -90,8 +92,8 @@ class DeepSpeedEngine(Engine):
         half_weights.keep_norm_types(self._norm_types)
         if self._lockstep is not None:
             zero.guard(self._lockstep.before_gather, self._lockstep.before_reduce)
-        for number, parameter in enumerate(zero.ranges):
-            handle = parameter.register_hook(partial(_note_gradient, weakref.ref(self), weakref.ref(parameter), number))
+        for number, trained in enumerate(zero.ranges):
+            handle = trained.register_hook(partial(_note_gradient, weakref.ref(self), weakref.ref(trained), number))
             weakref.finalize(self, handle.remove)
         self.reduced = set(zero.ranges)
         return zero
@@ -120,8 +122,8 @@ class DeepSpeedEngine(Engine):
     def no_sync(self) -> Iterator[None]:
         if self.stage > 1:
             warnings.warn(
-                "no_sync has no effect under DeepSpeed's stages 2 and 3: gradients accumulate in their partitions, with "
-                "the same result.",
+                "no_sync has no effect under DeepSpeed's stages 2 and 3: gradients accumulate in their partitions, "
+                "with the same result.",
                 stacklevel=1,
             )
         before, self._syncing = self._syncing, self.stage > 1

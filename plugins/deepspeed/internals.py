@@ -183,7 +183,7 @@ class Zero:
             if not next(iter(self.ranges)).is_cpu:
                 torch.accelerator.synchronize()  # they are copied to the host without blocking
             return {p: span.of(span.flat.grad) for p, span in held.items() if span.flat.grad is not None}
-        gradients = {}
+        gradients: dict[torch.Tensor, torch.Tensor] = {}
         for number, parameters in enumerate(zero.fp16_groups if self._stage == 3 else zero.params_in_partition):
             values = [v for v in zero.averaged_gradients.get(number) or () if not getattr(v, "_zero_padding", False)]
             gradients.update(zip(parameters, values, strict=False))

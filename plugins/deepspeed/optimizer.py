@@ -105,8 +105,8 @@ class DeepSpeedOptimizer(OptimizerWrapper):
         for parameter in self.parameters:
             if parameter.requires_grad and parameter not in self._zero.ranges and all(internals.shape_of(parameter)):
                 raise RuntimeError(
-                    f"'{self._names()[parameter]}' was frozen at boost(), when DeepSpeed fixed its partitions, and cannot "
-                    "be trained now. Freeze it only after boost(), or use the plugin 'zero3'."
+                    f"'{self._names()[parameter]}' was frozen at boost(), when DeepSpeed fixed its partitions, and "
+                    "cannot be trained now. Freeze it only after boost(), or use the plugin 'zero3'."
                 )
         if self._check_passes is not None and self._passes:
             self._check_passes(self._passes)

@@ -90,6 +90,8 @@ class GeminiPlugin(TorchFSDPPlugin):
                 f"{', '.join(given)} has no effect on the CPU, whose memory is the host's. Only the disk saves any.",
                 stacklevel=4,
             )
+        if device.type == "cpu" and (self._expects_disk or self.placement_policy == "auto"):
+            memory.return_freed_memory()
         if self._expects_disk and memory.is_in_memory(self._folder):
             warnings.warn(f"{self._folder} is in memory, so offloading saves none. Set offload_dir.", stacklevel=4)
 

@@ -1,5 +1,6 @@
 """How much memory this rank has and uses, on its device or on the host."""
 
+import ctypes
 import os
 import re
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 
 _DEFAULT_SHARE = 0.9
+_M_MMAP_THRESHOLD = -3
 
 
 def parse_budget(value: object) -> float | None:
@@ -49,6 +51,13 @@ def reset_peak(device: torch.device) -> None:
         torch.accelerator.reset_peak_memory_stats(device)
     with suppress(OSError):  # then the peak of building the model counts too, which errs on the safe side
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def return_freed_memory() -> None:
+    """Have glibc map each large tensor by itself. In its heap, FSDP's short-lived buffers leave holes that can exceed
+    all live tensors together."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def is_in_memory(folder: Path) -> bool:

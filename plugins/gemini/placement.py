@@ -72,8 +72,8 @@ class Auto:
         allowed, needed = memory.budget_bytes(device, budget), memory.peak(device) + staging
         if budget is not None and needed > allowed:
             warnings.warn(
-                f"Without any optimizer state, training needs {needed / 1e9:.2f} GB on the {tier.name.lower()}, and the "
-                f"budget is {allowed / 1e9:.2f} GB. Use smaller batches, more ranks or activation checkpointing.",
+                f"Without any optimizer state, training needs {needed / 1e9:.2f} GB on the {tier.name.lower()}, and "
+                f"the budget is {allowed / 1e9:.2f} GB. Use smaller batches, more ranks or activation checkpointing.",
                 stacklevel=1,
             )
         return allowed - needed - self._promised[tier]

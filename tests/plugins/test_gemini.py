@@ -19,10 +19,10 @@ from tests.ranks import run
 from tests.training import assert_same, rank, start, values_of
 
 
-def wide(plugin, kind=torch.optim.AdamW, sizes=(301, 301, 301, 301, 301)):
+def wide(plugin, kind=torch.optim.AdamW):
     """Shards that are moved in several parts."""
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(*pair) for pair in zip(sizes, sizes[1:], strict=False)))
+    model = nn.Sequential(*(nn.Linear(301, 301) for _ in range(4)))
     optimizer = kind(model.parameters())
     return (model, optimizer) if plugin is None else Booster("cpu", plugin=plugin).boost(model, optimizer)[:2]
 
@@ -36,7 +36,7 @@ def train(model, optimizer, steps=3):
 
 
 class Counting(torch.optim.Optimizer):
-    """It counts its steps in the group and in shared state, and assigns to `.data`, as some libraries' optimizers do."""
+    """It counts its steps in the group and in shared state, and assigns to `.data`, as some optimizers do."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1, "count": 0})
@@ -159,11 +159,11 @@ def bad_disk(folder):
     booster = trained.booster
     with (
         faults.before(["posix_fallocate"], fail(errno.ENOSPC)),
-        pytest.raises(CheckpointError, match="No space.*offload"),
+        pytest.raises(CheckpointError, match=r"No space.*offload"),
     ):
         booster.save_checkpoint(folder / "c", trained.state, use_async=True)
     booster.save_checkpoint(folder / "c", trained.state)
-    with faults.before(["pwrite"], fail(errno.EIO)), pytest.raises(OSError, match="rank 1.*The step is incomplete"):
+    with faults.before(["pwrite"], fail(errno.EIO)), pytest.raises(OSError, match=r"rank 1.*The step is incomplete"):
         trained.train(1)
     with pytest.raises(CheckpointError, match="failed halfway"):
         booster.save_checkpoint(folder / "c", trained.state)
