@@ -66,9 +66,11 @@ def main() -> None:
             results[plugin] = json.load(file)["results"]
     first = results[args.plugins[0]]
     phases = [name for name, value in first.items() if isinstance(value, list)]
-    rows = [[phase, *(f"{r[phase][0]:.2f} s, {r[phase][1]:.0f} MiB" for r in results.values())] for phase in phases]
-    peaks = [max(result[phase][1] for phase in phases) for result in results.values()]
-    rows.append(["peak", *(f"{peak:.0f} MiB ({peak / peaks[0] - 1:+.0%})" for peak in peaks)])
+
+    def cell(seconds: float, peak: float, phase: str) -> str:
+        return f"{seconds:.2f} s, {peak:.0f} MiB ({peak / first[phase][1] - 1:+.0%})"
+
+    rows = [[phase, *(cell(*result[phase], phase) for result in results.values())] for phase in phases]
     rows.append(
         ["rank 0's weights", *("same" if r["weights"] == first["weights"] else "DIFFER" for r in results.values())]
     )

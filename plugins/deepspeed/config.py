@@ -27,8 +27,8 @@ _UNSUPPORTED = """amp sparse_gradients sparse_attention pipeline tensor_parallel
     data_efficiency progressive_layer_drop eigenvalue compression_training quantize_training
     weight_quantization quantization""".split()
 _UNSAVABLE = {
-    "zero_optimization": """zenflow reflow zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients
-    zeropp_loco_param mics_hierarchical_params_gather legacy_stage1""".split(),
+    "zero_optimization": """zenflow reflow zero_quantized_weights zero_quantized_nontrainable_weights
+        zero_quantized_gradients zeropp_loco_param mics_hierarchical_params_gather legacy_stage1""".split(),
     "zero_optimization.offload_optimizer": ["super_offload"],
     "bf16": ["bf16_master_weights_and_grads", "bf16_optimizer_states"],
     "data_types": ["param_dtype", "buffer_dtype", "keep_in_fp32_modules"],
