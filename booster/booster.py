@@ -104,11 +104,14 @@ class Booster:
 
         A dict is passed to the model as keywords and a list or tuple as positional arguments, as far as its `forward`
         takes them. `criterion(outputs, batch)` gives the loss. Returns this rank's detached "loss" and "outputs".
+        Under a pipeline every stage gets the loss, and only the last the outputs.
         """
         if not isinstance(data_iter, Iterator):
             raise TypeError("execute_pipeline takes an iterator. Call iter(dataloader) once an epoch, and pass that.")
         wrapper = None if optimizer is None else _boosted(optimizer)
-        loss, outputs = self.plugin.execute_pipeline(data_iter, self.plugin.boosted(model), criterion, wrapper)
+        loss, outputs = self.plugin.execute_pipeline(
+            data_iter, self.plugin.boosted(model), criterion, wrapper, return_outputs
+        )
         return {
             "loss": loss.detach() if return_loss else None,
             "outputs": map_tensors(torch.Tensor.detach, outputs) if return_outputs else None,

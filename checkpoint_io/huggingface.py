@@ -126,3 +126,44 @@ def block_class_names(module: nn.Module) -> set[str]:
 def initialise(model: Any, module: nn.Module) -> None:
     """Give one of a model's modules its initial values. This is how transformers computes non-persistent buffers."""
     model._init_weights(module)
+
+
+def base_model(model: Any) -> nn.Module:
+    base: nn.Module = model.base_model
+    return base
+
+
+def input_embedding(model: Any) -> Any:
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:
+        return None
+
+
+def parallel_plans(model: Any) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The tensor-parallel style of modules, and the names of the inputs of the pipeline's modules."""
+    return dict(model._tp_plan or {}), {name: inputs for name, (inputs, _) in (model._pp_plan or {}).items()}
+
+
+def head_counts(root: nn.Module) -> dict[str, int]:
+    models: list[Any] = [module for module in root.modules() if is_pretrained(module)]
+    names = ("num_attention_heads", "num_key_value_heads")
+    return {n: count for m in models for n in names if isinstance(count := getattr(m.config, n, None), int)}
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module) is utilities.Conv1D
+
+
+def routers(model: Any) -> dict[nn.Module, int]:
+    """The modules that give router logits, each with their place in its outputs."""
+    recorder = (model.base_model._can_record_outputs or {}).get("router_logits")
+    kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 0)
+    return {module: index for module in model.modules() if isinstance(kind, type) and isinstance(module, kind)}
+
+
+def shifts_labels(root: nn.Module) -> bool:
+    """Whether the model predicts each next token, so that its loss has no use for a sequence's first label."""
+    models: list[Any] = [module for module in root.modules() if is_pretrained(module)]
+    return bool(models) and models[0].can_generate() and not models[0].config.is_encoder_decoder

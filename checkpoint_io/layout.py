@@ -117,13 +117,13 @@ class OptimizerLayout:
 
     def shard(self, name: str) -> Box | None:
         """The part of a parameter that this rank updates, or None if the parameter is not sharded."""
-        parameter = self.parameters[name]
+        parameter = self.key(name)
         if not isinstance(parameter, DTensor):
             return None
         return shard_box(parameter)
 
     def key(self, name: str) -> torch.Tensor:
-        """Under which the optimizer keeps a parameter's state. `parameters` may hold mere outlines."""
+        """The optimizer's own parameter. `parameters` may hold mere outlines of the whole tensors."""
         return self.parameters[name]
 
     def state(self, name: str) -> Mapping[Any, Any]:
@@ -135,7 +135,7 @@ class OptimizerLayout:
         return tensor_pieces(stored_name, value) if self._is_elementwise(name, key, value) else None
 
     def _is_elementwise(self, name: str, key: str, value: Any) -> bool:
-        parameter = self.parameters[name]
+        parameter = self.key(name)
         return (
             key != "step"
             and isinstance(value, torch.Tensor)
@@ -149,10 +149,10 @@ class OptimizerLayout:
         present = self.state(name).get(key)
         if present is not None and self._is_elementwise(name, key, present) and present.dtype == dtype:
             return present
-        return torch.empty_like(self.parameters[name], dtype=dtype, requires_grad=False)
+        return torch.empty_like(self.key(name), dtype=dtype, requires_grad=False)
 
     def device(self, name: str) -> torch.device:
-        return local_tensor(self.parameters[name]).device
+        return local_tensor(self.key(name)).device
 
     def install(self, states: dict[str, dict[Any, Any]]) -> None:
         """Make the loaded values the optimizer's whole state."""

@@ -41,9 +41,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> 
     return tree_map_only(torch.Tensor, function, tree)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, whole: type) -> Any:
-    """Containers of the type `whole` count as leaves."""
-    return tree_map(function, tree, is_leaf=lambda node: isinstance(node, whole))
+def map_leaves(function: Callable[..., Any], tree: Any, whole: type, *others: Any) -> Any:
+    """Containers of the type `whole` count as leaves. Any other trees give further arguments."""
+    return tree_map(function, tree, *others, is_leaf=lambda node: isinstance(node, whole))
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -58,6 +58,16 @@ def convert_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's own parameters, which also accepts tensors that are no `Parameter`."""
     return module._parameters
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's children, which lists one as often as it occurs."""
+    return module._modules
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return tensor._version
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:

@@ -5,6 +5,7 @@ from booster.plugins.ddp import TorchDDPPlugin
 from booster.plugins.deepspeed import DeepSpeedPlugin
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.gemini import GeminiPlugin
+from booster.plugins.hybrid import HybridParallelPlugin, MoeHybridParallelPlugin, Policy
 from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.registry import get_plugin, plugin_names, register_plugin
@@ -14,10 +15,13 @@ from booster.plugins.zero import LowLevelZeroPlugin
 __all__ = [
     "DeepSpeedPlugin",
     "GeminiPlugin",
+    "HybridParallelPlugin",
     "LowLevelZeroPlugin",
     "ModelWrapper",
+    "MoeHybridParallelPlugin",
     "OptimizerWrapper",
     "Plugin",
+    "Policy",
     "SingleDevicePlugin",
     "TorchDDPPlugin",
     "TorchFSDPPlugin",

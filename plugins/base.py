@@ -24,6 +24,7 @@ from booster.plugins.batches import call_on_batch
 from booster.plugins.engine import Engine, Setting
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.peers import Peers
 from booster.plugins.precision import LossScaler, parse_precision
 from booster.plugins.sync_batchnorm import synchronise_batchnorm
 
@@ -120,6 +121,12 @@ class Plugin:
         """Set up the process groups."""
         world.join(device=device)
 
+    def data_peers(self) -> Peers:
+        return Peers.everyone()
+
+    def takes_rank_local_tensors(self) -> bool:
+        return False
+
     def make_engine(self, module: nn.Module) -> Engine:
         raise NotImplementedError(f"{type(self).__name__} must implement make_engine, or extend a plugin that does.")
 
@@ -135,6 +142,7 @@ class Plugin:
         model: ModelWrapper,
         criterion: Callable[[Any, Any], torch.Tensor],
         optimizer: OptimizerWrapper | None,
+        return_outputs: bool = True,
     ) -> tuple[torch.Tensor, Any]:
         """The loss and outputs of one batch. Without stages, that is a plain forward and backward pass."""
         batch = world.move_to(next(data_iter), self.setting.device)
@@ -192,7 +200,7 @@ class Plugin:
         if engine is None:
             self._check_model(model)
             if self.sync_batchnorm and self.dp_size > 1:
-                synchronise_batchnorm(model, self.setting.device)
+                synchronise_batchnorm(model, self.setting.device, self.data_peers())
             engine = self.make_engine(model)
             self._models.append(weakref.ref(engine))
         elif engine.setting is not self.setting:
@@ -226,10 +234,10 @@ class Plugin:
             isinstance(parameter, DTensor) for parameter in model.parameters()
         ):
             raise ValueError("This model, or a part of it, is already distributed. Pass the plain model to boost().")
-        if getattr(model, "_ddp_params_and_buffers_to_ignore", None):
+        if getattr(model, "_ddp_params_and_buffers_to_ignore", None) and not self.takes_rank_local_tensors():
             raise ValueError(
                 "This model keeps different parameters on each rank (_ddp_params_and_buffers_to_ignore). "
-                f"{type(self).__name__} would train and save them as replicas, so it does not support that."
+                f"{type(self).__name__} would train and save them as replicas. Use the plugin 'moe'."
             )
         if self.setting.scaler is not None:
             for name, parameter in model.named_parameters():

@@ -1,11 +1,38 @@
-"""Calling a model on a batch of unknown structure."""
+"""Batches of unknown structure."""
 
+import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
+
+import torch
 
 from booster.checkpoint_io.torch_internals import uncompiled
 from booster.plugins.model_wrapper import ModelWrapper
+
+
+def map_batch(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A list or tuple without tensors, such as the samples' names, is one leaf."""
+    if isinstance(batch, Mapping):
+        mapped = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        mapped.update({key: map_batch(function, value) for key, value in batch.items()})
+        return mapped
+    if isinstance(batch, list | tuple) and _has_tensors(batch):
+        items = [map_batch(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return function(batch)
+
+
+def _has_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_tensors, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor)
+
+
+def leaves_of(batch: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_batch(leaves.append, batch)
+    return leaves
 
 
 def call_on_batch(model: ModelWrapper, batch: Any) -> Any:

@@ -36,11 +36,16 @@ class Engine:
         self.blank = set(map(portable_name, meta.meta_names(module)))
         """The entries that came from the meta device and may have no values yet."""
         _check_same_on_all_ranks(module)
-        real = [tensor for tensor in (*module.parameters(), *module.buffers()) if not tensor.is_meta]
+        named, unshared = (*module.named_parameters(), *module.named_buffers()), self.unshared()
+        real = [tensor for name, tensor in named if not tensor.is_meta and name not in unshared]
         meta.materialise_buffers(module, setting.device)
         world.broadcast(real, setting.device)
         self.place()
         self.parameters: set[torch.Tensor] = set(module.parameters())
+
+    def unshared(self) -> set[str]:
+        """The names of the tensors that each rank keeps as it built them."""
+        return set()
 
     def place(self) -> None:
         """Put the parameters where training needs them. All ranks have rank 0's values by now."""

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from booster.checkpoint_io.torch_internals import local_tensor, scale_in_place
 from booster.plugins import world
+from booster.plugins.peers import Peers
 
 
 def local_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -68,13 +69,22 @@ def _norm(values: list[torch.Tensor], norm_type: float, device: torch.device) ->
 
 
 @torch.no_grad()
-def average_where_any(parameters: list[torch.Tensor], wanted: list[bool], device: torch.device) -> None:
-    """Average the gradients of the replicated parameters for which any rank wants it. A missing one counts as zero."""
-    if world.size() == 1:
+def average_where_any(
+    parameters: list[torch.Tensor], wanted: list[bool], device: torch.device, peers: Peers | None = None
+) -> None:
+    """Average the gradients of the replicated parameters for which any peer wants it. A missing one counts as zero."""
+    peers = peers or Peers.everyone()
+    if peers.size == 1:
         return
-    for parameter in compress(parameters, world.highest(list(map(int, wanted)))):
+    by_type: dict[torch.dtype, list[torch.Tensor]] = {}
+    for parameter in compress(parameters, peers.highest(list(map(int, wanted)))):
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        total = parameter.grad.to_dense().to(device).contiguous()
-        dist.all_reduce(total)
-        parameter.grad = (total / world.size()).to(parameter.device)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+        by_type.setdefault(parameter.grad.dtype, []).append(local_tensor(parameter.grad))
+    for bucket in (bucket for alike in by_type.values() for bucket in world.buckets(alike)):
+        flat = torch.cat([values.reshape(-1).to(device) for values in bucket]).div_(peers.size)
+        dist.all_reduce(flat, group=peers.group)
+        for values, average in zip(bucket, flat.split([values.numel() for values in bucket]), strict=True):
+            values.copy_(average.view(values.shape))

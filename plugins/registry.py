@@ -14,6 +14,7 @@ from booster.plugins.ddp import TorchDDPPlugin
 from booster.plugins.deepspeed import DeepSpeedPlugin
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.gemini import GeminiPlugin
+from booster.plugins.hybrid import HybridParallelPlugin, MoeHybridParallelPlugin
 from booster.plugins.single import SingleDevicePlugin
 from booster.plugins.zero import LowLevelZeroPlugin
 
@@ -32,6 +33,8 @@ _factories: dict[str, Factory] = {
     "deepspeed": DeepSpeedPlugin,
     "gemini": GeminiPlugin,
     "gemini_auto": partial(GeminiPlugin, placement_policy="auto"),
+    "hybrid": HybridParallelPlugin,
+    "moe": MoeHybridParallelPlugin,
 }
 
 

@@ -1,6 +1,7 @@
 """BatchNorm over the batches of all ranks."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,27 +9,30 @@ from torch import nn
 
 from booster.checkpoint_io.torch_internals import BatchNormBase
 from booster.plugins import world
+from booster.plugins.peers import Peers
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: object, tensor: torch.Tensor) -> torch.Tensor:
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=world.host_group())
+    def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
+        total, ctx.group = tensor.clone(memory_format=torch.contiguous_format), group
+        dist.all_reduce(total, group=group or world.host_group())
         return total
 
     @staticmethod
-    def backward(ctx: object, grad: torch.Tensor) -> torch.Tensor:
-        return _sum_over_ranks(grad)
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _sum_over_ranks(grad, ctx.group), None
 
 
-_sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = _SumOverRanks.apply
+_sum_over_ranks: Callable[[torch.Tensor, dist.ProcessGroup | None], torch.Tensor] = _SumOverRanks.apply
 
 
 class HostSyncBatchNorm(BatchNormBase):
     """`nn.SyncBatchNorm` for the CPU, where torch has no kernel for it."""
+
+    process_group: dist.ProcessGroup | None
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
         if input.ndim < 2:
@@ -40,11 +44,12 @@ class HostSyncBatchNorm(BatchNormBase):
         self._check_input_dim(input)
         dims, shape = [0, *range(2, input.ndim)], (1, -1) + (1,) * (input.ndim - 2)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
-        sums = _sum_over_ranks(torch.cat([values.sum(dims), values.new_tensor([input.numel() / input.shape[1]])]))
+        own = torch.cat([values.sum(dims), values.new_tensor([input.numel() / input.shape[1]])])
+        sums = _sum_over_ranks(own, self.process_group)
         count = sums[-1].detach()
         mean = sums[:-1] / count
         centred = values - mean.view(shape)
-        variance = _sum_over_ranks(centred.square().sum(dims)) / count
+        variance = _sum_over_ranks(centred.square().sum(dims), self.process_group) / count
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
             with torch.no_grad():
                 self.num_batches_tracked += 1
@@ -60,7 +65,7 @@ class HostSyncBatchNorm(BatchNormBase):
         return result
 
 
-def synchronise_batchnorm(root: nn.Module, device: torch.device) -> None:
+def synchronise_batchnorm(root: nn.Module, device: torch.device, peers: Peers) -> None:
     """Convert in place, so that parameters, hooks and `state_dict` keys stay as they are."""
     layers = {name: module for name, module in root.named_modules() if isinstance(module, BatchNormBase)}
     for name, layer in layers.items():
@@ -70,8 +75,5 @@ def synchronise_batchnorm(root: nn.Module, device: torch.device) -> None:
                 "the model with its own library's function, and leave the option out."
             )
     for layer in layers.values():
-        if device.type == "cpu":
-            layer.__class__ = HostSyncBatchNorm
-        else:
-            layer.__class__ = nn.SyncBatchNorm
-            vars(layer).setdefault("process_group", None)
+        layer.__class__ = HostSyncBatchNorm if device.type == "cpu" else nn.SyncBatchNorm
+        vars(layer)["process_group"] = vars(layer).get("process_group") or peers.group

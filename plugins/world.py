@@ -4,7 +4,7 @@ import atexit
 import copy
 import os
 import warnings
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from datetime import timedelta
 from typing import Any
 
@@ -112,8 +112,8 @@ def host_group() -> dist.ProcessGroup:
     return _host[1]
 
 
-def highest(values: list[int], timeout: float | None = None) -> list[int]:
-    """The element-wise maximum over all ranks."""
+def highest(values: list[int], timeout: float | None = None, group: dist.ProcessGroup | None = None) -> list[int]:
+    """The element-wise maximum over all ranks, or over a gloo group."""
     if size() == 1 or not values:
         return values
     tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
@@ -121,7 +121,7 @@ def highest(values: list[int], timeout: float | None = None) -> list[int]:
     options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
     if timeout is not None:
         options.timeout = timedelta(seconds=timeout)
-    host_group().allreduce([tensor], options).wait()
+    (group or host_group()).allreduce([tensor], options).wait()
     return tensor.tolist()
 
 
@@ -142,33 +142,43 @@ def from_all_ranks(value: Any) -> list[Any]:
 _BUCKET_BYTES = 32 << 20
 
 
-def broadcast(tensors: Iterable[torch.Tensor], device: torch.device, source: int = 0) -> None:
-    """Overwrite tensors with those of one rank. They travel through `device`, small ones together."""
+def broadcast(
+    tensors: Iterable[torch.Tensor], device: torch.device, source: int = 0, group: dist.ProcessGroup | None = None
+) -> None:
+    """Overwrite tensors with those of one rank of a group. They travel through `device`, small ones together."""
     if size() == 1:
         return
+    for bucket in buckets(tensor.data for tensor in tensors):
+        _broadcast_bucket(bucket, device, source, group)
+
+
+def buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """The tensors that are not empty, in runs that are each worth one message."""
     bucket: list[torch.Tensor] = []
     filled = 0
     for tensor in tensors:
         if bucket and filled + tensor.nbytes > _BUCKET_BYTES:
-            _broadcast_bucket(bucket, device, source)
+            yield bucket
             bucket, filled = [], 0
         if tensor.numel():
-            bucket.append(tensor.data)
+            bucket.append(tensor)
             filled += tensor.nbytes
     if bucket:
-        _broadcast_bucket(bucket, device, source)
+        yield bucket
 
 
-def _broadcast_bucket(bucket: list[torch.Tensor], device: torch.device, source: int) -> None:
+def _broadcast_bucket(
+    bucket: list[torch.Tensor], device: torch.device, source: int, group: dist.ProcessGroup | None
+) -> None:
     # As bytes, since no backend takes every type; the widest elements first, so that all stay aligned.
     bucket.sort(key=lambda tensor: -tensor.element_size())
     sizes = [tensor.nbytes for tensor in bucket]
     flat = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
     parts = [part.view(tensor.dtype).view(tensor.shape) for tensor, part in zip(bucket, flat.split(sizes), strict=True)]
-    if rank() == source:
+    if dist.get_rank(group) == source:
         for tensor, part in zip(bucket, parts, strict=True):
             part.copy_(tensor)
-    dist.broadcast(flat, source)
-    if rank() != source:
+    dist.broadcast(flat, group=group, group_src=source)
+    if dist.get_rank(group) != source:
         for tensor, part in zip(bucket, parts, strict=True):
             tensor.copy_(part)

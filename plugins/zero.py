@@ -11,12 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import OptimizerLayout
-from booster.plugins import world
 from booster.plugins.ddp import TorchDDPPlugin
 from booster.plugins.engine import Engine, Setting
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.optimizer_kinds import require_elementwise, require_independent_parameters
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.peers import Peers
 
 
 class PartitionedOptimizer(OptimizerWrapper):
@@ -28,56 +28,72 @@ class PartitionedOptimizer(OptimizerWrapper):
 
     def __init__(self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float) -> None:
         super().__init__(optim, setting, max_norm, norm_type)
-        self._owners: dict[torch.Tensor, int] = {}
+        self._everyone = Peers.everyone()
+        self._owners: dict[torch.Tensor, tuple[Peers, int]] = {}
+
+    def _peers(self, parameter: torch.Tensor) -> Peers | None:
+        """Those among whom one updates the parameter, or None if each rank does."""
+        return self._everyone
+
+    def _updates(self, parameter: torch.Tensor) -> bool:
+        return parameter not in self._owners or self._owners[parameter][0].rank == self._owners[parameter][1]
 
     def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
         super()._adopt(all_engines)
-        loads = [0] * world.size()
+        all_loads: dict[Peers, list[int]] = {}
         for parameter in sorted(
             self.parameters, key=lambda p: (p not in self._owners, not p.requires_grad, -p.numel())
         ):
-            owner = self._owners.setdefault(parameter, loads.index(min(loads)))
-            loads[owner] += parameter.numel()
-            if owner != world.rank():
-                self.state.pop(parameter, None)
+            if (peers := self._peers(parameter)) is not None:
+                loads = all_loads.setdefault(peers, [0] * peers.size)
+                _, owner = self._owners.setdefault(parameter, (peers, loads.index(min(loads))))
+                loads[owner] += parameter.numel()
+                if owner != peers.rank:
+                    self.state.pop(parameter, None)
 
     def _update(self) -> None:
-        rank, everything = world.rank(), [group["params"] for group in self.param_groups]
+        everything = [group["params"] for group in self.param_groups]
         try:
             for group in self.param_groups:
-                group["params"] = [parameter for parameter in group["params"] if self._owners[parameter] == rank]
-            self.optim.step()
+                group["params"] = list(filter(self._updates, group["params"]))
+            super()._update()
         finally:
             for group, parameters in zip(self.param_groups, everything, strict=True):
                 group["params"] = parameters
-        if world.size() > 1:
-            self._share_updates([parameter for parameter in self.parameters if parameter.grad is not None])
+        self._share_updates([p for p in self.parameters if p.grad is not None and p in self._owners])
 
     def _share_updates(self, parameters: list[torch.Tensor]) -> None:
         device, pending = self._setting.device, []
-        bucketed: dict[int, list[torch.Tensor]] = {}
-        for parameter in parameters:
-            if parameter.nbytes >= 1 << 20 and parameter.is_contiguous() and parameter.device == device:
-                pending.append(dist.broadcast(parameter.data, self._owners[parameter], async_op=True))
+        bucketed: dict[tuple[Peers, int], list[torch.Tensor]] = {}
+        # The larger team first, so that all ranks use their groups in one order.
+        for parameter in sorted(parameters, key=lambda parameter: -self._owners[parameter][0].size):
+            peers, owner = self._owners[parameter]
+            if (
+                peers.size > 1
+                and parameter.nbytes >= 1 << 20
+                and parameter.is_contiguous()
+                and parameter.device == device
+            ):
+                pending.append(dist.broadcast(parameter.data, group=peers.group, group_src=owner, async_op=True))
             else:
-                bucketed.setdefault(self._owners[parameter], []).append(parameter)
-        for owner, small in bucketed.items():
-            world.broadcast(small, device, owner)
+                bucketed.setdefault((peers, owner), []).append(parameter)
+        for (peers, owner), small in bucketed.items():
+            peers.broadcast(small, device, owner)
         for work in pending:
             work.wait()
 
     @contextmanager
     def _layout(self) -> Iterator[OptimizerLayout]:
-        yield _PartitionedLayout(self.optim, self._names(), self._owners)
+        yield PartitionedLayout(self)
 
 
-class _PartitionedLayout(OptimizerLayout):
-    def __init__(self, optimizer: Optimizer, names: dict[torch.Tensor, str], owners: dict[torch.Tensor, int]) -> None:
-        super().__init__(optimizer, names)
-        self._owners = owners
+class PartitionedLayout(OptimizerLayout):
+    def __init__(self, wrapper: PartitionedOptimizer) -> None:
+        super().__init__(wrapper.optim, wrapper._names())
+        self._updates = wrapper._updates
 
     def holds_state(self, name: str) -> bool:
-        return self._owners[self.parameters[name]] == world.rank()
+        return self._updates(self.key(name))
 
 
 _STAGE_OPTIONS = {

@@ -1,7 +1,10 @@
 """What the forkserver imports once, so that no rank pays seconds for it."""
 
+import gc
 import os
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+
+gc.freeze()  # else each full collection in a rank walks, and so copies, all of this

@@ -12,14 +12,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+MODELS = "bert gpt2 llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe"
 PRELOAD = [
     "torch._dynamo",
     "booster",
-    "tests.preloaded",
     "pytest",
     "torchdata.stateful_dataloader",
-    "transformers.models.gpt2.modeling_gpt2",
-    "transformers.models.llama.modeling_llama",
+    *(f"transformers.models.{name}.modeling_{name}" for name in MODELS.split()),
+    "transformers.models.auto.modeling_auto",
+    "tests.preloaded",
 ]
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(PRELOAD)
@@ -41,7 +42,7 @@ def _rank_main(call, environment, result):
     os._exit(0 if outcome[0] else 1)
 
 
-def run(world_size, function, *args, gpu=False, may_die=False, limit=150, **kwargs):
+def run(world_size, function, *args, gpu=False, may_die=False, limit=int(os.environ.get("LIM", 150)), **kwargs):
     """Each rank's result. With `may_die`, a rank that is killed gives None and the others go on."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent holds it
     context = multiprocessing.get_context("spawn") if gpu else FORKSERVER

@@ -148,8 +148,8 @@ def whole(value, parameter=None):
 
 def values_of(model, optimizer=None):
     """Whole weights and optimizer state, gathered without the checkpoint engine."""
-    if type(getattr(model, "_engine", None)).__name__ == "DeepSpeedEngine":
-        return deepspeed_values(model.unwrap(), optimizer)
+    if any(hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping") for parameter in model.parameters()):
+        return deepspeed_values(getattr(model, "module", model), optimizer)
     values = {"weights": {name: whole(value) for name, value in model.state_dict().items()}}
     if optimizer is not None:
         state = {
@@ -180,8 +180,8 @@ def deepspeed_values(module, optimizer):
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
     def weight(tensor):
-        if tensor.requires_grad and (master := safe_get_full_fp32_param(tensor)) is not None:
-            return whole(master)
+        if tensor.requires_grad and (hasattr(tensor, "_hp_mapping") or hasattr(tensor, "_z3_optimizer")):
+            return whole(safe_get_full_fp32_param(tensor))
         with GatheredParameters([tensor]):
             return whole(tensor)
 

@@ -33,7 +33,8 @@ class PagedFile:
 
     def __init__(self, folder: Path, size: int) -> None:
         self.folder, self.size = folder, align(max(size, 1))
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, prefix="booster-offload-") as file:
             self._descriptor = descriptor = os.dup(file.fileno())
         close = weakref.finalize(self, os.close, descriptor)

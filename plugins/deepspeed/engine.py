@@ -141,6 +141,7 @@ class DeepSpeedEngine(Engine):
 
     def gradient_arrives(self, parameter: torch.Tensor, number: int) -> None:
         self._lift_stand_ins()
+        self._started().begin_backward()
         self.used.add(parameter)
         if self._lockstep is not None:
             self._lockstep.note(-2 - number)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from booster.checkpoint_io.torch_internals import edit_count
 from booster.plugins import world
 
 OLDEST, TOO_NEW = (0, 20, 3), (0, 21)
@@ -92,7 +93,7 @@ def working_copy(parameter: Any, start: int, count: int) -> torch.Tensor:
 
 def edit_counts(parameter: Any) -> tuple[int, int]:
     """How often the parameter, and the memory behind its working copy, have been changed in place."""
-    return parameter._version, (parameter.ds_tensor if is_partitioned(parameter) else parameter)._version
+    return edit_count(parameter), edit_count(parameter.ds_tensor if is_partitioned(parameter) else parameter)
 
 
 class Range(NamedTuple):
@@ -167,6 +168,11 @@ class Zero:
             if self._stage == 3:
                 name = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
             precede(self._zero, name, lambda *_: before_reduce())
+
+    def begin_backward(self) -> None:
+        """A pass that bypassed the engine's `forward` and `backward` would leave its gradients unreduced."""
+        if self._stage > 1 and not (self.engine._running_engine_backward or self._zero._backward_active_depth):
+            self.engine._backward_prologue()
 
     def reduce_local_gradients(self) -> None:
         """Stage 1: add the average of what the parameters' `.grad` hold to the partitioned gradients."""

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io import OptimizerLayout, Piece
 from booster.checkpoint_io.geometry import Box
-from booster.checkpoint_io.pieces import flat_pieces
+from booster.checkpoint_io.pieces import flat_pieces, tensor_pieces
 from booster.plugins import gradients
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.engine import DeepSpeedEngine
@@ -195,7 +195,7 @@ class _FlatLayout(OptimizerLayout):
     def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
         span = self._spans.get(name)
         if span is None:
-            return super().elementwise_pieces(name, key, value, stored_name)
+            return tensor_pieces(stored_name, value) if is_elementwise(key, value, self.parameters[name]) else None
         if not is_elementwise(key, value, span.of(span.flat)):
             return None
         return flat_pieces(stored_name, tuple(self.parameters[name].shape), span.start, value)

@@ -10,6 +10,7 @@ from booster.plugins.base import Plugin
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp.blocks import find_blocks
 from booster.plugins.fsdp.engine import FSDPEngine
+from booster.plugins.fsdp.sharding import ShardingOptions
 from booster.plugins.optimizer_kinds import require_elementwise
 
 
@@ -35,16 +36,9 @@ class TorchFSDPPlugin(Plugin):
     def _shard(
         self, module: nn.Module, *, reshard_after_forward: bool, host_share: float = 0.0, pin_memory: bool = False
     ) -> Engine:
-        return FSDPEngine(
-            module,
-            self.setting,
-            find_blocks(module, self.block_classes),
-            reshard_after_forward=reshard_after_forward,
-            check_control_flow=self.check_control_flow,
-            share_buffers=self.broadcast_buffers,
-            host_share=host_share,
-            pin_memory=pin_memory,
-        )
+        blocks = find_blocks(module, self.block_classes)
+        options = ShardingOptions(blocks, reshard_after_forward, self.check_control_flow, host_share, pin_memory)
+        return FSDPEngine(module, self.setting, options, share_buffers=self.broadcast_buffers)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         require_elementwise(optimizer, "zero3")

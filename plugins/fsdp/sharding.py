@@ -1,0 +1,206 @@
+"""FSDP2, with guards where it alone would train differently from one process, or hang."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from booster.checkpoint_io.torch_internals import is_view, local_tensor, map_tensors, own_parameters
+from booster.plugins import half_weights, meta
+from booster.plugins.engine import Setting
+from booster.plugins.peers import Peers
+
+
+@dataclass
+class ShardingOptions:
+    blocks: Mapping[str, nn.Module]
+    reshard_after_forward: bool
+    check_control_flow: bool
+    host_share: float = 0.0
+    """This share of the parameters, by whole blocks, has its shards and gradients in host memory."""
+    pin_memory: bool = False
+    apart: Mapping[nn.Module, Peers] = field(default_factory=dict)
+    """Modules that are sharded over other ranks than the rest."""
+    ignored: Collection[nn.Parameter] = ()
+    on_gradient: Callable[[torch.Tensor, torch.Tensor], object] | None = None
+    """Called once for each trained shard, with the gathered parameter that takes its gradient."""
+
+
+def warn_of_no_sync() -> None:
+    # FSDP can defer, but then holds whole gradients on every rank, where `zero_grad` does not reach them.
+    warnings.warn(
+        "no_sync has no effect under zero2 and zero3: gradients accumulate in their shards, with the same result.",
+        stacklevel=1,
+    )
+
+
+class Sharding:
+    def __init__(self, root: nn.Module, setting: Setting, peers: Peers, options: ShardingOptions) -> None:
+        self._root, self._setting, self._peers, self._options = root, setting, peers, options
+        self._units: list[Any] = [*options.apart, *(b for b in options.blocks.values() if b not in options.apart), root]
+        self._replacements = WeakIdKeyDictionary()  # weak, so that the unsharded parameters are freed
+        self.shards: dict[torch.Tensor, Peers] = {}
+        self._used: set[torch.Tensor] = set()
+        """The parameters that have had a gradient on this rank since their optimizer last stepped."""
+        self._watched: set[torch.Tensor] = set()
+        self._gathered: set[torch.Tensor] = set()
+        self._check_control_flow = options.check_control_flow and bool(options.blocks) and peers.size > 1
+        self._checking = False
+        self._shard()
+        self._add_hooks()
+
+    def _shard(self) -> None:
+        root: Any = self._root
+        options, device, dtype = self._options, self._setting.device, self._setting.dtype
+        before = dict(root.named_parameters())
+        ignored = {*options.ignored, *(p for p in before.values() if not p.ndim)}  # FSDP cannot shard scalars
+        meta.materialise_in_place(list(ignored), device)
+        for parameter in before.values():
+            parameter.data = parameter.data.to(device) if parameter in ignored else parameter.data.contiguous()
+        mixed = dtype != torch.float32
+        # Gathering in half precision halves the traffic. With autocast alone, autograd would keep a half-precision
+        # copy of every block's weights until the backward pass.
+        policy = MixedPrecisionPolicy(
+            dtype if mixed else None, torch.float32 if mixed else None, cast_forward_inputs=False
+        )
+        left = options.host_share * sum(parameter.numel() for parameter in before.values())
+        for unit in self._units:
+            size = sum(parameter.numel() for parameter in unit.parameters() if not isinstance(parameter, DTensor))
+            on_host = left > size / 2
+            left -= size * on_host
+            fully_shard(
+                unit,
+                mesh=options.apart.get(unit, self._peers).mesh,
+                # The root's parameters are the first that the backward pass needs, so they stay.
+                reshard_after_forward=options.reshard_after_forward and unit is not root,
+                mp_policy=policy,
+                offload_policy=CPUOffloadPolicy(options.pin_memory and device.type != "cpu")
+                if on_host
+                else OffloadPolicy(),
+                ignored_params=ignored,
+            )
+            meta.materialise_shards(unit, torch.device("cpu") if on_host else device)
+        if hasattr(root, "generate"):  # it may call an encoder without passing through `forward`
+            register_fsdp_forward_method(root, "generate")
+        if hasattr(root, "set_reduce_scatter_unused_params"):
+            root.set_reduce_scatter_unused_params(True)
+        for name, parameter in root.named_parameters():
+            if parameter is not before[name]:
+                self._replacements[before[name]] = parameter
+
+    def _add_hooks(self) -> None:
+        claimed: set[nn.Module] = set()
+        numbers = {block: number for number, block in enumerate(self._options.blocks.values())}
+        for unit in self._units:
+            members = [member for member in unit.modules() if member not in claimed]
+            claimed.update(members)
+            slots = [
+                (own_parameters(member), name, parameter)
+                for member in members
+                for name, parameter in member.named_parameters(recurse=False)
+                if isinstance(parameter, DTensor)
+            ]
+            self.shards |= {shard: self._options.apart.get(unit, self._peers) for _, _, shard in slots}
+            unit.register_forward_pre_hook(partial(self._watch_gradients, slots))
+            unit.register_forward_hook(_copy_views, prepend=True)
+            if self._check_control_flow and unit in numbers:
+                unit.register_forward_pre_hook(partial(self._enter_block, numbers[unit]), prepend=True)
+        if self._setting.dtype != torch.float32:
+            half_weights.keep_norm_types(half_weights.norm_types(self._root))
+
+    def run(self, compute: Callable[[], Any], *, for_backward: bool) -> Any:
+        """`compute` calls the root."""
+        self.reshard()  # what a pass without backward left gathered may be out of date
+        self._checking = self._check_control_flow
+        try:
+            # Gathered parameters outlive the pass, so they must not be inference tensors.
+            with torch.inference_mode(False), torch.set_grad_enabled(for_backward):
+                outputs = compute()
+            self._enter_block(len(self._options.blocks))
+        finally:
+            self._checking = False
+        if not for_backward:
+            self.reshard()
+        return outputs
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_block(self, number: int, *_: object) -> None:
+        if not self._checking:  # as when activation checkpointing runs a block again
+            return
+        last, negated_first = self._peers.highest([number, -number])
+        if last != -negated_first:
+            places = [*(f"'{name}'" for name in self._options.blocks), "the end of the forward pass"]
+            raise RuntimeError(
+                f"Ranks take different paths through the model: one is at {places[-negated_first]} and another at "
+                f"{places[last]}. All ranks must run the same blocks, which they gather together. Name the classes "
+                "that enclose the choice in block_classes ([] for none), or use the plugin 'zero1' or 'ddp'."
+            )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _watch_gradients(self, slots: list[tuple[dict[str, Any], str, torch.Tensor]], *_: object) -> None:
+        """Runs when the module's table holds the gathered parameters, which FSDP keeps from pass to pass."""
+        for table, name, shard in slots:
+            gathered = table[name]
+            if shard not in self._gathered:
+                self._gathered.add(shard)
+                self._replacements[gathered] = shard
+            if gathered.requires_grad != shard.requires_grad:
+                gathered.requires_grad_(shard.requires_grad)
+            if shard.requires_grad and shard not in self._watched:
+                self._watched.add(shard)
+                handle = gathered.register_post_accumulate_grad_hook(partial(_note, self._used, shard))
+                weakref.finalize(self, handle.remove)
+                if self._options.on_gradient is not None:
+                    self._options.on_gradient(shard, gathered)
+
+    def reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def current(self, parameter: torch.Tensor) -> torch.Tensor:
+        replacement: torch.Tensor = self._replacements.get(parameter, parameter)
+        return replacement
+
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        """FSDP gives zeros to parameters that no rank used. In one process they get no gradient and no decay."""
+        self.reshard()  # a gathered copy would outlive the update
+        for peers in dict.fromkeys([self._peers, *self._options.apart.values()]):
+            candidates = [p for p in parameters if p in self._watched and self.shards[p] is peers]
+            used = peers.highest(
+                [p in self._used or (p.grad is not None and bool(local_tensor(p.grad).any())) for p in candidates]
+            )
+            for parameter, anywhere in zip(candidates, used, strict=True):
+                if anywhere:
+                    self._used.add(parameter)
+                else:
+                    parameter.grad = None
+
+    def after_step(self, parameters: list[torch.Tensor]) -> None:
+        self._used.difference_update(parameters)
+
+    def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        self._used.difference_update(parameters)
+        self._used.update(parameter for parameter in parameters if parameter.grad is not None)
+
+
+def _note(used: set[torch.Tensor], shard: torch.Tensor, _: torch.Tensor) -> None:
+    used.add(shard)
+
+
+def _copy_views(module: nn.Module, args: object, outputs: Any) -> Any:
+    """An in-place operation on a view would drop the hook by which FSDP gathers the block for its backward pass."""
+    return map_tensors(lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, outputs)

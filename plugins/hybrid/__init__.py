@@ -1,0 +1,202 @@
+"""`hybrid` and `moe`: data, tensor, pipeline and expert parallelism on one mesh of ranks."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from booster.checkpoint_io.torch_internals import uncompiled
+from booster.plugins import world
+from booster.plugins.engine import Engine
+from booster.plugins.fsdp import TorchFSDPPlugin
+from booster.plugins.fsdp.blocks import find_blocks
+from booster.plugins.fsdp.sharding import ShardingOptions
+from booster.plugins.hybrid import microbatches
+from booster.plugins.hybrid.engine import HybridEngine, Splitting
+from booster.plugins.hybrid.execution import execute
+from booster.plugins.hybrid.grid import Grid, check_sizes
+from booster.plugins.hybrid.optimizer import HybridOptimizer, as_hybrid
+from booster.plugins.hybrid.policy import Policy, find_policy
+from booster.plugins.model_wrapper import ModelWrapper, engine_of
+from booster.plugins.optimizer_kinds import require_elementwise, require_independent_parameters
+from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.peers import Peers
+
+__all__ = ["HybridParallelPlugin", "MoeHybridParallelPlugin", "Policy"]
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+@dataclass(kw_only=True, eq=False)
+class HybridParallelPlugin(TorchFSDPPlugin):
+    """`tp_size` times `pp_size` ranks share one model. Any further ranks make data-parallel replicas of it."""
+
+    tp_size: int = field(default=1, kw_only=False)
+    """The ranks over which each layer's weights are split."""
+    pp_size: int = field(default=1, kw_only=False)
+    """The ranks over which the layers are divided."""
+    zero_stage: int = 0
+    """What the data-parallel ranks divide, as under `ddp` (0), `zero1`, `zero2` and `zero3`."""
+    num_microbatches: int | None = None
+    """Into how many `execute_pipeline` divides a batch. By default, `pp_size`."""
+    microbatch_size: int | None = None
+    """Or the most samples in one."""
+    loss_weighting: str = "tokens"
+    """A microbatch's loss counts by its "samples", or by its "tokens": the `labels` that are not -100, if it has any."""
+    pp_style: str = "1f1b"
+    """"1f1b" or "interleaved"."""
+    num_model_chunks: int | None = None
+    """The stages on each rank of an interleaved pipeline. By default 2."""
+    num_layers_per_stage: Sequence[int] | None = None
+    """By default, the stages' layers have about equally many parameters."""
+    enable_sequence_parallelism: bool = False
+    """Between the split layers, tensor peers also divide each sequence."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, instead of keeping its activations."""
+    custom_policy: Policy | None = None
+    """How to split a model that is neither from transformers nor an `nn.Sequential`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("tp_size", "pp_size"):
+            self._require(option, _is_count(getattr(self, option)), "a whole number, 1 or more")
+        for option in ("num_microbatches", "microbatch_size", "num_model_chunks"):
+            self._require(option, getattr(self, option) is None or _is_count(getattr(self, option)), "1 or more")
+        self._require(
+            "microbatch_size", None in (self.microbatch_size, self.num_microbatches), "None beside num_microbatches"
+        )
+        self._require("zero_stage", self.zero_stage in (0, 1, 2, 3), "0, 1, 2 or 3")
+        self._require("loss_weighting", self.loss_weighting in ("tokens", "samples"), "'tokens' or 'samples'")
+        self.pp_style = str(self.pp_style).lower()
+        self._require("pp_style", self.pp_style in ("1f1b", "interleaved"), "'1f1b' or 'interleaved'")
+        interleaved = self.pp_style == "interleaved"
+        self._require(
+            "num_model_chunks", interleaved or self.num_model_chunks in (None, 1), "1 unless pp_style='interleaved'"
+        )
+        self._chunks = self.num_model_chunks or (2 if interleaved else 1)
+        sizes = self.num_layers_per_stage
+        valid = sizes is None or (isinstance(sizes, list | tuple) and all(map(_is_count, sizes)))
+        self._require("num_layers_per_stage", valid, "a list of numbers, each 1 or more")
+        self._require("custom_policy", isinstance(self.custom_policy, Policy | None), "a booster.plugins.Policy")
+        for idle, options, reason in (
+            (self.pp_size == 1, ("pp_style", "num_layers_per_stage"), "pp_size=1"),
+            (self.tp_size == 1, ("enable_sequence_parallelism",), "tp_size=1"),
+            (self.zero_stage < 2, ("block_classes", "check_control_flow"), f"zero_stage={self.zero_stage}"),
+        ):
+            for option in options:
+                if idle and getattr(self, option) != getattr(HybridParallelPlugin, option):
+                    warnings.warn(f"{option} has no effect with {reason}.", stacklevel=3)
+
+    def label(self) -> str:
+        return f"hybrid:tp_size={self.tp_size},pp_size={self.pp_size},zero_stage={self.zero_stage}"
+
+    @property
+    def _ep_size(self) -> int:
+        return 1
+
+    @property
+    def dp_size(self) -> int:
+        check_sizes(self.tp_size, self.pp_size, self._ep_size)
+        return world.size() // (self.tp_size * self.pp_size)
+
+    @property
+    def dp_rank(self) -> int:
+        return world.rank() // self.tp_size % self.dp_size
+
+    @property
+    def dp_group(self) -> dist.ProcessGroup | None:
+        return self._grid.data.group
+
+    def data_peers(self) -> Peers:
+        return self._grid.data
+
+    def connect(self, device: torch.device) -> None:
+        check_sizes(self.tp_size, self.pp_size, self._ep_size)
+        super().connect(device)
+        self._grid = Grid(device, self.tp_size, self.pp_size, self._ep_size)
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        if self.tp_size * self._ep_size > 1 or self.zero_stage > 1:
+            require_elementwise(optimizer, self.label())
+        else:
+            require_independent_parameters(optimizer, self.label())
+
+    def make_engine(self, module: nn.Module) -> Engine:
+        if any(uncompiled(each) is not each for each in module.modules()):
+            raise ValueError("Split the model before compiling it: pass the plain model to boost().")
+        sharding = None
+        if self.zero_stage > 1:
+            blocks = find_blocks(module, self.block_classes)
+            sharding = ShardingOptions(blocks, self.zero_stage == 3, self.check_control_flow)
+        splitting = Splitting(
+            self.custom_policy or find_policy(module),
+            self.pp_size * self._chunks,
+            self.num_layers_per_stage,
+            self.enable_sequence_parallelism,
+            self.activation_checkpointing,
+            sharding,
+            self.broadcast_buffers,
+        )
+        return HybridEngine(module, self.setting, self._grid, splitting)
+
+    def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
+        clipping = self.max_norm or 0.0, self.norm_type
+        return HybridOptimizer(optimizer, self.setting, *clipping, self._grid, partition=self.zero_stage == 1)
+
+    def execute_pipeline(
+        self,
+        data_iter: Iterator[Any],
+        model: ModelWrapper,
+        criterion: Callable[[Any, Any], torch.Tensor],
+        optimizer: OptimizerWrapper | None,
+        return_outputs: bool = True,
+    ) -> tuple[torch.Tensor, Any]:
+        engine, device = engine_of(model), self.setting.device
+        if not isinstance(engine, HybridEngine) or engine.grid is not self._grid:
+            raise ValueError("This model was boosted by another Booster. Use that one.")
+        batch = microbatches.from_first_replica(world.move_to(next(data_iter), device), self._grid, device)
+        count = self._count_microbatches(microbatches.rows_of(batch))
+        parts = microbatches.divide(batch, count, engine.module, by_tokens=self.loss_weighting == "tokens")
+        trainer = as_hybrid(optimizer) if optimizer is not None and torch.is_grad_enabled() else None
+        return execute(engine, model, parts, criterion, trainer, return_outputs)
+
+    def _count_microbatches(self, rows: int) -> int:
+        """Ranks whose passes have collectives must make equally many, though their batches may differ in size."""
+        peers = self._grid.data if self._passes_are_collective() else Peers(0, 1)
+        most, negated_fewest = peers.highest([rows, -rows])
+        wanted = -(-most // self.microbatch_size) if self.microbatch_size else self.num_microbatches or self.pp_size
+        return max(1, min(wanted, -negated_fewest))
+
+    def _passes_are_collective(self) -> bool:
+        return self.zero_stage > 1 or self.sync_batchnorm
+
+
+@dataclass(kw_only=True, eq=False)
+class MoeHybridParallelPlugin(HybridParallelPlugin):
+    """`hybrid`, with each layer's experts divided among `ep_size` of the data-parallel ranks."""
+
+    ep_size: int = field(default=1, kw_only=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("ep_size", _is_count(self.ep_size), "a whole number, 1 or more")
+
+    def label(self) -> str:
+        return f"moe:ep_size={self.ep_size},{super().label().partition(':')[2]}"
+
+    @property
+    def _ep_size(self) -> int:
+        return self.ep_size
+
+    def _passes_are_collective(self) -> bool:
+        return True
+
+    def takes_rank_local_tensors(self) -> bool:
+        return True

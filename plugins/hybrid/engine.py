@@ -1,0 +1,262 @@
+"""A model under any mix of data, tensor, pipeline and expert parallelism."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from booster.checkpoint_io import ModelLayout, Piece, huggingface
+from booster.checkpoint_io.geometry import Shape
+from booster.checkpoint_io.pieces import tensor_pieces
+from booster.checkpoint_io.torch_internals import is_persistent, own_modules
+from booster.plugins.engine import Engine, EngineLayout, Setting
+from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
+from booster.plugins.hybrid.averaging import Averaging
+from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
+from booster.plugins.hybrid.grid import Grid
+from booster.plugins.hybrid.holdings import Holdings, named_tensors
+from booster.plugins.hybrid.pipeline import Pipeline
+from booster.plugins.hybrid.policy import Policy
+from booster.plugins.hybrid.stages import Handover, Stages, layer_list
+from booster.plugins.hybrid.tensor import TensorParallel
+from booster.plugins.hybrid.tensor_plan import TensorPlan
+
+
+@dataclass
+class Splitting:
+    policy: Policy
+    stages: int
+    layers_per_stage: Sequence[int] | None
+    sequences: bool
+    recompute: bool
+    sharding: ShardingOptions | None
+    share_buffers: bool
+
+
+@dataclass
+class Opaque:
+    """Keeps a `Handover` from the wrapper, which would widen its tensors to fp32."""
+
+    handover: Handover
+
+
+class _Root(nn.Module):
+    """FSDP's root, around the model: a stage leaves the model's own call by an exception."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
+class HybridEngine(Engine):
+    def __init__(self, module: nn.Module, setting: Setting, grid: Grid, splitting: Splitting) -> None:
+        """Everything is planned, and so checked, before the model is changed."""
+        self.grid, self._splitting = grid, splitting
+        self.holdings = holdings = Holdings.whole(module, grid.data)
+        policy = splitting.policy
+        mark_rank_local(module, grid, holdings)
+        self._tensor_plan = TensorPlan(module, policy, grid.tensor, holdings) if grid.tensor.size > 1 else None
+        self._sequence_layers: list[nn.Module] = []
+        self._whole_sequences: list[nn.Module] = []
+        if self._tensor_plan is not None and splitting.sequences:
+            if policy.experts:
+                raise ValueError("Sequence parallelism does not work with experts. Turn it off.")
+            self._sequence_layers = list(layer_list(module, policy, "Sequence parallelism").children())
+            self._whole_sequences = self._tensor_plan.split_sequences(self._sequence_layers)
+        self._experts = ExpertPlan(module, policy, grid, holdings) if grid.experts.size > 1 else None
+        self._recompute = _recomputation(module, policy) if splitting.recompute else lambda: None
+        self._stages, self.pipeline = None, None
+        if grid.pipeline.size > 1:
+            self._stages = Stages(module, policy, grid, holdings, splitting.stages, splitting.layers_per_stage)
+            self.pipeline = Pipeline(module, grid, splitting.stages, setting.device)
+        self._turn: tuple[int, Handover | None] | None = None
+        self.syncing = True
+        self.averaging = Averaging(grid, holdings, setting.device)
+        super().__init__(module, setting)
+        self.reduced = set(self.parameters)
+
+    def unshared(self) -> set[str]:
+        return rank_local_names(self.module)
+
+    def place(self) -> None:
+        module, device, grid, holdings = self.module, self.setting.device, self.grid, self.holdings
+        self._tensor = self._tensor_plan and TensorParallel(
+            self._tensor_plan, grid.tensor, device, self._sequence_layers, self._whole_sequences
+        )
+        if self._experts is not None:
+            self._experts.install()
+        self._recompute()
+        holdings.shrink(module, device)
+        self._root, self._sharding = _Root(module), None
+        if (options := self._splitting.sharding) is None:
+            super().place()
+        else:
+            named = dict(module.named_parameters())
+            ignored = {
+                p for name, p in named.items() if not holdings.by_name[name].held or not holdings.by_name[name].data
+            }
+            options = replace(
+                options,
+                blocks={name: block for name, block in options.blocks.items() if set(block.parameters()) - ignored},
+                apart={
+                    e: grid.expert_data
+                    for e in (self._experts.counts if self._experts else ())
+                    if set(e.parameters()) - ignored
+                },
+                ignored=ignored,
+                on_gradient=self.averaging.watch,
+            )
+            self._sharding = Sharding(self._root, self.setting, grid.data, options)
+        holdings.follow(module)
+
+    @contextmanager
+    def turn(self, stage: int, received: Handover | None) -> Iterator[None]:
+        """Within it, a call of the model runs one stage."""
+        self._turn = stage, received
+        try:
+            yield
+        finally:
+            self._turn = None
+
+    def switches(self) -> str:
+        """What decides the form of a `Handover`, besides the batch."""
+        return "" if self._stages is None else str(self._stages.routers.is_on())
+
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        if self._stages is None:
+            return self._run(partial(super().forward, args, kwargs))
+        if self._turn is None:
+            raise RuntimeError(
+                "This rank has only a part of the model. Use booster.execute_pipeline(), which works under every plugin."
+            )
+        if huggingface.is_pretrained(self.module) and "use_cache" in inspect.signature(self.module.forward).parameters:
+            kwargs = {**kwargs, "use_cache": False}
+        call = partial(super().forward, args, kwargs)
+        outputs = self._run(partial(self._stages.run, self._turn[0], call, self._turn[1], kwargs))
+        return Opaque(outputs) if isinstance(outputs, Handover) else outputs
+
+    def generate(self, args: Any, kwargs: Any) -> Any:
+        if self._stages is not None:
+            raise RuntimeError(
+                "generate() does not run in a pipeline. Save the model, and open it with from_pretrained."
+            )
+        with torch.no_grad():
+            return self._run(partial(super().generate, args, kwargs), split_sequences=False)
+
+    def _run(self, compute: Callable[[], Any], *, split_sequences: bool = True) -> Any:
+        if recording := torch.is_grad_enabled():
+            for parameter in self.parameters:
+                if not isinstance(parameter, DTensor):
+                    self.averaging.watch(parameter, parameter)
+        with self._tensor.one_pass(split_sequences=split_sequences) if self._tensor else nullcontext():
+            if self._sharding is None:
+                return compute()
+            return self._sharding.run(partial(self._root, compute), for_backward=recording)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        if self._sharding is not None:
+            warn_of_no_sync()
+        before, self.syncing = self.syncing, False
+        try:
+            yield
+        finally:
+            self.syncing = before
+
+    def current(self, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter if self._sharding is None else self._sharding.current(parameter)
+
+    def _reshard(self) -> None:
+        if self._sharding is not None:
+            self._sharding.reshard()
+
+    def parameter_names(self) -> dict[torch.Tensor, str]:
+        self._reshard()
+        return super().parameter_names()
+
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        if self._sharding is not None:
+            self._sharding.before_step(parameters)
+        self.averaging.finish([parameter for parameter in parameters if parameter in self.parameters])
+
+    def after_step(self, parameters: list[torch.Tensor]) -> None:
+        if self._sharding is not None:
+            self._sharding.after_step(parameters)
+        if self._splitting.share_buffers:
+            buffers = [
+                (self.holdings.by_name[name], buffer)
+                for name, buffer in self.module.named_buffers()
+                if name in self.holdings.by_name
+                and is_persistent(self.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            ]
+            for peers in dict.fromkeys([self.grid.data, self.grid.expert_data]):
+                peers.broadcast((buffer for h, buffer in buffers if h.held and h.data is peers), self.setting.device)
+
+    def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        if self._sharding is not None:
+            self._sharding.after_zero_grad(parameters)
+
+    @contextmanager
+    def layout(self) -> Iterator[ModelLayout]:
+        self._reshard()
+        yield _HybridLayout(self)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._reshard()
+        if self.holdings.is_split():
+            warnings.warn(
+                "state_dict() has only this rank's part of the model. Use booster.save_model().", stacklevel=3
+            )
+        return super().state_dict(*args, **kwargs)
+
+    def copy_module(self, memo: dict[int, Any]) -> nn.Module:
+        raise TypeError("A split model cannot be copied. Copy it before boost(), and boost the copy as well.")
+
+
+def _recomputation(module: nn.Module, policy: Policy) -> Callable[[], None]:
+    """A function that turns activation checkpointing on."""
+    model: Any = module
+    if huggingface.is_pretrained(module) and model.supports_gradient_checkpointing:  # it knows to leave caches out
+        return partial(model.gradient_checkpointing_enable, gradient_checkpointing_kwargs={"use_reentrant": False})
+    layers = set(own_modules(layer_list(module, policy, "activation_checkpointing")).values())
+
+    def install() -> None:
+        for layer in layers:
+            if next(layer.parameters(), None) is not None:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    return install
+
+
+class _HybridLayout(EngineLayout):
+    def __init__(self, engine: HybridEngine) -> None:
+        super().__init__(engine)
+        self._grid = engine.grid
+        by_name = engine.holdings.by_name
+        self._holdings = {t: by_name[name] for name, t in named_tensors(self.module) if name in by_name}
+        unknown = [name for name, tensor in self.tensors.items() if tensor not in self._holdings]
+        if unknown and engine.holdings.is_split():
+            raise ValueError(f"'{unknown[0]}' is no parameter or buffer that boost() saw, so its place is unknown.")
+
+    def shapes(self) -> dict[str, Shape]:
+        return {n: self._holdings[t].shape if t in self._holdings else tuple(t.shape) for n, t in self.tensors.items()}
+
+    def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
+        if (holding := self._holdings.get(tensor)) is None:
+            return super().pieces_of(name, tensor)
+        if not holding.held:
+            return []
+        teams = holding.data, self._grid.tensor, holding.stages
+        trusted = isinstance(tensor, nn.Parameter) or all(peers is None or peers.rank == 0 for peers in teams)
+        return [piece for own in tensor_pieces(name, tensor, authoritative=trusted) for piece in holding.place(own)]

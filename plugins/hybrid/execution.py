@@ -1,0 +1,56 @@
+"""One batch through a split model, a microbatch at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from booster.checkpoint_io.torch_internals import map_tensors
+from booster.plugins.batches import call_on_batch
+from booster.plugins.hybrid import microbatches
+from booster.plugins.hybrid.engine import HybridEngine, Opaque
+from booster.plugins.hybrid.microbatches import Microbatch
+from booster.plugins.hybrid.optimizer import HybridOptimizer
+from booster.plugins.hybrid.stages import Handover
+from booster.plugins.model_wrapper import ModelWrapper
+
+
+def execute(
+    engine: HybridEngine,
+    model: ModelWrapper,
+    parts: list[Microbatch],
+    criterion: Callable[[Any, Any], torch.Tensor],
+    optimizer: HybridOptimizer | None,
+    return_outputs: bool,
+) -> tuple[torch.Tensor, Any]:
+    """The batch's loss on every rank, and its outputs in the last stage."""
+    engine.refuse_blank_weights()  # here, where all ranks are
+    total, kept = torch.zeros((), device=engine.setting.device), []
+    scale = 1.0 if optimizer is None else optimizer.scale_loss(torch.ones_like(total))
+
+    def forward(stage: int, number: int, received: Handover | None) -> Any:
+        batch, weight = parts[number]
+        with engine.turn(stage, received):
+            outputs = call_on_batch(model, batch)
+        if isinstance(outputs, Opaque):
+            return outputs.handover
+        loss = criterion(outputs, batch).float().reshape(())
+        loss = loss * weight if weight else loss.nan_to_num() * 0  # the mean over no labels is NaN
+        total.add_(loss.detach())
+        if return_outputs:
+            kept.append(map_tensors(torch.Tensor.detach, outputs))
+        return (loss * scale).view(1)
+
+    with torch.set_grad_enabled(optimizer is not None):
+        if engine.pipeline is None:
+            for number in range(len(parts)):
+                loss = forward(0, number, None)
+                if optimizer is not None:
+                    loss.backward()
+        else:
+            outlines = [microbatches.outline(batch) + engine.switches() for batch, _ in parts]
+            engine.pipeline.run(outlines, forward, training=optimizer is not None)
+    if optimizer is not None:
+        optimizer._after_backward()
+    engine.grid.pipeline.broadcast([total], engine.setting.device, engine.grid.pipeline.size - 1)
+    return total, microbatches.merge(kept, [weight for _, weight in parts]) if kept else None

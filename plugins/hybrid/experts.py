@@ -1,0 +1,163 @@
+"""Expert parallelism: each rank keeps some experts, and tokens travel to them and back."""
+
+from collections.abc import Callable
+from functools import partial
+from math import gcd
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from booster.plugins.hybrid.grid import Grid, divisors
+from booster.plugins.hybrid.holdings import Cut, Holdings
+from booster.plugins.hybrid.policy import Policy, select
+from booster.plugins.peers import Peers
+
+
+def rank_local_names(root: nn.Module) -> set[str]:
+    """Of the tensors that the model builds differently on each rank, as Tutel's and Swin-MoE's do."""
+    return {name.removeprefix(".") for name in getattr(root, "_ddp_params_and_buffers_to_ignore", None) or ()}
+
+
+def mark_rank_local(root: nn.Module, grid: Grid, holdings: Holdings) -> None:
+    """They are stored end to end along their first dimension, which counts a rank's experts."""
+    names = rank_local_names(root) & holdings.by_name.keys()
+    if names and grid.tensor.size > 1:
+        raise ValueError("A model that divides its own experts among all ranks cannot also take a tp_size.")
+    for holding in {id(holdings.by_name[name]): holdings.by_name[name] for name in names}.values():
+        rows, *rest = holding.shape or (1,)
+        holding.shape, holding.data = (rows * grid.data.size, *rest), None
+        holding.cut = Cut.chunk(0, holding.shape[0], grid.data)
+
+
+def _members(experts: nn.Module) -> nn.ModuleList | None:
+    """The list of separate experts, or None if their weights are stacked."""
+    lists = [experts] if isinstance(experts, nn.ModuleList) else list(experts.children())
+    lists = [each for each in lists if next(each.parameters(), None) is not None]
+    alone = next(experts.parameters(recurse=False), None) is None and len(lists) == 1
+    return lists[0] if alone and isinstance(lists[0], nn.ModuleList) else None
+
+
+def _count(name: str, experts: nn.Module) -> int:
+    if (members := _members(experts)) is not None:
+        if members is experts and type(experts).forward is nn.ModuleList.forward:
+            raise ValueError(
+                f"'{name}' is a bare list, so the model sends tokens to each expert by itself. Name a module that holds "
+                "the list and is called as experts(tokens, indices, weights)."
+            )
+        return len(members)
+    counts = {parameter.shape[:1] for parameter in experts.parameters()}
+    if len(counts) != 1 or not (count := counts.pop()):
+        raise ValueError(
+            f"'{name}' must hold one nn.ModuleList of experts, or parameters whose first dimension counts the experts."
+        )
+    return count[0]
+
+
+class ExpertPlan:
+    def __init__(self, root: nn.Module, policy: Policy, grid: Grid, holdings: Holdings) -> None:
+        self._peers = peers = grid.experts
+        named = {name: module for pattern in policy.experts for name, module in select(root, pattern).items()}
+        self.counts = {module: _count(name, module) for name, module in named.items()}
+        if not named and not rank_local_names(root):
+            raise ValueError(
+                f"ep_size={peers.size} needs to know the experts of a {type(root).__name__}. Pass "
+                "custom_policy=Policy(experts=...)."
+            )
+        if odd := next((count for count in self.counts.values() if count % peers.size), None):
+            raise ValueError(
+                f"ep_size={peers.size} does not divide the {odd} experts of a layer. This model works with an ep_size of "
+                f"{divisors(gcd(*self.counts.values()))}."
+            )
+        for (name, experts), count in zip(named.items(), self.counts.values(), strict=True):
+            cut, members = Cut.chunk(0, count, peers), _members(experts)
+            for number, owner in enumerate(members or [experts]):
+                for tensor in (*owner.parameters(), *owner.buffers()):
+                    holding = holdings[tensor]
+                    if members is None and tensor.shape[:1] != (count,):
+                        continue
+                    if holding.cut is not None:
+                        raise ValueError(f"The weights of '{name}' would be split in two ways. Keep one in the policy.")
+                    # An expert's gradient adds up the losses of all who send it tokens, and each of those is a mean.
+                    holding.data, holding.factor = grid.expert_data, 1 / peers.size
+                    if members is None:
+                        holding.cut = cut
+                    elif number * peers.size // count != peers.rank:
+                        holding.held = False
+
+    def install(self) -> None:
+        for experts, count in self.counts.items():
+            own, members = count // self._peers.size, _members(experts)
+            compute = partial(_stacked, experts.forward)
+            if members is not None:
+                compute = partial(_separate, list(members)[own * self._peers.rank :][:own])
+            elif getattr(experts, "num_experts", None) == count:
+                experts.num_experts = own  # type: ignore[assignment]
+            experts.forward = partial(_dispatch, self._peers, count, compute)
+
+
+def _stacked(forward: Callable[..., torch.Tensor], tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """One more token, whose result is dropped, gives the weights a gradient also when no real one came."""
+    tokens, indices = (
+        torch.cat([tokens, tokens.new_zeros(1, *tokens.shape[1:])]),
+        torch.cat([indices, indices.new_zeros(1)]),
+    )
+    return forward(tokens, indices.unsqueeze(1), tokens.new_ones(len(tokens), 1))[:-1]
+
+
+def _separate(experts: list[nn.Module], tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    order = indices.argsort(stable=True)
+    shares = tokens[order].split(indices.bincount(minlength=len(experts)).tolist())
+    results = [expert(share) for expert, share in zip(experts, shares, strict=True) if len(share)]
+    if not results:
+        with torch.no_grad():  # for the shape alone: as in one process, an idle expert gets no gradient
+            return experts[0](tokens).to(tokens.dtype) + tokens.sum()  # type: ignore[no-any-return]
+    return torch.cat(results)[order.argsort()]
+
+
+class _Exchange(torch.autograd.Function):
+    """`after` is any tensor whose backward pass must run on every rank, used here or not."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, after: torch.Tensor, sent: list[int], received: list[int], peers: Peers
+    ) -> torch.Tensor:
+        ctx.back, ctx.after = (received, sent, peers), (after.shape, after.dtype)
+        return _all_to_all(rows, sent, received, peers)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        shape, dtype = ctx.after
+        return _all_to_all(grad, *ctx.back), grad.new_zeros((), dtype=dtype).expand(shape), None, None, None
+
+
+def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], peers: Peers) -> torch.Tensor:
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=peers.group)
+    return result
+
+
+def _dispatch(
+    peers: Peers,
+    count: int,
+    compute: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    tokens, choices = hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index.reshape(-1)
+    order, top_k, own = choices.argsort(stable=True), top_k_index.shape[-1], count // peers.size
+    wanted = choices.bincount(minlength=count)
+    offered = _all_to_all(wanted, [own] * peers.size, [own] * peers.size, peers)
+    sent, received = (counts.view(peers.size, own).sum(1).tolist() for counts in (wanted, offered))
+    indices = torch.arange(own, device=tokens.device).repeat(peers.size).repeat_interleave(offered)
+    # A rank that is sent no tokens must still take part in both exchanges of the backward pass.
+    anchor = tokens.new_zeros((), requires_grad=torch.is_grad_enabled())
+    arrived = _Exchange.apply(tokens[order // top_k], anchor, sent, received, peers)
+    results = _Exchange.apply(compute(arrived, indices).to(tokens.dtype), arrived, received, sent, peers)
+    weighted = results[order.argsort()].view(len(tokens), top_k, results.shape[-1]) * top_k_weights.reshape(
+        -1, top_k, 1
+    )
+    combined: torch.Tensor = weighted.sum(1).to(tokens.dtype)
+    return combined.view(*hidden_states.shape[:-1], results.shape[-1])

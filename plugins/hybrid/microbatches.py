@@ -1,0 +1,96 @@
+"""Dividing a batch into microbatches whose weighted losses add up to the batch's."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.torch_internals import map_leaves
+from booster.plugins.batches import leaves_of, map_batch
+from booster.plugins.hybrid.grid import Grid
+
+_IGNORED_LABEL = -100
+
+
+class Microbatch(NamedTuple):
+    batch: Any
+    weight: float
+
+
+def outline(batch: Any) -> str:
+    """Equal for batches that give the model's layers the same shapes."""
+    leaves = leaves_of(batch)
+    return repr(
+        [(*x.shape, x.dtype) if isinstance(x, torch.Tensor) else x if isinstance(x, bool) else 0 for x in leaves]
+    )
+
+
+def rows_of(batch: Any) -> int:
+    return next((len(leaf) for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim), 0)
+
+
+def from_first_replica(batch: Any, grid: Grid, device: torch.device) -> Any:
+    """All ranks that share a model must work on one batch, even if each has drawn its own masks or noise."""
+    if grid.tensor.size * grid.pipeline.size == 1:
+        return batch
+    mark = zlib.crc32(outline(batch).encode())
+    high, negated_low = grid.pipeline.highest(grid.tensor.highest([mark, -mark]))
+    if grid.data.highest([high != -negated_low])[0]:
+        raise ValueError(
+            "Ranks that share one model got batches of different shapes. Divide the data by plugin.dp_rank and "
+            "plugin.dp_size, as prepare_dataloader() and boost() do, and not by the global rank."
+        )
+    batch = map_batch(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, batch)
+    for peers in (grid.pipeline, grid.tensor):
+        peers.broadcast((leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor)), device)
+    return batch
+
+
+def divide(batch: Any, count: int, model: nn.Module, *, by_tokens: bool) -> list[Microbatch]:
+    """Sizes differ by one at most, and the larger come first."""
+    if count == 1:
+        return [Microbatch(batch, 1.0)]
+    rows = rows_of(batch)
+    ends = [number * (rows // count) + min(number, rows % count) for number in range(count + 1)]
+
+    def part(start: int, stop: int) -> Any:
+        def cut(leaf: Any) -> Any:
+            sized = isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0)
+            return leaf[start:stop] if sized and len(leaf) == rows else leaf
+
+        return map_batch(cut, batch)
+
+    parts = list(map(part, ends, ends[1:]))
+    if by_tokens and isinstance(batch, Mapping) and batch.get("num_items_in_batch") is not None:
+        return [Microbatch(each, 1.0) for each in parts]  # transformers then divides each sum by the whole count
+    sizes = [_tokens(each, model) for each in parts] if by_tokens else []
+    sizes = sizes if any(sizes) else list(map(rows_of, parts))
+    return [Microbatch(each, size / sum(sizes)) for each, size in zip(parts, sizes, strict=True)]
+
+
+def _tokens(batch: Any, model: nn.Module) -> int:
+    """How many labels the loss is a mean over; 0 if the batch has no labels for tokens."""
+    if not isinstance(batch, Mapping):
+        return 0
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return 0
+    if labels.ndim > 1 and "shift_labels" not in batch and huggingface.shifts_labels(model):
+        labels = labels[..., 1:]
+    return int((labels != _IGNORED_LABEL).sum())
+
+
+def merge(outputs: list[Any], weights: list[float]) -> Any:
+    """The outputs of the microbatches as those of one batch. Scalars are averaged."""
+
+    def combine(*values: Any) -> Any:
+        if not isinstance(values[0], torch.Tensor):
+            return values[0]
+        if values[0].ndim:
+            return torch.cat(values)
+        return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
+
+    return outputs[0] if len(outputs) == 1 else map_leaves(combine, outputs[0], type(None), *outputs[1:])

@@ -1,0 +1,151 @@
+"""An optimizer of parameters that are split in several ways at once."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from booster.checkpoint_io import OptimizerLayout, Piece
+from booster.checkpoint_io.geometry import Box
+from booster.checkpoint_io.torch_internals import edit_count
+from booster.plugins import gradients
+from booster.plugins.engine import Engine, Setting
+from booster.plugins.hybrid.engine import HybridEngine
+from booster.plugins.hybrid.grid import Grid
+from booster.plugins.hybrid.holdings import Holding
+from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.peers import Peers
+from booster.plugins.slices import is_elementwise
+from booster.plugins.zero import PartitionedLayout, PartitionedOptimizer
+
+
+class HybridOptimizer(PartitionedOptimizer):
+    """Its groups list every parameter on every rank. Those of other stages and experts are empty."""
+
+    def __init__(
+        self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float, grid: Grid, *, partition: bool
+    ) -> None:
+        super().__init__(optim, setting, max_norm, norm_type)
+        self._grid, self._partition = grid, partition
+        self._hooks: list[RemovableHandle] = []
+        self._seen: dict[torch.Tensor, int] = {}
+
+    def _engine_of(self, parameter: torch.Tensor) -> HybridEngine | None:
+        engines = (engine for engine in self._all_engines() if isinstance(engine, HybridEngine))
+        return next((engine for engine in engines if parameter in engine.parameters), None)
+
+    def _holding(self, parameter: torch.Tensor) -> Holding | None:
+        engine = self._engine_of(parameter)
+        return None if engine is None else engine.holdings[parameter]
+
+    def _peers(self, parameter: torch.Tensor) -> Peers | None:
+        holding = self._holding(parameter)
+        return holding.data if self._partition and holding is not None and holding.held else None
+
+    def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
+        self._all_engines = all_engines
+        for old in [parameter for parameter in self.parameters if parameter in self.state]:
+            new = old
+            for engine in all_engines():
+                new = engine.current(new)
+            self._cut_state(old, self._holding(new))
+        super()._adopt(all_engines)
+        while self._hooks:
+            self._hooks.pop().remove()
+        # A parameter outside the model, such as a loss's, is averaged over all ranks, but only one stage uses it.
+        if (stages := self._grid.pipeline.size) > 1:
+            loose = [p for p in self.parameters if p.requires_grad and self._holding(p) is None]
+            self._hooks = [parameter.register_hook(partial(torch.mul, other=stages)) for parameter in loose]
+
+    def _cut_state(self, parameter: torch.Tensor, holding: Holding | None) -> None:
+        """Of state that the optimizer had before `boost`."""
+        if holding is not None and not holding.held:
+            del self.state[parameter]
+        elif holding is not None and holding.cut is not None and holding.data is not None:
+            whole, state = torch.empty(holding.shape, device="meta"), self.state[parameter]
+            state.update({key: holding.cut.take(v) for key, v in state.items() if is_elementwise(key, v, whole)})
+
+    def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
+        super().backward(loss, inputs, retain_graph)
+        self._after_backward()
+
+    def _after_backward(self) -> None:
+        """Leave the true gradients in `.grad`, unless `no_sync` says to wait."""
+        if self._setting.scaler is not None:
+            self._setting.scaler.unscale()
+        for engine in self._engines:
+            if isinstance(engine, HybridEngine) and engine.syncing:
+                engine.before_step(self.parameters)
+        self._seen = self._edit_counts()
+
+    def _edit_counts(self) -> dict[torch.Tensor, int]:
+        return {parameter: edit_count(parameter.grad) for parameter in self.parameters if parameter.grad is not None}
+
+    def unscale_grad(self) -> None:
+        seen, self._seen, grid = self._seen, {}, self._grid
+        if grid.tensor.size * grid.pipeline.size * grid.experts.size > 1:
+            pending = {p for e in self._engines if isinstance(e, HybridEngine) for p in e.averaging.pending}
+            if any(seen.get(p, count) != count and p not in pending for p, count in self._edit_counts().items()):
+                warnings.warn(
+                    "The script has changed gradients in place. If that was torch's clip_grad_norm_, it measured only "
+                    "this rank's part of the model: use the plugin's max_norm or optimizer.clip_grad_by_norm().",
+                    stacklevel=1,
+                )
+        super().unscale_grad()
+
+    def _gradient_norm(self, norm_type: float) -> torch.Tensor:
+        own, loose = [], []
+        for parameter in self.parameters:
+            if (engine := self._engine_of(parameter)) is None:
+                loose.append(parameter)
+            elif all(peers.rank == 0 for peers in engine.averaging.replicas(parameter)):
+                own.append(parameter)
+        values = gradients.local_values(own), gradients.local_values(loose)
+        return gradients.norm_over_ranks(*values, norm_type, self._setting.device)
+
+    @contextmanager
+    def _layout(self) -> Iterator[OptimizerLayout]:
+        yield _HybridLayout(self)
+
+
+class _HybridLayout(PartitionedLayout):
+    def __init__(self, wrapper: HybridOptimizer) -> None:
+        super().__init__(wrapper)
+        self._real = self.parameters
+        self._holdings = {name: holding for name, p in self._real.items() if (holding := wrapper._holding(p))}
+        self.parameters = {
+            name: torch.empty(self._holdings[name].shape, dtype=p.dtype, device="meta") if name in self._holdings else p
+            for name, p in self._real.items()
+        }
+
+    def key(self, name: str) -> torch.Tensor:
+        return self._real[name]
+
+    def holds_state(self, name: str) -> bool:
+        return (name not in self._holdings or self._holdings[name].held) and super().holds_state(name)
+
+    def shard(self, name: str) -> Box | None:
+        box, parameter, holding = super().shard(name), self._real[name], self._holdings.get(name)
+        if holding is None or holding.cut is None:
+            return box
+        # Not a true box of the whole tensor, but different for each part, which is all that is asked of it.
+        box = box if isinstance(parameter, DTensor) and box else Box.whole(tuple(parameter.shape))
+        return Box((holding.cut.ranges[0][0], *box.offset), (1, *box.shape))
+
+    def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
+        pieces = super().elementwise_pieces(name, key, value, stored_name)
+        if pieces is None or name not in self._holdings:
+            return pieces
+        return [piece for own in pieces for piece in self._holdings[name].place(own)]
+
+
+def as_hybrid(optimizer: OptimizerWrapper) -> HybridOptimizer:
+    if not isinstance(optimizer, HybridOptimizer):
+        raise TypeError("This optimizer was boosted under another plugin than the model.")
+    return optimizer

@@ -1,0 +1,165 @@
+"""Running microbatches through the stages with `torch.distributed.pipelining`.
+
+Its stages have fixed shapes, and find them by a trial forward and backward pass that BatchNorm and FSDP would notice.
+So shapes come from a pass in evaluation mode, once for each shape of microbatch. Tensors travel flat and padded to the
+largest microbatch's, so that the last batch of an epoch need not divide evenly.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+    ScheduleLoopedBFS,
+)
+
+from booster.checkpoint_io.geometry import Shape
+from booster.plugins.hybrid.grid import Grid
+from booster.plugins.hybrid.stages import Handover
+
+Forward = Callable[[int, int, Handover | None], Any]
+"""Of a stage, a microbatch's number and what the stage before gave: a `Handover`, or in the last stage the loss."""
+
+
+class _Form(NamedTuple):
+    """A `Handover` without its values."""
+
+    container: type | None
+    hidden_count: int
+    tensors: tuple[tuple[Shape, torch.dtype], ...]
+
+    def build(self, tensors: list[torch.Tensor]) -> Handover:
+        hidden = tensors[0] if self.container is None else self.container(tensors[: self.hidden_count])
+        return Handover(hidden, tuple(tensors[self.hidden_count :]))
+
+
+def _flatten(handover: Handover) -> tuple[_Form, list[torch.Tensor]]:
+    container = type(handover.hidden) if type(handover.hidden) in (tuple, list) else None
+    hidden = list(handover.hidden) if container else [handover.hidden]
+    if not all(isinstance(each, torch.Tensor) for each in hidden):
+        raise TypeError("The last layer of a stage must return a tensor, or a tuple or list of nothing but tensors.")
+    tensors = [*hidden, *handover.router_logits]
+    return _Form(container, len(hidden), tuple((tuple(each.shape), each.dtype) for each in tensors)), tensors
+
+
+class _Stage(nn.Module):
+    def __init__(self, compute: Callable[[int, tuple[torch.Tensor, ...]], Any]) -> None:
+        super().__init__()
+        self._compute = compute
+
+    def forward(self, *received: torch.Tensor, number: torch.Tensor) -> Any:
+        return self._compute(int(number), received)
+
+
+class Pipeline:
+    def __init__(self, module: nn.Module, grid: Grid, stages: int, device: torch.device) -> None:
+        self._module, self._grid, self._stages, self._device = module, grid, stages, device
+        self._known: dict[str, list[_Form]] = {}
+        """For an outline of a microbatch, what each stage but the last hands over."""
+        self._forms: list[list[_Form]] = []
+        self._rooms: list[list[tuple[int, torch.dtype]]] = []
+        self._forward: Forward | None = None
+        self._schedule: tuple[object, Any] = None, None
+
+    def run(self, outlines: list[str], forward: Forward, *, training: bool) -> None:
+        """`outlines` has one for each microbatch, and each equals the first or the last."""
+        for number in (0, len(outlines) - 1):
+            if self._grid.data.highest([outlines[number] not in self._known])[0]:  # data peers share collectives
+                self._known[outlines[number]] = self._probe(number, forward)
+        self._forms = [self._known[each] for each in outlines]
+        self._rooms = [
+            [(max(1, prod(a), prod(b)), dtype) for (a, dtype), (b, _) in zip(one.tensors, other.tensors, strict=True)]
+            for one, other in zip(self._forms[0], self._forms[-1], strict=True)
+        ]
+        if self._schedule[0] != (key := (self._rooms, len(outlines), training)):
+            self._schedule = None, None
+            self._schedule = key, self._make_schedule(len(outlines))
+        schedule, numbers = self._schedule[1], torch.arange(len(outlines), device="cpu")
+        self._forward = forward
+        try:
+            step = schedule.step if training else schedule.eval
+            first = [numbers] if self._grid.pipeline.rank == 0 else []
+            step(*first, number=numbers, target=numbers, losses=[], return_outputs=False)
+        finally:
+            self._forward = None
+
+    def _probe(self, number: int, forward: Forward) -> list[_Form]:
+        peers, forms = self._grid.pipeline, list[_Form]()
+        modes = {module: module.training for module in self._module.modules()}
+        devices = [] if self._device.type == "cpu" else [self._device]
+        try:
+            for module in modes:
+                module.training = False
+            with torch.no_grad(), torch.random.fork_rng(devices, device_type=self._device.type):
+                for stage in range(self._stages - 1):
+                    outcome: _Form | str | None = None
+                    failure = None
+                    if stage % peers.size == peers.rank:
+                        zeros = [
+                            torch.zeros(s, dtype=t, device=self._device)
+                            for s, t in (forms[-1].tensors if forms else ())
+                        ]
+                        try:
+                            outcome = _flatten(forward(stage, number, forms[-1].build(zeros) if forms else None))[0]
+                        except Exception as error:
+                            failure, outcome = error, f"{type(error).__name__}: {error}"
+                    if isinstance(outcome := peers.share(outcome, stage % peers.size), str):
+                        raise RuntimeError(f"Stage {stage} cannot run this batch. {outcome}") from failure
+                    forms.append(outcome)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        return forms
+
+    def _make_schedule(self, microbatches: int) -> Any:
+        def examples(rooms: list[tuple[int, torch.dtype]]) -> tuple[torch.Tensor, ...]:
+            return tuple(torch.empty(n, dtype=t, device="meta", requires_grad=t.is_floating_point) for n, t in rooms)
+
+        peers, edges = self._grid.pipeline, [[(1, torch.int64)], *self._rooms, [(1, torch.float32)]]
+        stages = [
+            PipelineStage(
+                _Stage(lambda number, received, stage=stage: self._compute(stage, number, received)),  # type: ignore[misc]
+                stage,
+                self._stages,
+                self._device,
+                input_args=examples(edges[stage]),
+                output_args=examples(edges[stage + 1]),
+                group=peers.group,
+            )
+            for stage in range(peers.rank, self._stages, peers.size)
+        ]
+        # Scaling would also shrink the gradients that earlier batches have left.
+        options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+        # The other two take any number of microbatches, as an epoch's last batch may need.
+        if len(stages) == 1:
+            return (Schedule1F1B if microbatches >= self._stages else ScheduleGPipe)(stages[0], microbatches, **options)
+        regular = microbatches >= peers.size and microbatches % (microbatches // peers.size) == 0
+        return (ScheduleInterleaved1F1B if regular else ScheduleLoopedBFS)(list(stages), microbatches, **options)
+
+    def _compute(self, stage: int, number: int, flat: tuple[torch.Tensor, ...]) -> Any:
+        received = None
+        if stage:
+            form = self._forms[number][stage - 1]
+            shapes = [shape for shape, _ in form.tensors]
+            received = form.build([each[: prod(s)].view(s).clone() for each, s in zip(flat, shapes, strict=True)])
+        result = self._forward(stage, number, received) if self._forward else None
+        if stage == self._stages - 1:
+            return result
+        form, tensors = _flatten(result)  # type: ignore[arg-type]
+        if form != (expected := self._forms[number][stage]):
+            self._known.clear()
+            raise RuntimeError(
+                f"Stage {stage} gave {form.tensors}, and before, for a batch of these shapes, {expected.tensors}. A "
+                "pipeline needs shapes that follow from those of the batch."
+            )
+        rooms = self._rooms[stage]
+        return tuple(
+            F.pad(each.reshape(-1), (0, n - each.numel())) for each, (n, _) in zip(tensors, rooms, strict=True)
+        )

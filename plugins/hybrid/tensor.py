@@ -1,0 +1,155 @@
+"""Tensor and sequence parallelism at run time. DTensor moves the activations; parameters are plain local shards.
+
+torch's own styles make the parameters DTensors. Those cannot describe a fused QKV shard or take GPT-2's Conv1D, they
+untie embeddings, and optimizers' foreach kernels refuse them beside the parameters that are not split.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.torch_internals import is_view
+from booster.plugins.hybrid.holdings import Cut
+from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
+from booster.plugins.peers import Peers
+
+_SEQUENCE = Shard(1)
+
+
+class TensorParallel:
+    """Build it while the parameters are still whole."""
+
+    def __init__(
+        self, plan: TensorPlan, peers: Peers, device: torch.device, layers: list[nn.Module], whole: list[nn.Module]
+    ) -> None:
+        """Under sequence parallelism, the `layers` see a part of each sequence, but for their modules in `whole`."""
+        self._peers, self._device = peers, device
+        self._in_layers = {module for layer in layers for module in layer.modules()}
+        self._sequences = True
+        self._copied: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._strays: list[torch.Tensor] = []
+        for module, attribute in plan.divided:
+            setattr(module, attribute, getattr(module, attribute) // peers.size)
+        for number, (module, style) in enumerate(plan.styles.items(), 3):
+            if style.kind != "heads":
+                self._install(module, style, number)
+        for module in whole:
+            module.register_forward_pre_hook(partial(_on_hidden, self._gather_for_split_weights), with_kwargs=True)
+        if layers:
+            layers[0].register_forward_pre_hook(partial(_on_hidden, self._split_sequence), with_kwargs=True)
+            layers[-1].register_forward_hook(self._gather_sequence)
+
+    def _install(self, module: Any, style: Style, number: int) -> None:
+        size = module.weight.shape[weight_dim(module, style)]
+        if style.kind == "embedding":
+            ((start, count),) = Cut.chunk(0, size, self._peers).ranges
+            if module.padding_idx is not None:
+                module.padding_idx = module.padding_idx - start if start <= module.padding_idx < start + count else None
+            module.register_forward_pre_hook(partial(self._own_ids, start, count, size))
+            module.register_forward_hook(self._all_rows, prepend=True)
+        else:
+            forward = self._column if style.kind == "column" else self._row
+            module.forward = partial(forward, module, style, size, number)
+
+    @contextmanager
+    def one_pass(self, *, split_sequences: bool) -> Iterator[None]:
+        """Peers must drop out the same elements of what they all compute, however the script has seeded them."""
+        seed = self._peers.total(int(torch.randint(1 << 31, (), device="cpu")) * (self._peers.rank == 0))
+        self._sequences = split_sequences
+        try:
+            with torch.random.fork_rng(
+                [] if self._device.type == "cpu" else [self._device], device_type=self._device.type
+            ):
+                self._reseed(0, own=False, pass_seed=seed)
+                yield
+        finally:
+            self._sequences, self._copied = True, None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _reseed(self, place: int, *, own: bool, pass_seed: int | None = None) -> None:
+        """Begin the random stream of a place in the model: this rank's own where activations are split.
+
+        The pass's seed rides in the upper half of the generator's, which activation checkpointing restores.
+        """
+        high = torch.initial_seed() >> 32 if pass_seed is None else pass_seed
+        seed = high << 32 | hash((high, place, own * (self._peers.rank + 1))) & 0xFFFFFFFF
+        torch.default_generator.manual_seed(seed)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).manual_seed(seed)
+
+    def _move(
+        self, x: torch.Tensor, source: Placement, target: Placement, *, size: int = 0, grad: Placement | None = None
+    ) -> torch.Tensor:
+        """`size` is the whole length of the dimension that `source` shards, and `grad` how the gradient will come."""
+        shape = torch.Size(size if isinstance(source, Shard) and d == source.dim else n for d, n in enumerate(x.shape))
+        stride = torch.empty(shape, device="meta").stride()
+        whole = DTensor.from_local(x.contiguous(), self._peers.mesh, [source], shape=shape, stride=stride)
+        moved = whole.redistribute(placements=[target]).to_local(grad_placements=[grad or target])
+        # The model may change it in place, which autograd forbids for a view that a custom function returns.
+        return moved.clone() if grad is None and is_view(moved) else moved
+
+    def _column(self, module: nn.Module, style: Style, size: int, number: int, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad and not (self._sequences and module in self._in_layers):
+            if self._copied is None or self._copied[0] is not x:  # query, key and value share one all-reduce
+                self._copied = x, self._move(x, Replicate(), Replicate(), grad=Partial())
+            x = self._copied[1]
+        y = F.linear(x, _weight(module), module.bias)  # type: ignore[arg-type]
+        if style.whole_outside:
+            self._copied = None
+            return self._move(y, Shard(y.ndim - 1), Replicate(), size=size)
+        self._reseed(number, own=True)
+        return y
+
+    def _row(self, module: nn.Module, style: Style, size: int, number: int, x: torch.Tensor) -> torch.Tensor:
+        self._copied, split = None, self._sequences and module in self._in_layers
+        if style.whole_outside:
+            x = self._move(x, Replicate(), Shard(x.ndim - 1))
+        y = self._move(F.linear(x, _weight(module)), Partial(), _SEQUENCE if split else Replicate())
+        self._reseed(number, own=split)
+        return y if module.bias is None else y + module.bias.to(y.dtype)  # type: ignore[operator]
+
+    def _own_ids(self, start: int, count: int, size: int, module: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+        """An id beyond the vocabulary stays beyond it, so that it fails on every rank."""
+        ids = args[0] - start
+        self._strays.append((ids < 0) | (ids >= count))
+        return ids.masked_fill(self._strays[-1] & (args[0] >= 0) & (args[0] < size), 0)
+
+    def _all_rows(self, module: nn.Module, args: object, rows: torch.Tensor) -> torch.Tensor:
+        return self._move(rows.masked_fill(self._strays.pop().unsqueeze(-1), 0), Partial(), Replicate())
+
+    def _split_sequence(self, x: torch.Tensor) -> torch.Tensor:
+        if not self._sequences:
+            return x
+        self._reseed(1, own=True)
+        return self._move(x, Replicate(), _SEQUENCE)
+
+    def _gather_for_split_weights(self, x: torch.Tensor) -> torch.Tensor:
+        if not self._sequences:
+            return x
+        return self._move(x, _SEQUENCE, Replicate(), size=self._peers.total(x.shape[1]), grad=Partial())
+
+    def _gather_sequence(self, module: nn.Module, args: object, x: torch.Tensor) -> torch.Tensor:
+        if not self._sequences:
+            return x
+        self._reseed(2, own=False)
+        return self._move(x, _SEQUENCE, Replicate(), size=self._peers.total(x.shape[1]))
+
+
+def _weight(module: Any) -> torch.Tensor:
+    weight: torch.Tensor = module.weight
+    return weight.t() if huggingface.is_transposed_linear(module) else weight
+
+
+def _on_hidden(function: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """A pre-hook on a module's first argument, however that is passed."""
+    if args:
+        return (function(args[0]), *args[1:]), kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return args, {**kwargs, name: function(kwargs[name])}
