@@ -9,7 +9,7 @@ DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--dat
 .PHONY: test lint demo benchmark soak
 
 test: $(VENV)/.ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

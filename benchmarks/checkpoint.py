@@ -74,6 +74,8 @@ def main() -> None:
     parser = harness.make_parser(__doc__, rounds=7)
     harness.add_state_options(parser)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    others = ["deepspeed:stage=2", "deepspeed:stage=3", "gemini:offload_disk_frac=1"]
+    parser.set_defaults(plugins=["ddp", "zero3", *others, "hybrid:tp_size=2", "hybrid:pp_size=2", "moe:ep_size=2"])
     args = parser.parse_args()
     harness.become_ranks("benchmarks.checkpoint", args.ranks)
     results = {}

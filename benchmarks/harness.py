@@ -77,11 +77,20 @@ class Subject(NamedTuple):
     """Of the weights and both moments."""
 
 
-def outline(elements: float) -> Transformer:
-    """A model of at least so many parameters, on the meta device."""
+def outline(elements: float, plugin: str = "") -> nn.Module:
+    """A model of at least so many parameters, on the meta device: Llama for `hybrid`, and Mixtral for `moe`."""
     vocabulary = int(min(VOCABULARY, elements / 4 / WIDTH))
+    layers = int((elements - vocabulary * WIDTH) / (12 * WIDTH**2)) + 1
     with torch.device("meta"):
-        return Transformer(int((elements - vocabulary * WIDTH) / (12 * WIDTH**2)) + 1, vocabulary)
+        if not plugin.startswith(("hybrid", "moe")):
+            return Transformer(layers, vocabulary)
+        from transformers import AutoModel, LlamaConfig, MixtralConfig
+
+        sizes = {"vocab_size": vocabulary, "hidden_size": WIDTH, "num_hidden_layers": max(2, layers)}
+        sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8}
+        if plugin.startswith("moe"):
+            return AutoModel.from_config(MixtralConfig(**sizes, intermediate_size=WIDTH // 3, num_local_experts=8))
+        return AutoModel.from_config(LlamaConfig(**sizes, intermediate_size=WIDTH * 8 // 3))
 
 
 def boosted(plugin: str, model: nn.Module) -> Subject:
@@ -105,7 +114,7 @@ def train_step(subject: Subject, tokens: torch.Tensor) -> None:
 
 def trained_state(plugin: str, gigabytes: float) -> Subject:
     """fp32 weights and AdamW state of at least this size."""
-    subject = boosted(plugin, outline(gigabytes * 1e9 / 12))
+    subject = boosted(plugin, outline(gigabytes * 1e9 / 12, plugin))
     train_step(subject, torch.arange(8).view(2, 4))
     return subject
 

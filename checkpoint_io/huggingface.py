@@ -160,7 +160,7 @@ def routers(model: Any) -> dict[nn.Module, int]:
     """The modules that give router logits, each with their place in its outputs."""
     recorder = (model.base_model._can_record_outputs or {}).get("router_logits")
     kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 0)
-    return {module: index for module in model.modules() if isinstance(kind, type) and isinstance(module, kind)}
+    return dict.fromkeys((module for module in model.modules() if kind in type(module).__mro__), index)
 
 
 def shifts_labels(root: nn.Module) -> bool:

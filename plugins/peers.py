@@ -24,7 +24,9 @@ class Peers:
     @classmethod
     def everyone(cls, device: torch.device | None = None) -> "Peers":
         """With a mesh, if a device is given."""
-        return cls(world.rank(), world.size(), mesh=device and init_device_mesh(device.type, (world.size(),)))
+        return cls(
+            world.rank(), world.size(), mesh=None if device is None else init_device_mesh(device.type, (world.size(),))
+        )
 
     @classmethod
     def along(cls, mesh: DeviceMesh, name: str) -> "Peers":

@@ -42,7 +42,7 @@ def _rank_main(call, environment, result):
     os._exit(0 if outcome[0] else 1)
 
 
-def run(world_size, function, *args, gpu=False, may_die=False, limit=int(os.environ.get("LIM", 150)), **kwargs):
+def run(world_size, function, *args, gpu=False, may_die=False, limit=150, **kwargs):
     """Each rank's result. With `may_die`, a rank that is killed gives None and the others go on."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent holds it
     context = multiprocessing.get_context("spawn") if gpu else FORKSERVER

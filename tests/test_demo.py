@@ -78,7 +78,12 @@ def test_text_files_as_people_save_them(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("module", "options", "words"),
     [
-        ("checkpoint", ["--gigabytes=0.01", "--rounds=1"], "safetensors"),
+        (
+            "checkpoint",
+            ["--gigabytes=0.01", "--rounds=1", "--plugins", "ddp", "deepspeed", "moe:ep_size=2"],
+            "safetensors",
+        ),
+        ("offload", ["--millions=1", "--rounds=1"], "same"),
         ("background", ["--gigabytes=0.01", "--rounds=1", "--plugins=zero3"], "reused stager"),
         ("step", ["--rounds=2", "--plugins=zero1"], "bare engine"),
         ("soak", ["--kills=8"], "Bitwise equal"),

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from booster import Booster
 from tests.checkpoint_io.test_portability import Large
 from tests.ranks import run
+from tests.splitting import job, stored_values
+from tests.splitting import train_and_save as train_and_save_split
 from tests.training import DEEPSPEED, EVERY_ENGINE, assert_same, start, values_of
 
 pytestmark = pytest.mark.gpu
@@ -47,6 +49,24 @@ def test_training_and_checkpoints_move_between_devices(tmp_path, plugin):
     ):
         assert_same(loaded, saved)
         assert_same(later, start(None).train(5).values(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "name", "needed"),
+    [
+        ("hybrid:zero_stage=3,num_microbatches=2", "llama", 1),
+        ("hybrid:tp_size=2,enable_sequence_parallelism", "gpt2", 2),
+        ("hybrid:pp_size=2,pp_style=interleaved", "llama", 2),
+        ("moe:ep_size=2", "mixtral", 2),
+    ],
+)
+def test_split_models(tmp_path, plugin, name, needed):
+    if torch.cuda.device_count() < needed:
+        pytest.skip(f"needs {needed} devices")
+    run(needed, train_and_save_split, plugin, name, "adamw", tmp_path, 1, device=None, gpu=True)
+    reference = job(None, name, "adamw")
+    reference.train(3)
+    assert_same(stored_values(tmp_path, name, "adamw"), values_of(reference.model, reference.optimizer), 1e-4)
 
 
 def mixed(plugin, precision):

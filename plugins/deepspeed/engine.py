@@ -112,6 +112,7 @@ class DeepSpeedEngine(Engine):
         recording = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(recording):
             zero = self.zero or self.start(None)
+            zero.end_backward()
             with torch.autocast(self.setting.device.type, enabled=False):
                 outputs = zero.engine(method, *args, **kwargs)
         if self._lockstep is not None and self.stage == 3:
@@ -134,6 +135,7 @@ class DeepSpeedEngine(Engine):
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._lift_stand_ins()
+        self._started().end_backward()
         self._started().engine.backward(loss.reshape(()), retain_graph=retain_graph)
         if self._syncing:
             self.finish_gradients()
@@ -141,7 +143,7 @@ class DeepSpeedEngine(Engine):
 
     def gradient_arrives(self, parameter: torch.Tensor, number: int) -> None:
         self._lift_stand_ins()
-        self._started().begin_backward()
+        self._started().unreduced.add(number)
         self.used.add(parameter)
         if self._lockstep is not None:
             self._lockstep.note(-2 - number)
@@ -149,8 +151,9 @@ class DeepSpeedEngine(Engine):
     def finish_gradients(self) -> None:
         """Make the partitions hold the average of all gradients so far. All ranks must call it."""
         self._lift_stand_ins()
+        zero = self._started()
+        zero.end_backward()
         if self.stage == 1:
-            zero = self._started()
             anywhere = world.highest([parameter.grad is not None for parameter in zero.ranges])
             for parameter in (parameter for parameter, used in zip(zero.ranges, anywhere, strict=True) if used):
                 self.used.add(parameter)
@@ -177,6 +180,8 @@ class DeepSpeedEngine(Engine):
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         self._stand_ins.lift()
+        if self.zero is not None:
+            self.zero.end_backward()
         if self.used.issubset(parameters):
             if self.used:
                 self._started().discard_gradients()

@@ -121,9 +121,12 @@ class Zero:
         self._stage, self._trains = config["zero_optimization"]["stage"], optimizer is not None
         self.ranges: dict[torch.Tensor, Range] = {}
         """Of each trained parameter; empty where this rank keeps none of it."""
+        self.unreduced: set[int] = set()
+        """Add to it when a gradient arrives. It is cleared when DeepSpeed has dealt with all."""
         if self._trains:
             self.ranges = dict(self._stage3_ranges() if self._stage == 3 else self._flat_ranges())
             self.engine.set_gradient_accumulation_boundary(self._stage > 1)
+            _precede(self._zero, "overlapping_partition_gradients_reduce_epilogue", self.unreduced.clear)
 
     def _flat_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
         zero = self._zero
@@ -149,30 +152,20 @@ class Zero:
 
     def guard(self, before_gather: Callable[[nn.Module], None], before_reduce: Callable[[], None]) -> None:
         """Have functions called ahead of DeepSpeed's collectives."""
-
-        def precede(owner: Any, name: str, action: Callable[..., None]) -> None:
-            method = getattr(owner, name)
-
-            def guarded(*args: Any, **kwargs: Any) -> Any:
-                action(*args)
-                return method(*args, **kwargs)
-
-            setattr(owner, name, guarded)
-
         if self._stage == 3:
-            precede(
+            _precede(
                 self._gatherer.get_param_coordinator(), "fetch_sub_module", lambda module, *_: before_gather(module)
             )
         if self._stage > 1 and self._trains:
             name = "reduce_ipg_grads"
             if self._stage == 3:
                 name = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
-            precede(self._zero, name, lambda *_: before_reduce())
+            _precede(self._zero, name, lambda *_: before_reduce())
 
-    def begin_backward(self) -> None:
-        """A pass that bypassed the engine's `forward` and `backward` would leave its gradients unreduced."""
-        if self._stage > 1 and not (self.engine._running_engine_backward or self._zero._backward_active_depth):
-            self.engine._backward_prologue()
+    def end_backward(self) -> None:
+        """Stages 2 and 3 miss the end of a `loss.backward()` that does not follow a call of the engine."""
+        if self._stage > 1 and self.unreduced:
+            self.engine._backward_epilogue()
 
     def reduce_local_gradients(self) -> None:
         """Stage 1: add the average of what the parameters' `.grad` hold to the partitioned gradients."""
@@ -231,3 +224,13 @@ class Zero:
         self._gatherer.partition_all_parameters()
         if persistent := self._gatherer.persistent_parameters:
             persistent[0].all_gather(persistent)
+
+
+def _precede(owner: Any, name: str, action: Callable[..., None]) -> None:
+    method = getattr(owner, name)
+
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        action(*args)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, preceded)

@@ -49,7 +49,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
     microbatch_size: int | None = None
     """Or the most samples in one."""
     loss_weighting: str = "tokens"
-    """A microbatch's loss counts by its "samples", or by its "tokens": the `labels` that are not -100, if it has any."""
+    """A microbatch's loss counts by its "samples", or by its "tokens": any `labels` that are not -100."""
     pp_style: str = "1f1b"
     """"1f1b" or "interleaved"."""
     num_model_chunks: int | None = None

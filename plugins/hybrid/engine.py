@@ -138,7 +138,7 @@ class HybridEngine(Engine):
             return self._run(partial(super().forward, args, kwargs))
         if self._turn is None:
             raise RuntimeError(
-                "This rank has only a part of the model. Use booster.execute_pipeline(), which works under every plugin."
+                "This rank has only a part of the model. Use booster.execute_pipeline(), which suits every plugin."
             )
         if huggingface.is_pretrained(self.module) and "use_cache" in inspect.signature(self.module.forward).parameters:
             kwargs = {**kwargs, "use_cache": False}

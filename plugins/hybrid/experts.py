@@ -43,8 +43,8 @@ def _count(name: str, experts: nn.Module) -> int:
     if (members := _members(experts)) is not None:
         if members is experts and type(experts).forward is nn.ModuleList.forward:
             raise ValueError(
-                f"'{name}' is a bare list, so the model sends tokens to each expert by itself. Name a module that holds "
-                "the list and is called as experts(tokens, indices, weights)."
+                f"'{name}' is a bare list, so the model sends tokens to each expert by itself. Name a module that "
+                "holds the list and is called as experts(tokens, indices, weights)."
             )
         return len(members)
     counts = {parameter.shape[:1] for parameter in experts.parameters()}
@@ -67,8 +67,8 @@ class ExpertPlan:
             )
         if odd := next((count for count in self.counts.values() if count % peers.size), None):
             raise ValueError(
-                f"ep_size={peers.size} does not divide the {odd} experts of a layer. This model works with an ep_size of "
-                f"{divisors(gcd(*self.counts.values()))}."
+                f"ep_size={peers.size} does not divide the {odd} experts of a layer. This model works with an "
+                f"ep_size of {divisors(gcd(*self.counts.values()))}."
             )
         for (name, experts), count in zip(named.items(), self.counts.values(), strict=True):
             cut, members = Cut.chunk(0, count, peers), _members(experts)
@@ -132,6 +132,9 @@ class _Exchange(torch.autograd.Function):
         return _all_to_all(grad, *ctx.back), grad.new_zeros((), dtype=dtype).expand(shape), None, None, None
 
 
+_exchange: Callable[..., torch.Tensor] = _Exchange.apply
+
+
 def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], peers: Peers) -> torch.Tensor:
     result = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(result, rows.contiguous(), received, sent, group=peers.group)
@@ -154,8 +157,8 @@ def _dispatch(
     indices = torch.arange(own, device=tokens.device).repeat(peers.size).repeat_interleave(offered)
     # A rank that is sent no tokens must still take part in both exchanges of the backward pass.
     anchor = tokens.new_zeros((), requires_grad=torch.is_grad_enabled())
-    arrived = _Exchange.apply(tokens[order // top_k], anchor, sent, received, peers)
-    results = _Exchange.apply(compute(arrived, indices).to(tokens.dtype), arrived, received, sent, peers)
+    arrived = _exchange(tokens[order // top_k], anchor, sent, received, peers)
+    results = _exchange(compute(arrived, indices).to(tokens.dtype), arrived, received, sent, peers)
     weighted = results[order.argsort()].view(len(tokens), top_k, results.shape[-1]) * top_k_weights.reshape(
         -1, top_k, 1
     )

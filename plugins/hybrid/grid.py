@@ -1,4 +1,4 @@
-"""The ranks of a job as pipeline × data × tensor, and this rank's peers along each dimension."""
+"""The ranks of a job as a mesh of pipeline, data and tensor, and this rank's peers along each dimension."""
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,8 +16,8 @@ def check_sizes(tp_size: int, pp_size: int, ep_size: int) -> None:
     ranks = world.size()
     if ranks % (tp_size * pp_size):
         raise ValueError(
-            f"tp_size={tp_size} times pp_size={pp_size} does not divide the {ranks} ranks of this job. Start a multiple "
-            f"of {tp_size * pp_size} ranks, or make the product one of {divisors(ranks)}."
+            f"tp_size={tp_size} times pp_size={pp_size} does not divide the {ranks} ranks of this job. Start a "
+            f"multiple of {tp_size * pp_size} ranks, or make the product one of {divisors(ranks)}."
         )
     if (dp_size := ranks // (tp_size * pp_size)) % ep_size:
         raise ValueError(

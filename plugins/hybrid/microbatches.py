@@ -58,7 +58,7 @@ def divide(batch: Any, count: int, model: nn.Module, *, by_tokens: bool) -> list
 
     def part(start: int, stop: int) -> Any:
         def cut(leaf: Any) -> Any:
-            sized = isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0)
+            sized = isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
             return leaf[start:stop] if sized and len(leaf) == rows else leaf
 
         return map_batch(cut, batch)

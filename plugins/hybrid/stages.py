@@ -106,7 +106,7 @@ class Stages:
     def _mark(self, homes: dict[str, int], grid: Grid, holdings: Holdings) -> None:
         if extra := [key for key in self._root.state_dict() if key.endswith(EXTRA_STATE)]:
             raise ValueError(f"Under a pipeline, a checkpoint cannot hold {listing(extra, 3)}. Keep that in buffers.")
-        ranks, places = grid.pipeline.size, defaultdict(set)
+        ranks, places = grid.pipeline.size, defaultdict[torch.Tensor, set[int]](set)
         for name, tensor in named_tensors(self._root):
             *path, own_name = name.split(".")
             owners = (".".join(path[:depth]) for depth in range(len(path), 0, -1))

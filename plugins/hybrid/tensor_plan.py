@@ -85,7 +85,7 @@ class TensorPlan:
                 self.styles[module] = _parse(text, name, module)
 
     def _check_sizes(self) -> None:
-        ranks, counts = self._peers.size, {}
+        ranks, counts = self._peers.size, dict[str, int]()
         if any(not style.whole_outside for style in self.styles.values()):
             counts |= huggingface.head_counts(self._root)
         for module, attribute in self.divided:
@@ -133,8 +133,8 @@ class TensorPlan:
             odd += [parent] * (parent in layers or any(owner not in self.styles for owner in owners))
         if odd or not parents:
             raise ValueError(
-                "Sequence parallelism needs layers whose attention and feed-forward parts are submodules, with all their "
-                f"weights 'colwise' or 'rowwise'. '{self._names[(odd or layers)[0]]}' is not like that. Turn it off."
+                "Sequence parallelism needs layers whose attention and feed-forward parts are submodules, with all "
+                f"their weights 'colwise' or 'rowwise'. '{self._names[(odd or layers)[0]]}' is not. Turn it off."
             )
         for parameter in (parameter for layer in layers for parameter in layer.parameters()):
             if self._holdings[parameter].tensor_replicas:

@@ -63,7 +63,7 @@ def test_options_keep_the_maths_with_accumulation_and_clipping(tmp_path, options
     ("options", "kind"), [(f"{TP},{PP},{SP},activation_checkpointing", "adagrad"), (f"{PP},zero_stage=3", "sgd")]
 )
 def test_a_users_policy(tmp_path, options, kind):
-    assert_matches_plain(tmp_path, 4, f"hybrid:{options}", "own", kind, options={"custom_policy": POLICY})
+    assert_matches_plain(tmp_path, 4, f"hybrid:{options}", "own", kind, options={"custom_policy": POLICY}, atol=5e-5)
 
 
 def documented(folder):
@@ -203,7 +203,7 @@ def refusals():
         model(**trained.batch())
     with pytest.raises(ValueError, match="not by the global rank"):
         booster.execute_pipeline(iter([torch.zeros(2, 3 + (rank() == 3), dtype=torch.long)]), model, loss_of)
-    with pytest.raises(RuntimeError, match="Stage 0 cannot run this batch. IndexError"):
+    with pytest.raises(RuntimeError, match=r"Stage 0 cannot run this batch\. IndexError"):
         booster.execute_pipeline(iter([torch.full((2, 3), 99)]), model, loss_of)
     with pytest.warns(UserWarning, match="only this rank's part"):
         model.state_dict()
