@@ -98,6 +98,11 @@ class DeepSpeedEngine(Engine):
         self.reduced = set(zero.ranges)
         return zero
 
+    def refuse_blank_weights(self) -> None:
+        if self.blank:
+            self._masters.absorb_edits(self.module, _refuse)
+        super().refuse_blank_weights()
+
     def forward(self, args: Any, kwargs: Any) -> Any:
         return self._run("__call__", args, kwargs)
 

@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -219,7 +220,11 @@ class Zero:
     def share_working_copies(self) -> None:
         """Each rank has changed its ranges. All ranks must call this."""
         if self._stage < 3:
-            self._zero.update_lp_params()
+            # In place. DeepSpeed's all-gather would, under gloo, hold a second copy of the weights.
+            groups = self._zero.parallel_partitioned_bit16_groups
+            parts = [(part.detach(), owner) for partitions in groups for owner, part in enumerate(partitions)]
+            for work in [dist.broadcast(part, owner, async_op=True) for part, owner in parts]:
+                work.wait()
             return
         self._gatherer.partition_all_parameters()
         if persistent := self._gatherer.persistent_parameters:

@@ -1,7 +1,7 @@
 """The full-precision weights of which DeepSpeed's parameters are working copies, and the layout that saves them."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -32,11 +32,13 @@ class Masters(dict[torch.Tensor, Master]):
     def mark_in_step(self) -> None:
         self._edits = {parameter: internals.edit_counts(parameter) for parameter in self}
 
-    def absorb_edits(self, module: nn.Module, report: Callable[[str], object]) -> None:
+    def absorb_edits(
+        self, module: nn.Module, report: Callable[[str], object], but: Container[torch.Tensor] = ()
+    ) -> None:
         """Take over what the script has written to parameters, which the next step would otherwise undo."""
         lost = set()
-        for parameter, (_, master) in self.items():
-            working = self._working(parameter)
+        for parameter in (parameter for parameter in self if parameter not in but):
+            working, master = self._working(parameter), self[parameter].values
             before, now = self._edits[parameter], internals.edit_counts(parameter)
             if now[0] != before[0] and now[1] == before[1]:
                 lost.add(parameter)
@@ -66,7 +68,6 @@ class MastersLayout(EngineLayout):
         """`share` tells the other ranks of this rank's new working copies."""
         super().__init__(engine)
         self._masters, self._share = masters, share
-        masters.absorb_edits(self.module, warnings.warn)
         self.float_dtype = next(
             (each.values.dtype for each in masters.values() if each.values.is_floating_point()), None
         )
@@ -79,7 +80,12 @@ class MastersLayout(EngineLayout):
             return super().pieces_of(name, tensor)
         return flat_pieces(name, internals.shape_of(tensor), *self._masters[tensor])
 
+    def before_save(self) -> None:
+        self._masters.absorb_edits(self.module, warnings.warn)
+        super().before_save()
+
     def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+        self._masters.absorb_edits(self.module, warnings.warn, but={self.tensors[name] for name in names})
         self._masters.write_working_copies()
         self._share()
         super().after_load(names, extra)
