@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+COLOSSALAI ?= .venv-colossalai
 BIN := $(VENV)/bin
 
 MODEL ?= distilbert/distilgpt2
 DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test lint demo benchmark soak
+.PHONY: test test-colossalai lint demo benchmark soak
 
 test: $(VENV)/.ready
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-colossalai: $(COLOSSALAI)/.ready
+	$(COLOSSALAI)/bin/pytest tests/colossalai/suite.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -37,4 +41,13 @@ $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# ColossalAI needs an older transformers. Its pin on torch is passed over, as its CPU paths work with ours.
+$(COLOSSALAI)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(COLOSSALAI)
+	$(COLOSSALAI)/bin/pip install --quiet "$(TORCH)" wheel transformers==4.51.3 peft==0.13.2 einops pytest pytest-timeout hypothesis
+	$(COLOSSALAI)/bin/pip install --quiet --no-deps --no-build-isolation colossalai==0.5.0
+	$(COLOSSALAI)/bin/pip install --quiet --no-deps galore_torch bitsandbytes
+	$(COLOSSALAI)/bin/pip install --quiet --editable .
 	touch $@

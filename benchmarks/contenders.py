@@ -4,6 +4,7 @@ import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -177,6 +178,52 @@ def bare_deepspeed(model: torch.nn.Module, stage: int) -> Any:
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
 
 
+class ColossalAI(Contender):
+    """Its sharded save and load under its DDP plugin. Run the benchmark in its environment to include it."""
+
+    name = "colossalai"
+
+    def applies(self) -> bool:
+        return self.subject.booster.plugin.label() == "ddp" and find_spec("colossalai") is not None
+
+    @cached_property
+    def theirs(self) -> tuple[Any, Any, Any]:
+        from colossalai.accelerator import get_accelerator
+        from colossalai.booster import Booster
+        from colossalai.booster.plugin import TorchDDPPlugin
+
+        device, ours = self.subject.booster.device, self.subject.model
+        if device.type == "cpu":
+            get_accelerator().synchronize = lambda device=None: None  # its own raises
+        booster, model = (
+            Booster(device.type, plugin=TorchDDPPlugin()),
+            Transformer(len(ours.layers), ours.embed.num_embeddings),
+        )
+        model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
+        booster.backward(model(torch.arange(8, device=device).view(2, 4)).square().mean(), optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+        return booster, model, optimizer
+
+    def tensors(self) -> list[torch.Tensor]:
+        state = self.theirs[2].unwrap().state
+        return [
+            t.detach() for p in self.theirs[1].parameters() for t in (p, state[p]["exp_avg"], state[p]["exp_avg_sq"])
+        ]
+
+    def save(self, folder: Path) -> None:
+        booster, model, optimizer = self.theirs
+        booster.save_model(model, str(folder / "modeling"), shard=True)
+        booster.save_optimizer(optimizer, str(folder / "optimizer"), shard=True)
+        for path in [*folder.rglob("*"), folder] if dist.get_rank() == 0 else ():
+            fsync(path)
+
+    def load(self, folder: Path) -> None:
+        booster, model, optimizer = self.theirs
+        booster.load_model(model, str(folder / "modeling"))
+        booster.load_optimizer(optimizer, str(folder / "optimizer"))
+
+
 class FilePerRank(Contender):
     """Each rank saves its shards and an equal share of the replicas. That loads only in the same layout."""
 
@@ -247,4 +294,4 @@ class Safetensors(FilePerRank):
         return safetensors.torch.load_file(path)
 
 
-CONTENDERS = {kind.name: kind for kind in (Ours, OursByParts, Disk, DCP, DeepSpeed, TorchSave, Safetensors)}
+CONTENDERS = {kind.name: kind for kind in (Ours, OursByParts, Disk, DCP, DeepSpeed, ColossalAI, TorchSave, Safetensors)}

@@ -9,9 +9,11 @@ from booster.checkpoint_io import (
     CheckpointTimeoutError,
     PerRank,
 )
+from booster.checkpoint_io.tools.reading import read_tensors
 from booster.checkpoint_io.version import LIBRARY_VERSION
+from booster.colossalai_names import HybridAdam, LazyInitContext
 from booster.coordinator import DistCoordinator
-from booster.launch import launch_from_torch
+from booster.launchers import launch, launch_from_openmpi, launch_from_slurm, launch_from_torch
 from booster.manager import CheckpointManager
 
 __version__ = LIBRARY_VERSION
@@ -25,6 +27,12 @@ __all__ = [
     "CheckpointMissingError",
     "CheckpointTimeoutError",
     "DistCoordinator",
+    "HybridAdam",
+    "LazyInitContext",
     "PerRank",
+    "launch",
+    "launch_from_openmpi",
+    "launch_from_slurm",
     "launch_from_torch",
+    "read_tensors",
 ]

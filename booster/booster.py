@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from booster.checkpoint_io.adapters import with_lora
 from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
 from booster.checkpoint_io.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.model_state import IncompatibleKeys
@@ -17,6 +18,8 @@ from booster.checkpoint_io.storage.local import PathLike
 from booster.checkpoint_io.torch_internals import map_tensors
 from booster.checkpoint_io.whole_run import Callback, Callbacks
 from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, get_plugin, world
+from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
+from booster.plugins.model_wrapper import engine_of
 
 
 class Booster:
@@ -27,7 +30,7 @@ class Booster:
     Args:
         device: where to train. By default this rank's accelerator, or the CPU if there is none.
         mixed_precision: "bf16" or "fp16". Weights and optimizer state keep their own type.
-        plugin: a plugin, its name, or its name with options, such as "zero3:max_norm=1.0".
+        plugin: a plugin, its name, or its name with options, such as "zero3:max_norm=1.0". Also one of ColossalAI's.
         checkpoint_timeout: how many seconds a save or load waits for a rank that is absent or makes no progress.
     """
 
@@ -39,6 +42,8 @@ class Booster:
         *,
         checkpoint_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
+        if is_colossalai_plugin(plugin):
+            plugin = ColossalAIBridge(plugin)
         if not isinstance(plugin, Plugin | str | None):
             raise TypeError(f"plugin must be a name such as 'ddp' or an instance of Plugin, not {plugin!r}.")
         if not isinstance(checkpoint_timeout, int | float) or not 0 < checkpoint_timeout < 1e8:
@@ -113,9 +118,30 @@ class Booster:
             data_iter, self.plugin.boosted(model), criterion, wrapper, return_outputs
         )
         return {
-            "loss": loss.detach() if return_loss else None,
+            "loss": loss.detach() if return_loss and loss is not None else None,
             "outputs": map_tensors(torch.Tensor.detach, outputs) if return_outputs else None,
         }
+
+    def enable_lora(
+        self,
+        model: nn.Module,
+        pretrained_dir: PathLike | None = None,
+        lora_config: Any = None,
+        bnb_quantization_config: Any = None,
+        quantize: bool = False,
+    ) -> nn.Module:
+        """Give the model new LoRA adapters, or those in `pretrained_dir`. Call it before building the optimizer."""
+        if quantize or bnb_quantization_config is not None:
+            raise ValueError("Quantised weights cannot be sharded or saved here. Leave quantize off, and use bf16.")
+        if engine_of(model) is not None:
+            raise ValueError("Call enable_lora() before boost().")
+        return with_lora(model, pretrained_dir, lora_config)
+
+    def save_lora_as_pretrained(
+        self, model: nn.Module, checkpoint: PathLike, use_safetensors: bool | None = None
+    ) -> None:
+        """Save the adapter, and the modules that train beside it, into a folder that peft loads."""
+        self.checkpoint_io.save_lora_as_pretrained(model, checkpoint, use_safetensors)
 
     def save_model(
         self,
@@ -154,13 +180,16 @@ class Booster:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        trust_pickle: bool = False,
     ) -> IncompatibleKeys:
         """Load a file or folder from `save_model`, from `save_pretrained` or from the hub, verifying what is read.
 
         Keys and shapes are checked before anything changes. With `strict=False`, missing and unexpected keys are
         returned instead of raised. `num_threads` is the number of reads that a rank keeps in flight.
         """
-        return self.checkpoint_io.load_model(model, checkpoint, strict, low_cpu_mem_mode, num_threads, prefix=prefix)
+        return self.checkpoint_io.load_model(
+            model, checkpoint, strict, low_cpu_mem_mode, num_threads, prefix=prefix, trust_pickle=trust_pickle
+        )
 
     def save_optimizer(
         self,
@@ -194,17 +223,20 @@ class Booster:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        trust_pickle: bool = False,
     ) -> None:
         """Load state and group settings, whatever plugin and world size saved them. Build any scheduler first."""
-        self.checkpoint_io.load_optimizer(optimizer, checkpoint, low_cpu_mem_mode, num_threads, prefix=prefix)
+        self.checkpoint_io.load_optimizer(
+            optimizer, checkpoint, low_cpu_mem_mode, num_threads, prefix=prefix, trust_pickle=trust_pickle
+        )
 
     def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
         """Save to one JSON file, or in the format of `torch.save` if it is named .pt, .pth or .bin."""
         self.checkpoint_io.save_lr_scheduler(lr_scheduler, checkpoint)
 
-    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike, *, trust_pickle: bool = False) -> None:
         """Load a scheduler's position. The current learning rates come with the optimizer."""
-        self.checkpoint_io.load_lr_scheduler(lr_scheduler, checkpoint)
+        self.checkpoint_io.load_lr_scheduler(lr_scheduler, checkpoint, trust_pickle=trust_pickle)
 
     def save_checkpoint(
         self,
@@ -230,13 +262,23 @@ class Booster:
         self.checkpoint_io.save_checkpoint(path, state, metadata=metadata, use_async=use_async, source=source)
 
     def load_checkpoint(
-        self, path: PathLike, state: Mapping[str, Any], *, strict: bool = True, restore_rng: bool = True
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        *,
+        strict: bool = True,
+        restore_rng: bool = True,
+        trust_pickle: bool = False,
     ) -> dict[str, Any]:
         """Restore in place the objects that `state` names, which may be fewer than were saved. Returns the metadata.
 
         `strict=False` skips objects that the checkpoint lacks, with a warning, and missing or unexpected weights.
+        Other libraries' checkpoints load too. `trust_pickle=True`, here and in the other loads, lets their files run
+        code if they hold objects that their format does not ordinarily have.
         """
-        return self.checkpoint_io.load_checkpoint(path, state, strict=strict, restore_rng=restore_rng)
+        return self.checkpoint_io.load_checkpoint(
+            path, state, strict=strict, restore_rng=restore_rng, trust_pickle=trust_pickle
+        )
 
     def add_checkpoint_callbacks(
         self,

@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io import arguments
 from booster.checkpoint_io.background import BACKGROUND
+from booster.checkpoint_io.contents import Reader
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layout import Layouts, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.load import Restore, run_load
+from booster.checkpoint_io.pickles import trusting
 from booster.checkpoint_io.save import Draft, Save
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.local import PathLike
@@ -27,6 +29,10 @@ class Call(ExitStack):
     def __init__(self, layouts: Layouts, team: Team) -> None:
         super().__init__()
         self.layouts, self.team = layouts, team
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.team.rank, self.team.size, self.team.tick)
 
     def model(self, model: nn.Module) -> ModelLayout:
         arguments.check_type(model, nn.Module, "model")
@@ -64,9 +70,10 @@ class Calls:
         low_cpu_mem_mode: bool = True,
         *,
         verify_first: bool = False,
+        trust_pickle: bool = False,
     ) -> None:
         # Ranks may read copies at different paths, as from each host's hub cache; the contents are compared instead.
-        with self._begin(name, f"({path})") as call:
+        with self._begin(name, f"({path})") as call, trusting(trust_pickle):
             threads = call.team.run(lambda: arguments.choose_threads(num_threads, low_cpu_mem_mode))
             run_load(call.team, partial(prepare, call), threads=threads, verify_first=verify_first)
 

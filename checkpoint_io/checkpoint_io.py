@@ -1,7 +1,6 @@
 """CheckpointIO: the one engine behind every plugin's saves and loads."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,18 +8,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import arguments
+from booster.checkpoint_io.adapters import add_adapter
 from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
 from booster.checkpoint_io.background import BACKGROUND
 from booster.checkpoint_io.calls import Call, Calls
+from booster.checkpoint_io.finding import find_scheduler, find_tensors
 from booster.checkpoint_io.layout import Layouts, PlainLayouts
 from booster.checkpoint_io.load import Restore
-from booster.checkpoint_io.manifest import current_version
-from booster.checkpoint_io.model_state import IncompatibleKeys, add_model, model_from_plain, restore_model
-from booster.checkpoint_io.opening import find_entry, missing, open_tensors
-from booster.checkpoint_io.optimizer_plain import optimizer_from_plain
+from booster.checkpoint_io.model_state import IncompatibleKeys, add_model, restore_model
 from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimizer
 from booster.checkpoint_io.save import Draft
-from booster.checkpoint_io.scheduler_state import open_scheduler, serialise_scheduler
+from booster.checkpoint_io.scheduler_state import prepare_scheduler, serialise_scheduler
 from booster.checkpoint_io.sources import Sources, archive_sources
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.local import PathLike
@@ -69,6 +67,14 @@ class CheckpointIO:
             arguments.no_effect("gather_dtensor=False", "weights are always stored whole")
         self._calls.save("save_model", checkpoint, describe, use_async)
 
+    def save_lora_as_pretrained(
+        self, model: nn.Module, checkpoint: PathLike, use_safetensors: bool | None = None
+    ) -> None:
+        def describe(call: Call, draft: Draft) -> None:
+            add_adapter(draft, call.model(model), local.resolve(checkpoint), torch_format=use_safetensors is False)
+
+        self._calls.save("save_lora_as_pretrained", checkpoint, describe, use_async=False)
+
     def load_model(
         self,
         model: nn.Module,
@@ -78,19 +84,18 @@ class CheckpointIO:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        trust_pickle: bool = False,
     ) -> IncompatibleKeys:
         skipped = []
 
         def prepare(call: Call) -> list[Restore]:
             layout = call.model(model)
-            entry = find_entry(local.resolve(checkpoint), "model", prefix)
-            restore, keys = restore_model(
-                layout, open_tensors(entry, "model", model_from_plain, call.team), strict=strict
-            )
+            stored = find_tensors(local.resolve(checkpoint), "model", prefix, call.reader)
+            restore, keys = restore_model(layout, stored, strict=strict)
             skipped.append(keys)
             return [restore]
 
-        self._calls.load("load_model", checkpoint, prepare, num_threads, low_cpu_mem_mode)
+        self._calls.load("load_model", checkpoint, prepare, num_threads, low_cpu_mem_mode, trust_pickle=trust_pickle)
         return skipped[0]
 
     def save_optimizer(
@@ -121,14 +126,16 @@ class CheckpointIO:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        trust_pickle: bool = False,
     ) -> None:
         def prepare(call: Call) -> list[Restore]:
             layout = call.optimizer(optimizer)
-            entry = find_entry(local.resolve(checkpoint), "optimizer", prefix)
-            stored = open_tensors(entry, "optimizer", partial(optimizer_from_plain, layout), call.team)
+            stored = find_tensors(local.resolve(checkpoint), "optimizer", prefix, call.reader)
             return [restore_optimizer(layout, stored)]
 
-        self._calls.load("load_optimizer", checkpoint, prepare, num_threads, low_cpu_mem_mode)
+        self._calls.load(
+            "load_optimizer", checkpoint, prepare, num_threads, low_cpu_mem_mode, trust_pickle=trust_pickle
+        )
 
     def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
         def describe(call: Call, draft: Draft) -> None:
@@ -138,15 +145,11 @@ class CheckpointIO:
 
         self._calls.save("save_lr_scheduler", checkpoint, describe, use_async=False)
 
-    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike, *, trust_pickle: bool = False) -> None:
         def prepare(call: Call) -> list[Restore]:
-            path = local.resolve(checkpoint)
-            file = current_version(path / "lr_scheduler" if path.is_dir() else path)
-            if not file.exists():
-                raise missing(path, "lr_scheduler")
-            return [open_scheduler(lr_scheduler, file)]
+            return [prepare_scheduler(lr_scheduler, *find_scheduler(local.resolve(checkpoint), call.reader))]
 
-        self._calls.load("load_lr_scheduler", checkpoint, prepare)
+        self._calls.load("load_lr_scheduler", checkpoint, prepare, trust_pickle=trust_pickle)
 
     def save_checkpoint(
         self,
@@ -160,9 +163,15 @@ class CheckpointIO:
         self.runs.save(path, state, metadata, use_async, lambda: archive_sources(source, local.resolve(path)))
 
     def load_checkpoint(
-        self, path: PathLike, state: Mapping[str, Any], *, strict: bool = True, restore_rng: bool = True
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        *,
+        strict: bool = True,
+        restore_rng: bool = True,
+        trust_pickle: bool = False,
     ) -> dict[str, Any]:
-        return self.runs.load(path, state, strict=strict, restore_rng=restore_rng)
+        return self.runs.load(path, state, strict=strict, restore_rng=restore_rng, trust_pickle=trust_pickle)
 
     def wait(self) -> None:
         BACKGROUND.wait()

@@ -23,6 +23,11 @@ def is_pretrained(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def _is_5() -> bool:
+    """ColossalAI keeps its users on transformers 4."""
+    return not sys.modules["transformers"].__version__.startswith("4.")
+
+
 def user_class(module: nn.Module) -> type:
     """A module's class as it was before FSDP replaced it."""
     return next(
@@ -37,7 +42,7 @@ def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
     config.dtype = dtype_name(dtype or model.dtype)
     vars(config).pop("transformers_weights", None)  # it names the file that the model was loaded from
     files = {}
-    if model.is_remote_code():
+    if getattr(model, "_auto_class", None):
         from transformers.dynamic_module_utils import custom_object_save
 
         with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +52,8 @@ def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
     files["config.json"] = config.to_json_string(use_diff=True).encode()
     if model.can_generate() and model.generation_config is not None:
-        text = model.generation_config.to_json_string(use_diff=True, keys_to_pop=["compile_config"])
+        options = {"keys_to_pop": ["compile_config"]} if _is_5() else {}
+        text = model.generation_config.to_json_string(use_diff=True, **options)
         files["generation_config.json"] = text.encode()
     return files
 
@@ -55,6 +61,8 @@ def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
 def restored_ties(model: Any) -> set[str]:
     """The names that `from_pretrained` ties again by itself."""
     ties = getattr(model, "all_tied_weights_keys", None) or {}
+    if not hasattr(model, "all_tied_weights_keys") and model.config.tie_word_embeddings:  # before transformers 5
+        return set(model._tied_weights_keys or ())
     return {*ties, *ties.values()}
 
 
@@ -71,7 +79,7 @@ def may_be_unused(model: Any, name: str) -> bool:
 
 def translate(model: Any, tensors: dict[str, StoredTensor], wanted: Collection[str]) -> dict[str, StoredTensor]:
     """Give stored tensors the names and shapes that they have in the model's memory, as `from_pretrained` would."""
-    if all(name in wanted for name in tensors):
+    if all(name in wanted for name in tensors) or not _is_5():
         return tensors
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -158,7 +166,7 @@ def is_transposed_linear(module: nn.Module) -> bool:
 
 def routers(model: Any) -> dict[nn.Module, int]:
     """The modules that give router logits, each with their place in its outputs."""
-    recorder = (model.base_model._can_record_outputs or {}).get("router_logits")
+    recorder = (getattr(model.base_model, "_can_record_outputs", None) or {}).get("router_logits")
     kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 0)
     return dict.fromkeys((module for module in model.modules() if kind in type(module).__mro__), index)
 

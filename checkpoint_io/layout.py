@@ -30,6 +30,14 @@ def portable_name(key: str) -> str:
     return key.replace(COMPILED_PREFIX, "")
 
 
+def without_wrappers(names: list[str]) -> list[str]:
+    """Another library's keys without the marks of `torch.compile` and DistributedDataParallel."""
+    names = list(map(portable_name, names))
+    while names and all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return names
+
+
 def reshard(module: nn.Module) -> None:
     """Put FSDP's shards back in place of any gathered parameters, as a forward pass without backward leaves them."""
     for child in module.modules():

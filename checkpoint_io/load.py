@@ -45,8 +45,13 @@ def read_box(tensor: StoredTensor, box: Box | None = None) -> torch.Tensor:
     """Read part of a tensor, or all of it, into new host memory, on this rank alone."""
     box = box or Box.whole(tensor.shape)
     result = torch.empty(box.shape, dtype=tensor.dtype, device="cpu")
-    run_jobs([_jobs([(tensor, Piece("", tensor.shape, box.offset, result))], Mode.SHARED)], (), lambda: None)
+    read_into(tensor, Piece("", tensor.shape, box.offset, result))
     return result
+
+
+def read_into(tensor: StoredTensor, piece: Piece) -> None:
+    with releasing([piece.on_disk], lambda: None) as tick:
+        run_jobs([_jobs([(tensor, piece)], Mode.SHARED)], (), tick)
 
 
 def run_load(

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +10,9 @@ from booster.checkpoint_io import huggingface
 from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.documents import parse_object, parsing, read_object
 from booster.checkpoint_io.encoding import decode, encode
-from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, listing, mismatched
+from booster.checkpoint_io.errors import CheckpointError, listing, mismatched
 from booster.checkpoint_io.geometry import range_boxes
-from booster.checkpoint_io.layout import EXTRA_STATE, ModelLayout, portable_name
+from booster.checkpoint_io.layout import ModelLayout, portable_name, without_wrappers
 from booster.checkpoint_io.load import Restore, read_box
 from booster.checkpoint_io.naming import Naming, Target
 from booster.checkpoint_io.pieces import Piece
@@ -46,9 +45,9 @@ def add_model(
             _check_shared_config(target, files["config.json"])
             draft.documents.update({target.folder / name: data for name, data in files.items()})
     if dtype is not None:
-        _check_range(pieces, dtype)
+        check_range(pieces, dtype)
     content = {"aliases": aliases, "extra": encode(layout.extra, "the model's state_dict()")}
-    draft.sets.append(TensorSet(target, pieces, content, whole=True, float_dtype=dtype, as_plain=_as_plain))
+    draft.sets.append(TensorSet(target, pieces, content, whole=True, float_dtype=dtype, as_plain=model_as_plain))
 
 
 def _check_shared_config(target: Target, config: bytes) -> None:
@@ -64,7 +63,7 @@ def _check_shared_config(target: Target, config: bytes) -> None:
             )
 
 
-def _check_range(pieces: list[Piece], dtype: torch.dtype) -> None:
+def check_range(pieces: list[Piece], dtype: torch.dtype) -> None:
     limit = torch.finfo(dtype).max
     for piece in pieces:
         view = piece.view
@@ -77,16 +76,9 @@ def _check_range(pieces: list[Piece], dtype: torch.dtype) -> None:
                 )
 
 
-def _as_plain(content: Content, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+def model_as_plain(content: Content, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     aliases = {alias: tensors[original] for alias, original in content["aliases"].items()}
     return {**tensors, **aliases, **decode(content["extra"])}
-
-
-def model_from_plain(value: Any, path: Path) -> tuple[Content, dict[str, torch.Tensor]]:
-    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
-        raise CheckpointMismatchError(f"{path} holds a {type(value).__name__} that is not a model's state_dict.")
-    tensors = {k: v for k, v in value.items() if isinstance(v, torch.Tensor) and not k.endswith(EXTRA_STATE)}
-    return {"extra": encode({k: v for k, v in value.items() if k not in tensors}, str(path))}, tensors
 
 
 def restore_model(layout: ModelLayout, stored: Stored, *, strict: bool) -> tuple[Restore, IncompatibleKeys]:
@@ -100,9 +92,18 @@ def restore_model(layout: ModelLayout, stored: Stored, *, strict: bool) -> tuple
         tensors = {portable_name(name): tensor for name, tensor in stored.tensors.items()}
         tensors |= {alias: tensors[original] for alias, original in stored.content.get("aliases", {}).items()}
         extra = dict(decode(stored.content.get("extra", {})))
+    if wanted.isdisjoint(tensors):  # one side has the prefix of DistributedDataParallel, or of an AveragedModel
+        prefix = "module." * all(name.startswith("module.") for name in wanted)
+        tensors = {
+            prefix + name: tensor
+            for name, tensor in zip(without_wrappers(list(tensors)), tensors.values(), strict=True)
+        }
     pretrained = huggingface.is_pretrained(module)
     if pretrained:
         tensors = huggingface.translate(module, tensors, wanted)
+    tensors |= {
+        each: tensors[each].as_shape(shapes[name]) for name, tied in names.items() for each in tied if each in tensors
+    }
     found = {name: [tensors[each] for each in tied if each in tensors] for name, tied in names.items()}
     used = {tensor for candidates in found.values() for tensor in candidates}
 

@@ -1,11 +1,9 @@
 """From a path to a description of the tensors there: find the entry, tell its format, parse it."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from booster.checkpoint_io.contents import Reader
 from booster.checkpoint_io.documents import checksum, parsing, read_object, unseal
 from booster.checkpoint_io.errors import (
     CheckpointError,
@@ -20,11 +18,7 @@ from booster.checkpoint_io.naming import MANIFEST, Naming, part_name
 from booster.checkpoint_io.read import SafetensorsFile
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.stored import Stored
-from booster.checkpoint_io.team import Team
-from booster.checkpoint_io.torch_format import TorchFile, describe_tensors, is_torch_file
-
-FromPlain = Callable[[Any, Path], tuple[dict[str, Any], dict[str, torch.Tensor]]]
-"""Splits the object in a single torch file into content and tensors."""
+from booster.checkpoint_io.torch_format import TorchFile, is_torch_file
 
 
 def missing(path: Path, wanted: str) -> CheckpointMissingError:
@@ -68,14 +62,17 @@ def sniff(path: Path) -> str:
     return "json" if text.startswith(b"{") and b"\0" not in start else "safetensors"
 
 
-def open_tensors(entry: Path, kind: str, from_plain: FromPlain, team: Team) -> Stored:
-    form = "json" if entry.suffix == ".json" else sniff(entry)
-    if form == "json":
-        return open_index(read_object(entry), entry, kind, team)
-    if form == "torch":
-        archive = TorchFile(entry, tick=team.tick)
-        content, tensors = from_plain(archive.value, entry)
-        return Stored(entry, archive.identity, describe_tensors(tensors), None, content)
+def kind_of(entry: Path, form: str) -> str | None:
+    """What Booster saved in an index, a JSON document or a safetensors file. None if it is another library's."""
+    body = unseal(read_object(entry), entry) if form == "json" else SafetensorsFile(entry).header.body
+    with parsing(entry):
+        return None if body is None else "model" if body["kind"] == "shard" else str(body["kind"])
+
+
+def open_tensors(entry: Path, kind: str, reader: Reader) -> Stored:
+    """An index, or a safetensors file."""
+    if entry.suffix == ".json" or sniff(entry) == "json":
+        return open_index(read_object(entry), entry, kind, reader)
     file = SafetensorsFile(entry)
     stored = Stored(entry, file.header.checksum, file.tensors())
     if file.header.body is not None:
@@ -85,16 +82,18 @@ def open_tensors(entry: Path, kind: str, from_plain: FromPlain, team: Team) -> S
     return stored
 
 
-def open_index(document: dict[str, Any], path: Path, kind: str, team: Team) -> Stored:
+def open_index(document: dict[str, Any], path: Path, kind: str, reader: Reader) -> Stored:
     def open_file(file: Path, receipt: Receipt | None = None) -> SafetensorsFile | TorchFile:
-        return SafetensorsFile(file, receipt) if file.suffix == ".safetensors" else TorchFile(file, receipt, team.tick)
+        return (
+            SafetensorsFile(file, receipt) if file.suffix == ".safetensors" else TorchFile(file, receipt, reader.tick)
+        )
 
     body = unseal(document, path)
     if body is not None:
         with parsing(path):
             check_kind(path, str(body["kind"]), kind)
         stored = parse_index(document, body, path, open_file)
-        for source in stored.sources[team.rank :: team.size]:
+        for source in stored.sources[reader.rank :: reader.size]:
             source.check()
         return stored
     if "weight_map" not in document:

@@ -1,4 +1,4 @@
-"""Between Booster's description of an optimizer and the dict of `Optimizer.state_dict()`, for single torch files."""
+"""Between Booster's description of an optimizer and the dict of `Optimizer.state_dict()`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,15 +6,19 @@ from typing import Any
 import torch
 
 from booster.checkpoint_io.documents import parsing
-from booster.checkpoint_io.dtypes import dtype_name
 from booster.checkpoint_io.encoding import decode, encode
-from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, mismatched
-from booster.checkpoint_io.layout import OptimizerLayout, portable_name
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.layout import without_wrappers
 from booster.checkpoint_io.save import Content
+from booster.checkpoint_io.stored import Stored, StoredTensor
+from booster.checkpoint_io.torch_format import describe_tree
+from booster.checkpoint_io.trees import read_tree
 
 IMPLEMENTATION_FLAGS = frozenset({"foreach", "fused", "capturable", "differentiable"})
 """Settings that choose a kernel, not the maths. A load keeps the present ones, as the device may have changed."""
 
+POSITION = "position:"
+"""How the name of a parameter begins that is known only by its place in the groups."""
 _OUR_KEY = "booster"
 
 
@@ -45,6 +49,8 @@ def as_plain(content: Content, tensors: dict[str, torch.Tensor]) -> dict[str, An
         {**decode(group["settings"]), "params": [numbers[n] for n in group["params"]], "param_names": group["params"]}
         for group in content["groups"]
     ]
+    if any(name.startswith(POSITION) for name in numbers):
+        groups = [{key: value for key, value in group.items() if key != "param_names"} for group in groups]
     outline = {name: {"shape": fields["shape"], "dtype": fields["dtype"]} for name, fields in parameters.items()}
     return {
         "state": state | decode(content["shared"]),
@@ -54,60 +60,53 @@ def as_plain(content: Content, tensors: dict[str, torch.Tensor]) -> dict[str, An
     }
 
 
-def optimizer_from_plain(layout: OptimizerLayout, value: Any, path: Path) -> tuple[Content, dict[str, torch.Tensor]]:
-    """Parameters are matched by name if the file has names, and otherwise by position, as torch does."""
-    if not isinstance(value, dict) or not {"state", "param_groups"} <= value.keys():
-        raise CheckpointMismatchError(f"{path} does not hold an optimizer's state_dict. Check the path.")
-    tensors: dict[str, torch.Tensor] = {}
+def optimizer_from_plain(tree: dict[str, Any], path: Path, identity: str) -> Stored:
+    """What the dict leaves open, `optimizer_matching` settles once there is a live optimizer."""
+    tensors: dict[str, StoredTensor] = {}
 
     def sink(tensor: torch.Tensor, where: str) -> str | None:
         if not tensor.ndim:
             return None
-        tensors[where] = tensor
+        tensors[where] = describe_tree(tensor)
         return where
 
+    def spec_of(stored_name: str, key: str, value: Any) -> Content:
+        if isinstance(value, StoredTensor) and key != "step":
+            tensors[stored_name] = value
+            return {"value": {"$stored": stored_name}}
+        return {"value": encode(read_tree(value), stored_name, sink)}
+
     with parsing(path):
-        saved, ours = value["param_groups"], value.get(_OUR_KEY, {})
+        saved, ours = tree["param_groups"], tree.get(_OUR_KEY, {})
+        keys = [key for group in saved for key in group["params"]]
+        names = [f"{POSITION}{number}" for number in range(len(keys))]
         if all("param_names" in group for group in saved):
-            names = [[portable_name(name) for name in group["param_names"]] for group in saved]
-        elif [len(group["params"]) for group in saved] == [len(group) for group in layout.groups]:
-            names = layout.groups
-        else:
-            problem = f"it has no parameter names, and its groups have the sizes {[len(g['params']) for g in saved]}"
-            raise mismatched(path, "optimizer", [problem], "Build the optimizer as it was when saved.")
-        parameters = {}
-        for group, members in zip(saved, names, strict=True):
-            for number, name in zip(group["params"], members, strict=True):
-                state = value["state"].get(number, {})
-                fields = ours.get("parameters", {}).get(name) or _outline(layout.parameters.get(name), state)
-                specs: Content = {}
-                for key, item in state.items():
-                    if isinstance(item, torch.Tensor) and list(item.shape) == fields["shape"] and _dense(key, item):
-                        tensors[f"{name}/{key}"] = item
-                        specs[key] = {"elementwise": f"{name}/{key}"}
-                    else:
-                        specs[key] = {"value": encode(item, f"{name}/{key}", sink)}
-                parameters[name] = {**fields, "state": specs}
-        extra = {key: item for key, item in value.items() if key not in ("state", "param_groups", _OUR_KEY)}
+            names = [name for group in saved for name in group["param_names"]]
+            names = names if ours else without_wrappers(names)
+        elif all(isinstance(key, str) for key in keys):
+            names = without_wrappers(keys)
+        name_of = dict(zip(keys, names, strict=True))
+        parameters = {
+            name: {
+                **ours.get("parameters", {}).get(name, {"shape": None, "dtype": None}),
+                "state": {key: spec_of(f"{name}/{key}", key, v) for key, v in tree["state"].get(own, {}).items()},
+            }
+            for own, name in name_of.items()
+        }
+        extra = {key: item for key, item in tree.items() if key not in ("state", "param_groups", _OUR_KEY)}
+        shared = {key: item for key, item in tree["state"].items() if isinstance(key, str) and key not in name_of}
         content = {
             "class": ours.get("class"),
+            "imported": True,
             "groups": [
-                {"params": members, "settings": encode(settings_of(group), str(path))}
-                for group, members in zip(saved, names, strict=True)
+                {
+                    "params": [name_of[key] for key in group["params"]],
+                    "settings": encode(read_tree(settings_of(group)), str(path)),
+                }
+                for group in saved
             ],
             "parameters": parameters,
-            "shared": encode({key: item for key, item in value["state"].items() if isinstance(key, str)}, str(path)),
-            "extra": encode(extra, str(path)),
+            "shared": encode(read_tree(shared), str(path)),
+            "extra": encode(read_tree(extra), str(path)),
         }
-    return content, tensors
-
-
-def _dense(key: str, tensor: torch.Tensor) -> bool:
-    return key != "step" and tensor.layout == torch.strided
-
-
-def _outline(parameter: torch.Tensor | None, state: dict[str, Any]) -> Content:
-    """A file from torch records no parameter's shape or type, but the moments of its own optimizers show them."""
-    moments = (state.get(key) for key in ("exp_avg", "momentum_buffer", "square_avg", "sum"))
-    example = next((tensor for tensor in (*moments, parameter) if isinstance(tensor, torch.Tensor)), torch.empty(0))
-    return {"shape": list(example.shape), "dtype": dtype_name(example.dtype)}
+    return Stored(path, identity, tensors, None, content)

@@ -16,6 +16,7 @@ from booster.checkpoint_io.geometry import Box
 from booster.checkpoint_io.layout import OptimizerLayout
 from booster.checkpoint_io.load import Fill, Restore
 from booster.checkpoint_io.naming import Target
+from booster.checkpoint_io.optimizer_matching import fit
 from booster.checkpoint_io.optimizer_plain import IMPLEMENTATION_FLAGS, as_plain, settings_of
 from booster.checkpoint_io.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.save import Content, Draft, TensorSet
@@ -108,11 +109,12 @@ def _merge(contents: list[Content]) -> Content:
 def restore_optimizer(layout: OptimizerLayout, stored: Stored) -> Restore:
     if "groups" not in stored.content:
         raise CheckpointMismatchError(f"{stored.path} holds no optimizer that Booster or torch saved. Check the path.")
-    optimizer, content = layout.optimizer, stored.content
     with parsing(stored.path):
+        stored = fit(layout, stored) if stored.content.get("imported") else stored
+        optimizer, content = layout.optimizer, stored.content
         order = _match_groups(layout, stored)
-        settings = [dict(decode(content["groups"][number]["settings"])) for number in order]
-        _check_class(optimizer, stored, settings)
+        settings = [dict(decode(content["groups"][number]["settings"]) or {}) for number in order]
+        _check_class(optimizer, stored, list(filter(None, settings)))
         shared, extra = dict(decode(content["shared"])), dict(decode(content["extra"]))
         builder = _StateBuilder(layout, stored)
         states = {
@@ -200,6 +202,11 @@ def _update_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
             group[key] = value
 
 
+def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    counts_in_ints = isinstance(optimizer, torch.optim.SparseAdam)
+    return type(optimizer).step.__module__.startswith("torch.optim.") and not counts_in_ints
+
+
 class _StateBuilder:
     """Allocates state as the index describes it, and notes what must be read into it."""
 
@@ -224,6 +231,8 @@ class _StateBuilder:
                 state[key] = self._global(name, spec)
             else:
                 value = self._other(name, key, spec)
+                if key == "step" and isinstance(value, int | float) and _is_torchs(self._layout.optimizer):
+                    value = torch.tensor(float(value), device="cpu")  # other libraries, and older torch, count in ints
                 # As in torch: the step count stays on the host unless the kernel reads it.
                 on_device = key != "step" or group.get("fused") or group.get("capturable")
                 movable = on_device and isinstance(value, torch.Tensor)

@@ -68,6 +68,14 @@ class SafetensorsFile(Source):
                 windows[origin].append(item)
         return [partial(self._read_window, origin, windows[origin], mode) for origin in sorted(windows)]
 
+    def checks(self) -> list[Job]:
+        """Work that verifies all of the file, a window at a time."""
+        size = self.header.data_size
+        return [
+            partial(self._read_window, origin, [_Span(0, min(WINDOW, size - origin), 0)], Mode.VERIFY)
+            for origin in range(0, size, WINDOW)
+        ]
+
     def _read_window(self, origin: int, items: list[_Span | _Copy], mode: Mode, worker: Worker) -> None:
         header, reader, buffer = self.header, worker.reader(self.path), worker.buffer
         runs = _block_runs(items, header.block)

@@ -1,6 +1,5 @@
 """Learning-rate schedulers, as one JSON file or one torch file."""
 
-import copy
 import inspect
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from booster.checkpoint_io.documents import parsing, read_object, seal, unseal
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, mismatched
 from booster.checkpoint_io.load import Restore
-from booster.checkpoint_io.opening import check_kind, sniff
-from booster.checkpoint_io.torch_format import TorchFile, serialise
+from booster.checkpoint_io.opening import check_kind
+from booster.checkpoint_io.torch_format import serialise
 
 KIND = "lr_scheduler"
 
@@ -45,24 +44,18 @@ def serialise_scheduler(scheduler: Any, where: str, *, torch_format: bool = Fals
     return seal({"kind": KIND, "class": type(scheduler).__name__, "state": data}, indent=1)
 
 
-def open_scheduler(scheduler: Any, path: Path) -> Restore:
-    if sniff(path) == "torch":
-        file = TorchFile(path)
-        return _prepare(scheduler, path, file.identity, None, copy.deepcopy(file.value))
-    return restore_scheduler(scheduler, read_object(path), path)
-
-
-def restore_scheduler(scheduler: Any, document: dict[str, Any], path: Path) -> Restore:
+def read_scheduler(path: Path, document: dict[str, Any] | None = None) -> tuple[str, str | None, Any]:
+    """The identity, class and state in one of Booster's JSON files."""
+    document = read_object(path) if document is None else document
     body = unseal(document, path)
     if body is None:
         raise CheckpointMismatchError(f"{path} is not a scheduler that Booster or torch saved. Check the path.")
     with parsing(path):
         check_kind(path, body["kind"], KIND)
-        saved_class, state = str(body["class"]), decode(body["state"])
-    return _prepare(scheduler, path, document["booster_checksum"], saved_class, state)
+        return document["booster_checksum"], body["class"] and str(body["class"]), decode(body["state"])
 
 
-def _prepare(scheduler: Any, path: Path, identity: str, saved_class: str | None, state: Any) -> Restore:
+def prepare_scheduler(scheduler: Any, path: Path, identity: str, saved_class: str | None, state: Any) -> Restore:
     present, name = _state_of(scheduler), type(scheduler).__name__
     if not isinstance(state, dict) or (present and not present.keys() & state.keys()):
         problem = f"it holds none of the state of a {name}"

@@ -72,6 +72,15 @@ class StoredTensor:
     dtype: torch.dtype
     shape: Shape
     pieces: list[StoredPiece]
+    alternative: "StoredTensor | None" = None
+    """Another reading of the same files, if they leave the shape open."""
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def as_shape(self, shape: Shape) -> "StoredTensor":
+        return self.alternative if self.alternative is not None and self.alternative.shape == shape else self
 
     @classmethod
     def whole(cls, dtype: torch.dtype, shape: Shape, source: Source, key: str) -> "StoredTensor":

@@ -4,11 +4,11 @@ Booster's checksum goes into the comment of the zip archive, which `torch.load` 
 """
 
 import mmap
-import os
 import pickle
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,19 @@ import torch
 import xxhash
 
 from booster.checkpoint_io.buffers import WINDOW
-from booster.checkpoint_io.documents import check_version, checksum
+from booster.checkpoint_io.documents import MALFORMED, check_version, checksum, parsing
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import CheckpointError, damaged
+from booster.checkpoint_io.geometry import range_boxes
 from booster.checkpoint_io.header import read_header
 from booster.checkpoint_io.index import Receipt, check_size
+from booster.checkpoint_io.pickles import load_torch
 from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.stored import Mode, Read, StoredTensor, TensorSource
+from booster.checkpoint_io.storage.paged import release_pages
+from booster.checkpoint_io.stored import Mode, Read, Source, StoredTensor, TensorSource
+from booster.checkpoint_io.trees import map_tree
 from booster.checkpoint_io.version import FORMAT_VERSION
-from booster.checkpoint_io.workers import Job
+from booster.checkpoint_io.workers import Job, Worker
 
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
 _LEGACY_START = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
@@ -105,10 +109,16 @@ def repack(
         return _Sink(emit).save(arrange(tensors))
 
 
-class TorchFile(TensorSource):
+class TorchFile(Source):
     def __init__(self, path: Path, receipt: Receipt | None = None, tick: Callable[[], None] = lambda: None) -> None:
-        super().__init__(lambda key: self.table[key])
         self.path, self._receipt, self._tick = path, receipt, tick
+        self._views: dict[str, torch.Tensor] = {}
+        self._unreleased = 0
+
+    @staticmethod
+    def is_ours(path: Path) -> bool:
+        tail = local.read_range(path, max(0, local.file_size(path) - _COMMENT_BYTES), _COMMENT_BYTES)
+        return _COMMENT.fullmatch(tail) is not None
 
     def check(self) -> None:
         check_size(self.path, self._receipt)
@@ -144,41 +154,92 @@ class TorchFile(TensorSource):
     @cached_property
     def value(self) -> Any:
         _ = self.identity
-        try:
-            return torch.load(os.fspath(self.path), map_location="cpu", weights_only=True, mmap=self._is_zip)
-        except pickle.UnpicklingError as error:
-            found = re.search(r"GLOBAL (\S+)", str(error))
-            raise CheckpointError(
-                f"{self.path} holds pickled objects{f' ({found[1]})' if found else ''}, which could run code when "
-                "read. If you trust the file, allow them with torch.serialization.add_safe_globals."
-            ) from error
-        except (RuntimeError, EOFError, ValueError) as error:
-            raise damaged(self.path, f"torch cannot read it: {str(error)[:200]}") from error
+        with unreadable(self.path):
+            return load_torch(self.path, self.path, mmap=self._is_zip)
 
     @cached_property
-    def table(self) -> dict[str, torch.Tensor]:
+    def tree(self) -> Any:
+        """The value, with its tensors described."""
+        with parsing(self.path):
+            return describe_tree(self.value, self)
+
+    def register(self, tensor: torch.Tensor) -> str:
+        """A key under which one of the file's tensors, or a view of one, can be read."""
+        self._views[key := f"\0{len(self._views)}"] = tensor
+        return key
+
+    def _tensor(self, key: str) -> torch.Tensor | None:
+        if key in self._views:
+            return self._views[key]
         if not isinstance(self.value, dict):
             raise damaged(self.path, f"it holds a {type(self.value).__name__}, not a dict of tensors")
-        return {key: value for key, value in self.value.items() if isinstance(value, torch.Tensor)}
+        return tensor if isinstance(tensor := self.value.get(key), torch.Tensor) else None
 
     def tensors(self) -> dict[str, StoredTensor]:
-        return describe_tensors(self.table)
+        self._tensor("")
+        return {key: value for key, value in self.tree.items() if isinstance(value, StoredTensor)}
 
     def jobs(self, reads: Sequence[Read], mode: Mode) -> list[Job]:
+        jobs: list[Job] = []
         for read in reads:
-            if read.key not in self.table or self.table[read.key].shape != read.box.shape:
+            if (tensor := self._tensor(read.key)) is None or tensor.shape != read.box.shape:
                 raise damaged(self.path, f"it does not hold '{read.key}' as the index describes it")
-        return super().jobs(reads, mode)
+            part = read.box.intersect(read.target.box) if mode is not Mode.VERIFY else None
+            if part is None:
+                continue
+            for start in range(0, part.numel, WINDOW):
+                for box in range_boxes(part, start, min(part.numel, start + WINDOW)):
+                    jobs.append(partial(self._copy, tensor.detach()[box.slices(read.box)], read.target.select(box)))
+        return jobs
 
+    def _copy(self, source: torch.Tensor, target: torch.Tensor, worker: Worker) -> None:
+        worker.mover.copy(target, source)
+        worker.mover.flush()
+        self._unreleased += source.nbytes
+        if self._unreleased >= WINDOW:
+            self._unreleased = 0
+            for start, stop in self._mappings:
+                release_pages(start, stop - start)
 
-def describe_tensors(table: dict[str, torch.Tensor]) -> dict[str, StoredTensor]:
-    """Describe tensors that are in memory, or mapped into it. Names of the same memory share one description."""
-    source = TensorSource(lambda key: table[key].detach())
-    seen: dict[object, StoredTensor] = {}
-    return {
-        key: seen.setdefault(
-            (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()),
-            StoredTensor.whole(tensor.dtype, tuple(tensor.shape), source, key),
+    @cached_property
+    def _mappings(self) -> list[tuple[int, int]]:
+        """Where torch has mapped the file for this object. Its pages would otherwise pile up in the process."""
+        addresses = [tensor.data_ptr() for tensor in self._views.values()]
+        addresses += (
+            [t.data_ptr() for t in self.value.values() if type(t) is torch.Tensor]
+            if isinstance(self.value, dict)
+            else []
         )
-        for key, tensor in table.items()
-    }
+        with suppress(OSError):
+            lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+            spans = [line.split()[0].split("-") for line in lines if line.endswith(f" {self.path.resolve()}")]
+            ranges = [(int(start, 16), int(stop, 16)) for start, stop in spans]
+            return [(start, stop) for start, stop in ranges if any(start <= each < stop for each in addresses)]
+        return []
+
+
+@contextmanager
+def unreadable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (RuntimeError, EOFError, pickle.UnpicklingError, *MALFORMED) as error:
+        raise damaged(path, f"torch cannot read it: {str(error)[:200]}") from error
+
+
+def describe_tree(tree: Any, file: TorchFile | None = None) -> Any:
+    """Describe the tensors within a value, which are in memory or in `file`. Tied ones get one description."""
+    seen: dict[object, StoredTensor] = {}
+
+    def describe(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
+            return leaf
+        if type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise CheckpointError(f"{file and file.path} holds a {type(leaf).__name__}, not plain tensors.")
+        if (memory := (leaf.data_ptr() or id(leaf), leaf.dtype, leaf.shape, leaf.stride())) not in seen:
+            source, key = (file, file.register(leaf)) if file else (TensorSource(lambda _: leaf.detach()), "")
+            seen[memory] = StoredTensor.whole(leaf.dtype, tuple(leaf.shape), source, key)
+        return seen[memory]
+
+    return map_tree(describe, tree)

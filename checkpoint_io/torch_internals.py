@@ -109,6 +109,12 @@ def tensor_without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> torch
     return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
+def rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *_: object) -> torch.Tensor:
+    """From what `torch.save` pickles, leaving out its hooks."""
+    tensor: torch.Tensor = torch._utils._rebuild_tensor_v2(storage, offset, size, stride, False, OrderedDict())
+    return tensor
+
+
 def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 

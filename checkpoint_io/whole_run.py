@@ -15,6 +15,8 @@ from booster.checkpoint_io.calls import Call, Calls
 from booster.checkpoint_io.documents import compact, parse_count, parse_object, parsing, unseal
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, damaged, listing, mismatched
+from booster.checkpoint_io.foreign import open_foreign
+from booster.checkpoint_io.foreign.restore import restore_contents
 from booster.checkpoint_io.load import Restore, read_box
 from booster.checkpoint_io.manifest import Manifest
 from booster.checkpoint_io.metadata import parse_metadata, serialise_metadata, simplify_metadata
@@ -32,7 +34,7 @@ from booster.checkpoint_io.opening import missing, open_index
 from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimizer
 from booster.checkpoint_io.parts import RANKS_SUFFIX, Part, find_parts
 from booster.checkpoint_io.save import Content, Draft
-from booster.checkpoint_io.scheduler_state import restore_scheduler, serialise_scheduler
+from booster.checkpoint_io.scheduler_state import prepare_scheduler, read_scheduler, serialise_scheduler
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.local import PathLike
 from booster.checkpoint_io.stored import Stored
@@ -94,7 +96,7 @@ class WholeRuns:
             scaler = surroundings.loss_scaler
             content = {
                 "time": datetime.now(timezone.utc).isoformat(),
-                "versions": _versions(),
+                "versions": library_versions(),
                 "plugin": surroundings.plugin,
                 "world_size": team.size,
                 "loss_scale": None if scaler is None else encode(scaler.state_dict(), "the loss scale"),
@@ -120,11 +122,17 @@ class WholeRuns:
         strict: bool = True,
         restore_rng: bool = True,
         verify_first: bool = False,
+        trust_pickle: bool = False,
     ) -> dict[str, Any]:
         metadata: dict[str, Any] = {}
 
         def prepare(call: Call) -> list[Restore]:
             root = local.resolve(path)
+            if root.name != MANIFEST and (contents := open_foreign(root, call.reader)) is not None:
+                metadata.update(contents.metadata)
+                notify = partial(self._notify, call.team, "after_load", root, metadata)
+                restores = restore_contents(call, contents, find_parts(state), strict)
+                return [*restores, Restore(contents.identity, apply=notify)]
             reader = _Reader(call, root.parent if root.name == MANIFEST else root)
             metadata.update(
                 parse_metadata(reader.manifest.read_document(reader.root / METADATA), reader.root / METADATA)
@@ -132,18 +140,18 @@ class WholeRuns:
             return [
                 *reader.restore_parts(find_parts(state), strict),
                 reader.restore_loss_scale(),
-                *([reader.restore_rng()] if restore_rng else []),
+                *([reader.restore_rng()] if restore_rng and reader.has_rng else []),
                 Restore(
                     reader.manifest.save_id, apply=partial(self._notify, call.team, "after_load", reader.root, metadata)
                 ),
             ]
 
-        self.calls.load("load_checkpoint", path, prepare, verify_first=verify_first)
+        self.calls.load("load_checkpoint", path, prepare, verify_first=verify_first, trust_pickle=trust_pickle)
         return metadata
 
 
 @cache
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"booster": LIBRARY_VERSION, "python": platform.python_version()}
     for name in ("torch", "numpy", "transformers"):
         with suppress(packages.PackageNotFoundError):
@@ -190,9 +198,14 @@ class _Reader:
             }
             self._world_size = parse_count(manifest.content["world_size"])
 
+    @property
+    def has_rng(self) -> bool:
+        """A converted checkpoint has none."""
+        return state_target(self.root / RNG).entry in self.manifest.documents
+
     def _open(self, target: Target) -> Stored:
         document = parse_object(self.manifest.read_document(target.entry), target.entry)
-        return open_index(document, target.entry, target.kind, self._call.team)
+        return open_index(document, target.entry, target.kind, self._call.reader)
 
     def restore_parts(self, parts: list[Part], strict: bool) -> list[Restore]:
         problems = {part.name: problem for part in parts if (problem := self._misfit(part))}
@@ -240,7 +253,7 @@ class _Reader:
             return restore_object(part, stored.path, read_rank(stored, call.team.rank), stored, f"rank{call.team.rank}")
         document = parse_object(self.manifest.read_document(path), path)
         if part.kind == "lr_scheduler":
-            return restore_scheduler(part.value, document, path)
+            return prepare_scheduler(part.value, path, *read_scheduler(path, document))
         body = unseal(document, path)
         if body is None or "state" not in body:
             raise damaged(path, "it holds no state")

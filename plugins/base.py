@@ -28,7 +28,15 @@ from booster.plugins.peers import Peers
 from booster.plugins.precision import LossScaler, parse_precision
 from booster.plugins.sync_batchnorm import synchronise_batchnorm
 
-_SCALER_OPTIONS = ("initial_scale", "growth_factor", "backoff_factor", "growth_interval")
+_SCALER_OPTIONS = (
+    "initial_scale",
+    "growth_factor",
+    "backoff_factor",
+    "growth_interval",
+    "hysteresis",
+    "min_scale",
+    "max_scale",
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,6 +54,10 @@ class Plugin:
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
     growth_interval: int = 2000
+    hysteresis: int = 1
+    """The scale backs off only from this many overflows on, counted since it last grew."""
+    min_scale: float | None = None
+    max_scale: float | None = None
     sync_batchnorm: bool = False
     """Compute BatchNorm's statistics over the batches of all ranks."""
 
@@ -60,6 +72,11 @@ class Plugin:
         self._require("growth_factor", is_number(self.growth_factor, lambda x: x >= 1), "1 or more")
         self._require("backoff_factor", is_number(self.backoff_factor, lambda x: 0 < x < 1), "between 0 and 1")
         self._require("growth_interval", is_number(self.growth_interval, lambda x: x >= 1), "1 or more")
+        self._require("hysteresis", is_number(self.hysteresis, lambda x: x >= 1), "1 or more")
+        for name in ("min_scale", "max_scale"):
+            self._require(
+                name, getattr(self, name) is None or is_number(getattr(self, name), lambda x: x > 0), "positive"
+            )
         for option in fields(self):
             if option.type is bool:
                 self._require(option.name, getattr(self, option.name) in (True, False), "True or False")
@@ -80,6 +97,11 @@ class Plugin:
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
         return dist.group.WORLD
+
+    @property
+    def stage_manager(self) -> Any:
+        """None unless there is a pipeline."""
+        return None
 
     def prepare_dataloader(
         self,
@@ -168,7 +190,7 @@ class Plugin:
             return
         scaler = None
         if dtype == torch.float16:
-            scaler = LossScaler(self.initial_scale, self.growth_factor, self.backoff_factor, self.growth_interval)
+            scaler = LossScaler(*(getattr(self, name) for name in _SCALER_OPTIONS))
         elif changed := [name for name in _SCALER_OPTIONS if getattr(self, name) != getattr(Plugin, name)]:
             warnings.warn(f"{', '.join(changed)} has no effect: only fp16 scales the loss.", stacklevel=3)
         self.connect(device)

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from booster.plugins import gradients, world
 from booster.plugins.base import Plugin
+from booster.plugins.colossalai_options import DDP, accepting
 from booster.plugins.engine import Engine, Setting
 
 
@@ -71,6 +72,7 @@ def _note_gradient(expected: set[torch.Tensor], unaveraged: set[torch.Tensor], p
         unaveraged.add(parameter)
 
 
+@accepting(DDP)
 @dataclass(kw_only=True, eq=False)
 class TorchDDPPlugin(Plugin):
     """Data parallelism with a full copy of the model and of the optimizer's state on each rank."""

@@ -25,9 +25,10 @@ class ModelWrapper(nn.Module):
         self.training = engine.module.training
         self._engine = engine
 
-    def unwrap(self) -> nn.Module:
-        """The model that was passed to `boost`."""
-        return self.module
+    def unwrap(self, unwrap_peft: bool = False) -> nn.Module:
+        """The model that was passed to `boost`, or with `unwrap_peft`, the one inside its LoRA wrapper."""
+        module: Any = self.module
+        return cast(nn.Module, module.get_base_model() if unwrap_peft and hasattr(module, "get_base_model") else module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._compute(self._engine.forward, *args, **kwargs)

@@ -102,6 +102,12 @@ class OptimizerWrapper(Optimizer):
                 self._setting.scaler.unscale()
             self._average_loose_gradients()
 
+    def backward_by_grad(
+        self, tensor: torch.Tensor, grad: torch.Tensor, inputs: Any = None, retain_graph: bool = False
+    ) -> None:
+        """A backward pass from a tensor, given the loss's gradient with respect to it."""
+        self.backward((tensor * grad.detach()).sum(), inputs, retain_graph)
+
     def unscale_grad(self) -> None:
         """Make `.grad` the true gradients of the global batch. Calling it again does no harm."""
         parameters, scaler = self.parameters, self._setting.scaler

@@ -28,10 +28,20 @@ class LossScaler(Stateful):
     Gradients that are still being accumulated are scaled for each backward pass, and unscaled after it.
     """
 
-    def __init__(self, scale: float, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
+    def __init__(
+        self,
+        scale: float,
+        growth_factor: float,
+        backoff_factor: float,
+        growth_interval: int,
+        hysteresis: int,
+        least: float | None,
+        most: float | None,
+    ) -> None:
         self._scale = float(scale)
         self._growth, self._backoff, self._interval = growth_factor, backoff_factor, growth_interval
-        self._good_steps = 0
+        self._hysteresis, self._least, self._most = hysteresis, least or torch.finfo(torch.float32).tiny, most
+        self._good_steps = self._overflows = 0
         self._overflow: bool | None = None
         """Whether a step since the last update overflowed; None if there was no step."""
         self._gradients_are_scaled = False
@@ -44,7 +54,7 @@ class LossScaler(Stateful):
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         if not self._gradients_are_scaled:
-            self._scale, self._good_steps = self._updated()
+            self._scale, self._good_steps, self._overflows = self._updated()
             self._overflow, self._gradients_are_scaled = None, True
             self._multiply_gradients(self._scale)
         self.backward_passes += 1
@@ -58,24 +68,29 @@ class LossScaler(Stateful):
     def record_step(self, *, overflow: bool) -> None:
         self._overflow = overflow or bool(self._overflow)
 
-    def _updated(self) -> tuple[float, int]:
+    def _updated(self) -> tuple[float, int, int]:
         if self._overflow is None:
-            return self._scale, self._good_steps
+            return self._scale, self._good_steps, self._overflows
         if self._overflow:
-            return max(self._scale * self._backoff, torch.finfo(torch.float32).tiny), 0
+            factor = self._backoff if self._overflows + 1 >= self._hysteresis else 1
+            return max(self._scale * factor, self._least), 0, self._overflows + 1
         if self._good_steps + 1 < self._interval:
-            return self._scale, self._good_steps + 1
-        grown = self._scale * self._growth
-        return (grown if grown <= torch.finfo(torch.float32).max else self._scale), 0
+            return self._scale, self._good_steps + 1, self._overflows
+        grown = min(self._scale * self._growth, self._most or float("inf"))
+        return (grown if grown <= torch.finfo(torch.float32).max else self._scale), 0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        scale, good_steps = self._updated()
-        return {"scale": scale, "good_steps": good_steps}
+        scale, good_steps, overflows = self._updated()
+        return {"scale": scale, "good_steps": good_steps, "overflows": overflows}
 
     def misfit(self, state: Any) -> str | None:
-        usable = 0 < float(state["scale"]) < float("inf") and int(state["good_steps"]) >= 0
+        usable = (
+            0 < float(state["scale"]) < float("inf")
+            and min(int(state["good_steps"]), int(state.get("overflows", 0))) >= 0
+        )
         return None if usable else "the loss scale is out of range"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.unscale()
         self._scale, self._good_steps, self._overflow = float(state["scale"]), int(state["good_steps"]), None
+        self._overflows = int(state.get("overflows", 0))

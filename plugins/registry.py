@@ -100,16 +100,34 @@ def _factory(name: str) -> Factory:
     return factory
 
 
+def describe_plugins() -> dict[str, dict[str, Any]]:
+    """Each plugin's options with their defaults, and whether it can be built here."""
+    plugins: dict[str, dict[str, Any]] = {}
+    for name in plugin_names():
+        entry: dict[str, Any] = {"available": True, "problem": None, "options": {}}
+        plugins[name] = entry
+        try:
+            parameters = inspect.signature(_factory(name)).parameters.values()
+            entry["options"] = {p.name: None if p.default is p.empty else repr(p.default) for p in parameters}
+            if None not in entry["options"].values():
+                get_plugin(name)
+        except ImportError as error:
+            entry.update(available=False, problem=str(error))
+    return plugins
+
+
 def get_plugin(name: str, **options: Any) -> Plugin:
     """Build a plugin from its name, which may carry options. Case, `-` and `_` do not matter."""
     name, _, text = name.partition(":")
     factory = _factory(name.strip())
     parameters = inspect.signature(factory).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    # ColossalAI's options are accepted, but not advertised.
+    unlisted = getattr(getattr(getattr(factory, "func", factory), "__init__", None), "more_options", ())
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     arguments: dict[str, Any] = {}
     for key, value in (*_parse_options(text), *options.items()):
-        option = _find(key, named)
+        option = _find(key, [*named, *unlisted])
         if option is None and not open_ended:
             raise _unknown(f"{name.strip()} option", key, named)
         option = option or key.replace("-", "_")

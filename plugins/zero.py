@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import OptimizerLayout
+from booster.plugins.colossalai_options import ZERO, accepting
 from booster.plugins.ddp import TorchDDPPlugin
 from booster.plugins.engine import Engine, Setting
 from booster.plugins.fsdp import TorchFSDPPlugin
@@ -98,10 +99,11 @@ class PartitionedLayout(OptimizerLayout):
 
 _STAGE_OPTIONS = {
     1: ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "static_graph"),
-    2: ("block_classes", "check_control_flow"),
+    2: ("block_classes", "check_control_flow", "cpu_offload"),
 }
 
 
+@accepting(ZERO)
 @dataclass(kw_only=True, eq=False)
 class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
     """ZeRO stage 1 divides the optimizer's state and takes the options of `ddp`.

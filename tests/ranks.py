@@ -20,6 +20,7 @@ PRELOAD = [
     "torchdata.stateful_dataloader",
     *(f"transformers.models.{name}.modeling_{name}" for name in MODELS.split()),
     "transformers.models.auto.modeling_auto",
+    "peft",
     "tests.preloaded",
 ]
 FORKSERVER = multiprocessing.get_context("forkserver")

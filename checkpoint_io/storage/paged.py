@@ -25,6 +25,11 @@ _LIBC = ctypes.CDLL(None)
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
+def release_pages(address: int, size: int) -> None:
+    """Hand a mapped file's pages back to the kernel, which reads them again if needed. Threads may be using them."""
+    _LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 class PagedFile:
     """A file without a name, which the kernel removes when the process ends, however it ends.
 
@@ -64,8 +69,7 @@ class PagedFile:
             return torch.frombuffer(self._map, dtype=dtype, count=prod(shape), offset=position).view(shape)
 
     def release(self) -> None:
-        """Hand the pages back to the kernel, which keeps their contents. Other threads may be using them."""
-        _LIBC.madvise(ctypes.c_void_p(self._address), ctypes.c_size_t(self.size), mmap.MADV_DONTNEED)
+        release_pages(self._address, self.size)
 
     def transfer(self, position: int, buffer: memoryview, *, writing: bool) -> None:
         """Write or fill an aligned buffer, past the page cache where the file system allows it."""

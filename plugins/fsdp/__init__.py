@@ -1,12 +1,16 @@
 """`zero3`: parameters, gradients and optimizer state are all sharded, by FSDP2."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from booster.plugins.base import Plugin
+from booster.plugins.colossalai_options import FSDP, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp.blocks import find_blocks
 from booster.plugins.fsdp.engine import FSDPEngine
@@ -14,6 +18,7 @@ from booster.plugins.fsdp.sharding import ShardingOptions
 from booster.plugins.optimizer_kinds import require_elementwise
 
 
+@accepting(FSDP)
 @dataclass(kw_only=True, eq=False)
 class TorchFSDPPlugin(Plugin):
     """Data parallelism in which a rank holds a block's whole parameters only while it computes with them."""
@@ -26,6 +31,18 @@ class TorchFSDPPlugin(Plugin):
     Without it, ranks that take different paths hang or mix up parameters."""
     broadcast_buffers: bool = True
     """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
+    cpu_offload: Any = False
+    """Keep the shards of parameters, gradients and optimizer state in host memory, and step there."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cpu_offload = getattr(self.cpu_offload, "offload_params", self.cpu_offload) or False  # torch's CPUOffload
+        self._require("cpu_offload", self.cpu_offload in (True, False), "True or False")
+
+    def connect(self, device: torch.device) -> None:
+        super().connect(device)
+        if self.cpu_offload and device.type == "cpu":
+            warnings.warn("cpu_offload has no effect on the CPU.", stacklevel=4)
 
     def label(self) -> str:
         return "zero3"
@@ -37,7 +54,9 @@ class TorchFSDPPlugin(Plugin):
         self, module: nn.Module, *, reshard_after_forward: bool, host_share: float = 0.0, pin_memory: bool = False
     ) -> Engine:
         blocks = find_blocks(module, self.block_classes)
-        options = ShardingOptions(blocks, reshard_after_forward, self.check_control_flow, host_share, pin_memory)
+        options = ShardingOptions(
+            blocks, reshard_after_forward, self.check_control_flow, max(host_share, self.cpu_offload), pin_memory
+        )
         return FSDPEngine(module, self.setting, options, share_buffers=self.broadcast_buffers)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:

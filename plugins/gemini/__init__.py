@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io.layout import Surroundings
 from booster.plugins.base import alive, is_number
+from booster.plugins.colossalai_options import GEMINI, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.gemini import memory
@@ -27,6 +28,7 @@ _POLICY_OPTIONS = {
 }
 
 
+@accepting(GEMINI)
 @dataclass(kw_only=True, eq=False)
 class GeminiPlugin(TorchFSDPPlugin):
     """FSDP2 shards the parameters. Optimizer state lies in chunks on the device, in host memory and on a disk."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io.torch_internals import uncompiled
 from booster.plugins import world
+from booster.plugins.colossalai_options import HYBRID, MOE, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.fsdp.blocks import find_blocks
@@ -19,7 +21,7 @@ from booster.plugins.fsdp.sharding import ShardingOptions
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Splitting
 from booster.plugins.hybrid.execution import execute
-from booster.plugins.hybrid.grid import Grid, check_sizes
+from booster.plugins.hybrid.grid import Grid, StageManager, check_sizes
 from booster.plugins.hybrid.optimizer import HybridOptimizer, as_hybrid
 from booster.plugins.hybrid.policy import Policy, find_policy
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
@@ -34,6 +36,7 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
+@accepting(HYBRID)
 @dataclass(kw_only=True, eq=False)
 class HybridParallelPlugin(TorchFSDPPlugin):
     """`tp_size` times `pp_size` ranks share one model. Any further ranks make data-parallel replicas of it."""
@@ -88,7 +91,11 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         for idle, options, reason in (
             (self.pp_size == 1, ("pp_style", "num_layers_per_stage"), "pp_size=1"),
             (self.tp_size == 1, ("enable_sequence_parallelism",), "tp_size=1"),
-            (self.zero_stage < 2, ("block_classes", "check_control_flow"), f"zero_stage={self.zero_stage}"),
+            (
+                self.zero_stage < 2,
+                ("block_classes", "check_control_flow", "cpu_offload"),
+                f"zero_stage={self.zero_stage}",
+            ),
         ):
             for option in options:
                 if idle and getattr(self, option) != getattr(HybridParallelPlugin, option):
@@ -114,13 +121,36 @@ class HybridParallelPlugin(TorchFSDPPlugin):
     def dp_group(self) -> dist.ProcessGroup | None:
         return self._grid.data.group
 
+    @property
+    def tp_group(self) -> dist.ProcessGroup | None:
+        return self._grid.tensor.group
+
+    @property
+    def pp_group(self) -> dist.ProcessGroup | None:
+        return self._grid.pipeline.group
+
+    @property
+    def stage_manager(self) -> StageManager | None:
+        return StageManager(self._grid.pipeline.rank, self.pp_size) if self.pp_size > 1 else None
+
     def data_peers(self) -> Peers:
         return self._grid.data
 
     def connect(self, device: torch.device) -> None:
         check_sizes(self.tp_size, self.pp_size, self._ep_size)
         super().connect(device)
-        self._grid = Grid(device, self.tp_size, self.pp_size, self._ep_size)
+        self._device = device
+        if self._grid.mesh.device_type != device.type:
+            del self._grid
+            _ = self._grid
+
+    @cached_property
+    def _grid(self) -> Grid:
+        """A script may ask for the groups before it has made a Booster."""
+        device = vars(self).get("_device") or world.find_device()
+        check_sizes(self.tp_size, self.pp_size, self._ep_size)
+        world.join(device=device)
+        return Grid(device, self.tp_size, self.pp_size, self._ep_size)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.tp_size * self._ep_size > 1 or self.zero_stage > 1:
@@ -134,7 +164,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         sharding = None
         if self.zero_stage > 1:
             blocks = find_blocks(module, self.block_classes)
-            sharding = ShardingOptions(blocks, self.zero_stage == 3, self.check_control_flow)
+            sharding = ShardingOptions(blocks, self.zero_stage == 3, self.check_control_flow, float(self.cpu_offload))
         splitting = Splitting(
             self.custom_policy or find_policy(module),
             self.pp_size * self._chunks,
@@ -178,6 +208,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         return self.zero_stage > 1 or self.sync_batchnorm
 
 
+@accepting(MOE)
 @dataclass(kw_only=True, eq=False)
 class MoeHybridParallelPlugin(HybridParallelPlugin):
     """`hybrid`, with each layer's experts divided among `ep_size` of the data-parallel ranks."""
@@ -194,6 +225,15 @@ class MoeHybridParallelPlugin(HybridParallelPlugin):
     @property
     def _ep_size(self) -> int:
         return self.ep_size
+
+    @property
+    def ep_group(self) -> dist.ProcessGroup | None:
+        """None if `ep_size` is 1."""
+        return self._grid.experts.group
+
+    @property
+    def moe_dp_group(self) -> dist.ProcessGroup | None:
+        return self._grid.expert_data.group
 
     def _passes_are_collective(self) -> bool:
         return True

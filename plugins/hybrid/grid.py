@@ -1,5 +1,7 @@
 """The ranks of a job as a mesh of pipeline, data and tensor, and this rank's peers along each dimension."""
 
+from typing import NamedTuple
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -24,6 +26,19 @@ def check_sizes(tp_size: int, pp_size: int, ep_size: int) -> None:
             f"ep_size={ep_size} does not divide the {dp_size} data-parallel ranks of this job. Start a multiple of "
             f"{tp_size * pp_size * ep_size} ranks, or use an ep_size of {divisors(dp_size)}."
         )
+
+
+class StageManager(NamedTuple):
+    """This rank's place in the pipeline, as ColossalAI scripts ask for it."""
+
+    stage: int
+    num_stages: int
+
+    def is_first_stage(self, ignore_chunk: bool = False) -> bool:
+        return self.stage == 0
+
+    def is_last_stage(self, ignore_chunk: bool = False) -> bool:
+        return self.stage == self.num_stages - 1
 
 
 class Grid:

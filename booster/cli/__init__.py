@@ -1,0 +1,106 @@
+"""The `booster` command."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import DownloadColumn
+from rich.progress import Progress as Bar
+
+from booster.checkpoint_io import CheckpointError
+from booster.checkpoint_io.encoding import encode
+from booster.checkpoint_io.pickles import trusting
+from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.tools.checking import Progress
+from booster.checkpoint_io.version import LIBRARY_VERSION
+from booster.cli import commands, display
+
+_EXIT_CODES = "Exit status: 0 if all is well, 1 if verify finds damage or diff a difference, 2 on any other failure."
+
+
+def _path(text: str) -> Path:
+    try:
+        return local.resolve(text)
+    except CheckpointError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?)?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB or 500MiB")
+    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2]) if match[2] else 2**20
+    return max(1, int(float(match[1]) * unit))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("booster", description="Work with checkpoints of any format.", epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=LIBRARY_VERSION)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, *paths: str) -> argparse.ArgumentParser:
+        each = subparsers.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
+        for path in paths:
+            each.add_argument(path, type=_path)
+        each.add_argument("--json", action="store_true", help="print the result as JSON")
+        if paths:
+            each.add_argument("--trust-pickle", action="store_true", help="let the files run code when they are read")
+        return each
+
+    inspect = command("inspect", "show what a checkpoint holds, or the checkpoints of a run", "path")
+    inspect.add_argument("--tensors", action="store_true", help="list every tensor")
+    command("verify", "list all damage in a checkpoint, or in those of a run", "path")
+    diff = command("diff", "show which tensors differ, and by how much", "first", "second")
+    diff.add_argument("--atol", type=float, default=0.0, help="pass over differences up to this, and those of dtype")
+    convert = command("convert", "write a checkpoint in another format", "source", "target")
+    convert.add_argument(
+        "--to", choices=["booster", "hf", "torch"], help="by default torch for a .pt, .pth or .bin, and else booster"
+    )
+    convert.add_argument("--shard-size", type=_size, help="the most in one file: 5GB, 500MiB, or a number of MiB")
+    convert.add_argument("--dtype", help="hf: the type of the floating-point weights, such as bf16")
+    convert.add_argument("--config", type=_path, help="hf: config.json or its folder, if it is not beside the weights")
+    convert.add_argument("--part", help="hf: which model, if there are several")
+    convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint at the target")
+    command("plugins", "list the plugins, their options, and which are available here")
+    return parser
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[Progress]:
+    console, total = Console(stderr=True), 0
+    with Bar(
+        *Bar.get_default_columns(), DownloadColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=None, visible=False)
+
+        def advance(done: int, due: int) -> None:
+            nonlocal total
+            total += due
+            bar.update(task, advance=done, total=total, visible=True)
+
+        yield advance
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with trusting(getattr(args, "trust_pickle", False)), _progress(args.command) as progress:
+            result, status = getattr(commands, args.command)(args, progress)
+    except (CheckpointError, OSError) as error:
+        print(
+            json.dumps({"error": str(error)}) if args.json else f"booster: {error}",
+            file=sys.stdout if args.json else sys.stderr,
+        )
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    if args.json:
+        print(json.dumps(encode(result, "the result"), indent=1))
+    else:
+        getattr(display, args.command)(Console(markup=False, highlight=False, soft_wrap=True), result)
+    return int(status)

@@ -1,0 +1,99 @@
+"""The commands' results, for people."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+Result = dict[str, Any]
+
+
+def _table(console: Console, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*("" if cell is None else str(cell) for cell in row))
+    if not console.is_terminal:
+        console.width = 1000  # so that a pipe gets each row on one line
+    with console.capture() as capture:
+        console.print(table)
+    console.file.write("".join(line.rstrip() + "\n" for line in capture.get().splitlines()))
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())
+
+
+def inspect(console: Console, result: Result) -> None:
+    if "checkpoints" in result:
+        rows = [
+            [row["step"], "damaged", None, None, None, row["damage"]]
+            if "damage" in row
+            else [
+                row["step"],
+                str(row["time"])[:19],
+                row["plugin"],
+                row["world_size"],
+                decimal(row["bytes"]),
+                _pairs(row["metrics"]),
+            ]
+            for row in result["checkpoints"]
+        ]
+        return _table(console, ["step", "time (UTC)", "plugin", "ranks", "size", "metrics"], rows)
+    for key, value in result.items():
+        if key != "parts" and value:
+            console.print(f"{key}: {_pairs(value) if isinstance(value, dict) else value}"[:2000])
+    parts = result["parts"].items()
+    console.print()
+    _table(
+        console,
+        ["part", "kind", "tensors", "size", "dtypes"],
+        (
+            [name, p["kind"], p.get("count"), p.get("bytes") and decimal(p["bytes"]), " ".join(p.get("dtypes", ()))]
+            for name, p in parts
+        ),
+    )
+    if tensors := [[part, name, *each.values()] for part, p in parts for name, each in p.get("tensors", {}).items()]:
+        console.print()
+        _table(console, ["part", "tensor", "dtype", "shape"], tensors)
+
+
+def verify(console: Console, result: Result) -> None:
+    for row in result["checkpoints"]:
+        sound = (
+            "intact" if row["checksums"] else "readable; its format has no checksums, so a changed value would not show"
+        )
+        console.print(f"{row['path']}: {'DAMAGED' if row['damage'] else sound}")
+        for line in row["damage"]:
+            console.print(f"  {line}")
+
+
+def diff(console: Console, result: Result) -> None:
+    def describe(row: Result) -> str:
+        if "only_in" in row:
+            return f"only in the {row['only_in']}"
+        words = [f"{row['first']} and {row['second']}"] if "first" in row else []
+        if row.get("elements"):
+            words.append(f"{row['elements']} of {row['of']} elements, by up to {row['max_abs']:.3g}")
+        return "; ".join(words)
+
+    if result["same"]:
+        return console.print("No differences.")
+    _table(
+        console,
+        ["part", "name", "difference"],
+        ([r["part"], r.get("name"), describe(r)] for r in result["differences"]),
+    )
+
+
+def convert(console: Console, result: Result) -> None:
+    console.print(f"Wrote {result['target']} ({result['format']}): {', '.join(result['keys'])}.")
+    if result["left_out"]:
+        console.print(f"Left out, as neither model, optimizer nor scheduler: {', '.join(result['left_out'])}.")
+
+
+def plugins(console: Console, result: Result) -> None:
+    for name, plugin in result["plugins"].items():
+        console.print(f"{name}: {'available' if plugin['available'] else plugin['problem']}", style="bold")
+        console.print(f"  {_pairs(plugin['options'])}", soft_wrap=False)

@@ -1,0 +1,83 @@
+"""Finding the models, optimizers and schedulers in a nested dict by their structure, whatever their keys."""
+
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from booster.checkpoint_io.contents import Contents, Item
+from booster.checkpoint_io.encoding import encode
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.layout import EXTRA_STATE, without_wrappers
+from booster.checkpoint_io.metadata import simplify
+from booster.checkpoint_io.optimizer_plain import optimizer_from_plain
+from booster.checkpoint_io.stored import Stored, StoredTensor
+from booster.checkpoint_io.trees import read_tree, stored_in
+
+_NO_MODELS = ("callbacks", "loops", "hyper_parameters", "metrics", "rng", "random", "scaler", "amp")
+_MARKS = {"pytorch-lightning_version": "Lightning", "models_state_dict": "Determined"}
+_SMALL = 1024
+"""The most elements in a tensor that counts as metadata."""
+
+
+def from_tree(tree: Any, path: Path, identity: str, form: str = "torch.save") -> Contents:
+    if not isinstance(tree, dict):
+        raise CheckpointError(
+            f"{path} holds a {type(tree).__name__}, which is neither a state_dict nor a dict of them."
+        )
+    contents = Contents(path, next((name for key, name in _MARKS.items() if key in tree), form), identity)
+    if add(contents, "", tree):
+        for key, value in tree.items() if "" not in contents.items else ():
+            if not any(f"{name}/".startswith(f"{key}/") for name in contents.items):
+                add_other(contents, str(key), value)
+    elif any(isinstance(value, StoredTensor) for value in tree.values()) or not tree:
+        contents.items[""] = Item("model", model_from_plain(tree, path, identity))
+    else:
+        for key, value in tree.items():
+            add_other(contents, str(key), value)
+    if "" in contents.items:
+        item = contents.items.pop("")
+        contents.items[item.kind] = item
+    return contents
+
+
+def add(contents: Contents, name: str, tree: Any) -> bool:
+    """Add what a tree holds. Returns whether there was anything."""
+    path, identity = contents.path, f"{contents.identity}/{name}"
+    if isinstance(tree, dict) and {"state", "param_groups"} <= tree.keys():
+        contents.items[name] = Item("optimizer", optimizer_from_plain(tree, path, identity))
+    elif isinstance(tree, dict) and ("last_epoch" in tree or "base_values" in tree or "_schedulers" in tree):
+        contents.items[name] = Item("lr_scheduler", value=tree)
+    elif any(word in name.lower().replace("/", "_").split("_") or word == name for word in _NO_MODELS):
+        return False
+    elif isinstance(tree, dict) and tree and all(_is_weight(key, value) for key, value in tree.items()):
+        contents.items[name] = Item("model", model_from_plain(tree, path, identity), tree)
+    elif isinstance(tree, dict | list | tuple) and name.count("/") < 4:
+        members = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        found = [add(contents, f"{name}/{key}".removeprefix("/"), value) for key, value in members]
+        return any(found)
+    else:
+        return False
+    return True
+
+
+def _is_weight(key: Any, value: Any) -> bool:
+    return isinstance(key, str) and (isinstance(value, StoredTensor) or key.endswith(EXTRA_STATE))
+
+
+def add_other(contents: Contents, name: str, value: Any) -> None:
+    if isinstance(value, dict) and {"scale", "_growth_tracker"} <= value.keys():
+        contents.loss_scale = {"scale": value["scale"], "good_steps": value["_growth_tracker"]}
+    if isinstance(value, dict):
+        contents.items[name] = Item("object", value=value)
+    if all(prod(tensor.shape) <= _SMALL for tensor in stored_in(value)):
+        with suppress(CheckpointError):  # it has a value that is no plain data
+            encode(plain := simplify(read_tree(value), name), name)
+            contents.metadata[name] = plain
+
+
+def model_from_plain(tree: dict[str, Any], path: Path, identity: str) -> Stored:
+    entries = dict(zip(without_wrappers(list(map(str, tree))), tree.values(), strict=True))
+    tensors = {k: v for k, v in entries.items() if isinstance(v, StoredTensor) and not k.endswith(EXTRA_STATE)}
+    extra = encode(read_tree({key: value for key, value in entries.items() if key not in tensors}), str(path))
+    return Stored(path, identity, tensors, None, {"aliases": {}, "extra": extra})

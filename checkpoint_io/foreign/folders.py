@@ -1,0 +1,126 @@
+"""A file, or a folder with a file or subfolder for each object: ColossalAI's, Accelerate's and Trainer's layouts."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from booster.checkpoint_io.contents import Contents, Item, Reader
+from booster.checkpoint_io.documents import checksum, parse_member, parsing, read_object
+from booster.checkpoint_io.foreign import dcp
+from booster.checkpoint_io.foreign.dicts import add_other, from_tree
+from booster.checkpoint_io.index import listed_files
+from booster.checkpoint_io.load import read_box
+from booster.checkpoint_io.manifest import current_version
+from booster.checkpoint_io.metadata import parse_metadata
+from booster.checkpoint_io.naming import METADATA, Naming
+from booster.checkpoint_io.opening import kind_of, open_tensors, sniff
+from booster.checkpoint_io.pickles import load_pickle
+from booster.checkpoint_io.read import SafetensorsFile
+from booster.checkpoint_io.scheduler_state import read_scheduler
+from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.torch_format import TorchFile
+
+_MEMBER = re.compile(
+    r"((?:pytorch_)?(?:model(?:ing)?|optim(?:izer)?)|(?:lr_)?scheduler|scaler|custom_checkpoint|state_dict)"
+    r"((?:_fsdp)?(?:_\d+)?)(?:\.(?:safetensors|bin|pt|pth|pkl))?"
+)
+
+
+def read(path: Path, reader: Reader) -> Contents | None:
+    if not path.is_dir():
+        return read_file(current_version(path), reader) if path.exists() else None
+    names = local.names_in(path)
+    members = {
+        match[1] + match[2].replace("_fsdp", ""): path / name for name in names if (match := _MEMBER.fullmatch(name))
+    }
+    for kind in ("model", "optimizer"):
+        entries = (current_version(path / name) for name in Naming(kind).entries())
+        if (entry := next((entry for entry in entries if entry.exists()), None)) is not None:
+            members = {name: file for name, file in members.items() if file.name not in Naming(kind).entries()}
+            members[kind] = entry
+    found = {
+        name: each for name, file in sorted(members.items()) if (each := dcp.read(file, reader) or read(file, reader))
+    }
+    if not found:
+        return None
+    if len(found) == 1 and len(names) > 1 and "state_dict" in found:  # Determined's, beside its own small files
+        return found["state_dict"]
+    form = "Accelerate" if "random_states_0.pkl" in names else "ColossalAI" if "modeling" in names else None
+    forms = {each.format for each in found.values()}
+    form = "Booster" if forms == {"Booster"} else form or " and ".join(sorted(forms))
+    contents = Contents(path, form, checksum("".join(each.identity for each in found.values()).encode()))
+    for name, each in found.items():
+        main = {key: item for key, item in each.items.items() if item.kind != "object"}
+        if name.startswith(("custom_checkpoint", "scaler")):
+            add_other(contents, name, TorchFile(members[name]).tree)
+        elif len(main) == 1:
+            contents.items[name] = next(iter(main.values()))
+        else:
+            contents.items |= {f"{name}/{key}": item for key, item in each.items.items()}
+    if METADATA in names:
+        contents.metadata |= parse_metadata(local.read_bytes(path / METADATA, 1 << 28), path / METADATA)
+    return contents
+
+
+def read_file(path: Path, reader: Reader) -> Contents:
+    """A single file, or an index with its shards."""
+    form = "json" if path.suffix == ".json" else sniff(path)
+    if form == "torch":
+        file = TorchFile(path, tick=reader.tick)
+        return from_tree(file.tree, path, file.identity)
+    kind = kind_of(path, form)
+    if kind == "lr_scheduler":
+        identity, _, state = read_scheduler(path)
+        return Contents(path, "Booster", identity, {kind: Item(kind, value=state)})
+    if kind is None and (contents := read_colossalai_optimizer(path)) is not None:
+        return contents
+    stored = open_tensors(path, kind or "model", reader)
+    if kind is None:
+        stored = replace(stored, content={"aliases": {}, "extra": {}})
+    form = "Booster" if kind else "safetensors" if form != "json" else "Hugging Face"
+    return Contents(path, form, stored.identity, {kind or "model": Item(kind or "model", stored)})
+
+
+def read_colossalai_optimizer(path: Path) -> Contents | None:
+    """From its index, or the one safetensors file of a background save."""
+    with parsing(path):
+        tree = _colossalai_optimizer(path)
+        return tree and from_tree(tree, path, str(local.file_size(path)), "ColossalAI")
+
+
+def _colossalai_optimizer(path: Path) -> Any:
+    if path.suffix != ".json" and sniff(path) == "safetensors":
+        tree = (
+            _nested(path)
+            if all(re.match(r"state\.\d+\.|param_groups", k) for k in SafetensorsFile(path).tensors())
+            else {}
+        )
+        return tree if "param_groups" in tree else None
+    index = read_object(path)
+    if not isinstance(metadata := index.get("metadata"), dict) or "param_groups" not in metadata:
+        return None
+    state: dict[Any, Any] = {}
+    for file in listed_files(index, path).values():
+        shard = _nested(file)["state"] if file.suffix == ".safetensors" else TorchFile(file).tree
+        state |= {int(number): values for number, values in shard.items()}
+    return {"state": state, "param_groups": TorchFile(parse_member(path.parent, metadata["param_groups"])).tree}
+
+
+def _nested(path: Path) -> dict[str, Any]:
+    """A background save has flat keys, and pickles what is no tensor into bytes."""
+    tensors = SafetensorsFile(path).tensors()
+    with safe_open(path, "pt") as file:
+        pickled = json.loads((file.metadata() or {}).get("non_tensor_keys", "[]"))
+    tree: dict[str, Any] = {"state": {}}
+    for key, tensor in tensors.items():
+        value = load_pickle(read_box(tensor).numpy().tobytes(), path) if key in pickled else tensor
+        if key.startswith("state."):
+            _, number, name = key.split(".", 2)
+            tree["state"].setdefault(int(number), {})[name] = value
+        else:
+            tree[key] = value
+    return tree
