@@ -175,3 +175,13 @@ def shifts_labels(root: nn.Module) -> bool:
     """Whether the model predicts each next token, so that its loss has no use for a sequence's first label."""
     models: list[Any] = [module for module in root.modules() if is_pretrained(module)]
     return bool(models) and models[0].can_generate() and not models[0].config.is_encoder_decoder
+
+
+def in_lockstep(root: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for `generate` with which a rank that has finished goes on calling the model until all have."""
+    return {"synced_gpus": True, **kwargs} if any(map(is_pretrained, root.modules())) else kwargs
+
+
+def enable_checkpointing(model: Any) -> None:
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    getattr(model, f"{name}_checkpointing_enable")(**{f"{name}_checkpointing_kwargs": {"use_reentrant": False}})

@@ -22,6 +22,7 @@ from booster.checkpoint_io.snapshot import Arena
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.torch_format import repack
+from booster.checkpoint_io.torch_internals import edit_count
 from booster.checkpoint_io.write import FileTask, write_share
 
 Content = dict[str, Any]
@@ -108,6 +109,7 @@ class Save:
         }
         self._draft.sets = [replace(tensors, pieces=[]) for tensors in self._draft.sets]
         self._share: _Share | None = None
+        self._uncopied: dict[Piece, int] = {}
         # The rest is the coordinator's alone.
         self._plans: list[FilePlan] = []
         self._contents: list[Content] = []
@@ -142,6 +144,7 @@ class Save:
             ]
             arena.question = question
         needed = {key: self._pieces[key] for key in arena.needed}
+        self._uncopied = {piece: edit_count(piece.view) for piece in needed.values() if piece.on_disk}
         self._pieces = team.run(lambda: arena.snapshot(needed, team.tick, folder))
 
     def finish(self) -> None:
@@ -207,6 +210,11 @@ class Save:
         pairs = list(zip(share.own, orders, strict=True))
         tasks = [FileTask(plan, order.scratch or order.path, order.body) for plan, order in pairs]
         receipts = write_share(self._team, tasks, share.owed, self._pieces)
+        if changed := next((p for p, count in self._uncopied.items() if edit_count(p.view) != count), None):
+            raise CheckpointError(
+                f"'{changed.name}' lies on the disk, and was changed while a background save was reading it, so nothing "
+                "was saved. Call booster.wait() before editing offloaded state."
+            )
         for plan, (path, scratch, body) in pairs:
             if scratch is not None:
                 as_plain = self._draft.sets[plan.request].as_plain

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 __all__ = ["BatchNormBase", "RunningNormBase"]
 
 COMPILED_PREFIX = "_orig_mod."
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def untraced(function: F) -> F:
+    """`torch.compiler.disable`, with the function's type."""
+    return cast(F, torch.compiler.disable(function))
 
 
 def default_store() -> dist.Store:
@@ -113,6 +120,11 @@ def rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *_: object
     """From what `torch.save` pickles, leaving out its hooks."""
     tensor: torch.Tensor = torch._utils._rebuild_tensor_v2(storage, offset, size, stride, False, OrderedDict())
     return tensor
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Run a function when the backward pass that is under way ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """An engine runs one model on this rank. The base class serves a model that is whole and needs no communication."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -26,6 +27,9 @@ class Setting:
 
 
 class Engine:
+    partial: str | None = None
+    """Why the module's own `state_dict` is not the model, if it is not."""
+
     def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
         self._share_buffers = share_buffers and world.size() > 1
@@ -94,8 +98,20 @@ class Engine:
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         """The gradients of these parameters are now None, or zeros that stand for a real gradient."""
 
+    def mark_partial(self, why: str) -> None:
+        self.partial = why
+
+        def warn(module: nn.Module, entries: dict[str, Any], *_: object) -> None:
+            if not any(isinstance(value, nn.Parameter) for value in entries.values()):  # layouts pass keep_vars
+                warnings.warn(f"state_dict() is incomplete: {why}. Use booster.save_model().", stacklevel=1)
+
+        self.module.register_state_dict_post_hook(warn)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         return copy.deepcopy(self.module, memo)
@@ -104,8 +120,14 @@ class Engine:
         if self.blank:
             with self.layout() as layout:
                 here = _still_blank(self.blank, layout)
+                filled = [
+                    p
+                    for name in sorted(self.blank & layout.tensors.keys())
+                    for p in layout.pieces_of(name, layout.tensors[name])
+                ]
             if names := {name for names in world.from_all_ranks(here) for name in names}:
                 raise RuntimeError(_blank_message(names))
+            meta.check_initialisation(filled)
             self.blank.clear()
 
 

@@ -1,11 +1,15 @@
 """Models built on the meta device: give them memory, and make sure that it is filled before it is used."""
 
+import warnings
+import zlib
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from booster.checkpoint_io import huggingface
+from booster.checkpoint_io import Piece, huggingface
 from booster.checkpoint_io.torch_internals import convert_tensors, is_persistent, local_tensor
+from booster.plugins import world
 
 
 def _blank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -18,6 +22,32 @@ def _blank(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def is_blank(tensor: torch.Tensor) -> bool:
     values = local_tensor(tensor).detach()
     return tensor.is_floating_point() and values.numel() > 0 and bool(values.amax().isnan())
+
+
+def check_initialisation(pieces: list[Piece]) -> None:
+    """Each rank has filled its own pieces. Replicas then need equal random numbers, and shards different ones."""
+    own = []
+    for piece in pieces:
+        if piece.authoritative and piece.view.numel():
+            sample = piece.view.reshape(-1)[:: max(1, piece.view.numel() // 1000)].cpu().contiguous()
+            varied = len(sample.float().unique()) > 8
+            own.append((piece.name, piece.box, zlib.crc32(sample.view(torch.uint8).numpy().tobytes()), varied))
+    digests: dict[tuple[str, object], int] = {}
+    boxes: dict[tuple[str, int], object] = {}
+    repeated = None
+    for name, box, digest, varied in (each for rank in world.from_all_ranks(own) for each in rank):
+        if digests.setdefault((name, box), digest) != digest:
+            raise RuntimeError(
+                f"Ranks have initialised their copies of '{name}' differently. Seed them alike for that, or initialise "
+                "the model before boost()."
+            )
+        repeated = name if varied and boxes.setdefault((name, digest), box) != box else repeated
+    if repeated is not None:
+        warnings.warn(
+            f"The shards of '{repeated}' were initialised with the same random numbers, and would stay copies of each "
+            "other. Seed the ranks that split it differently, or initialise the model before boost().",
+            stacklevel=1,
+        )
 
 
 def meta_names(module: nn.Module) -> set[str]:

@@ -55,6 +55,8 @@ class ModelWrapper(nn.Module):
             if name == "module" or name.startswith("_"):
                 raise
             value = getattr(self.module, name)
+        if name in ("save_pretrained", "push_to_hub") and self._engine.partial:
+            return partial(_refuse_saving, name, self._engine.partial)
         return partial(self._compute, self._engine.generate) if name == "generate" else value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -75,7 +77,7 @@ class ModelWrapper(nn.Module):
         self._engine.after_zero_grad(list(self.parameters()))
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+        return self._engine.load_state_dict(*args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         for name, parameter in self.module.named_parameters(*args, **kwargs):
@@ -83,6 +85,13 @@ class ModelWrapper(nn.Module):
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return self.module.named_buffers(*args, **kwargs)
+
+
+def _refuse_saving(method: str, why: str, /, *args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        f"{method}() would write a broken model: {why}. Use booster.save_model(model, folder, shard=True), whose "
+        "folder opens in from_pretrained, or booster.save_lora_as_pretrained()."
+    )
 
 
 def engine_of(model: nn.Module) -> Engine | None:

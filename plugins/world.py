@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from booster.checkpoint_io.attempt import Attempt
 from booster.checkpoint_io.errors import name_ranks
-from booster.checkpoint_io.torch_internals import map_leaves
+from booster.checkpoint_io.torch_internals import map_leaves, untraced
 
 _LAUNCH_SECONDS = 1800
 
@@ -112,6 +112,7 @@ def host_group() -> dist.ProcessGroup:
     return _host[1]
 
 
+@untraced
 def highest(values: list[int], timeout: float | None = None, group: dist.ProcessGroup | None = None) -> list[int]:
     """The element-wise maximum over all ranks, or over a gloo group."""
     if size() == 1 or not values:

@@ -33,6 +33,7 @@ _UNSAVABLE = {
     "bf16": ["bf16_master_weights_and_grads", "bf16_optimizer_states"],
     "data_types": ["param_dtype", "buffer_dtype", "keep_in_fp32_modules"],
 }
+_TEXTS = ("_name", "_path", "project", "team", "group", "workspace")
 _WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -119,7 +120,9 @@ class Config:
             if _is_on(self.get(path)):
                 refuse(path, "Booster could not save and restore that state exactly. Remove it")
         for path in ("zero_hpz_partition_size", "mics_shard_size", "offload_optimizer.ratio"):
-            if self.get(path := f"zero_optimization.{path}") not in (None, 1, -1):
+            if self.get(path := f"zero_optimization.{path}") not in (None, 1, -1) and not (
+                self.get(path) == 0 and "hpz" in path
+            ):
                 refuse(path, "Booster could not save state that is divided that way. Remove it")
         for path in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
             if self.get(path) not in (None, "none", "cpu"):
@@ -197,6 +200,9 @@ class Config:
             section = zero.pop(f"offload_{what}", None) or {}
             if wanted:
                 zero[f"offload_{what}"] = {**section, "device": "cpu"}
+        for key in ("stage3_module_granularity_threshold", "module_granularity_threshold"):
+            if zero.pop(key, 0):  # it can make leaves of modules whose gradients DeepSpeed then never reduces
+                warnings.warn(f"{key} in {self.name} has no effect under Booster.", stacklevel=5)
         zero.setdefault("reduce_bucket_size", max(1, min(elements, 500_000_000)))  # DeepSpeed allocates all of it
         types = config["data_types"] = {**(config.get("data_types") or {}), "keep_in_fp32_modules": []}
         if stage == 1:  # it reduces after the backward pass, so that ranks may use different parameters
@@ -223,7 +229,7 @@ def _is_comment(key: str) -> bool:
 def _definite(value: Any) -> Any:
     """Without "auto", nulls and comment keys, and with numbers and booleans that were typed as strings converted."""
     if isinstance(value, Mapping):
-        items = ((str(key), _definite(item)) for key, item in value.items())
+        items = ((str(key), item if str(key).endswith(_TEXTS) else _definite(item)) for key, item in value.items())
         return {key: item for key, item in items if item is not None and not _is_comment(key)}
     if isinstance(value, list | tuple):
         items_in_order = [_definite(item) for item in value]

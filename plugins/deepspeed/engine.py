@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from booster.checkpoint_io import ModelLayout
+from booster.checkpoint_io import ModelLayout, huggingface
+from booster.checkpoint_io.torch_internals import after_backward
 from booster.plugins import half_weights, meta, world
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.lockstep import Lockstep
@@ -47,12 +48,18 @@ class DeepSpeedEngine(Engine):
         self.zero: internals.Zero | None = None
         self.used: set[torch.Tensor] = set()
         """The parameters that have a gradient. DeepSpeed gives the others zeros, and so would decay them."""
-        self._syncing = True
+        self._syncing, self._awaiting_end = True, False
         super().__init__(module, setting, share_buffers=share_buffers)
+        if self.stage == 3:
+            self.mark_partial("parameters are empty between uses under DeepSpeed's stage 3")
 
     def place(self) -> None:
         if self.stage < 3:
+            for parameter in self.module.parameters():
+                parameter.data = parameter.data.contiguous()
             return super().place()
+        for encoder in (module for module in self.module.modules() if isinstance(module, nn.TransformerEncoder)):
+            encoder.use_nested_tensor = False  # its fast path reads the layers' weights without calling them
         device = self.setting.device
         with internals.partitioner(self._config, device) as partition:
             for parameter in self.module.parameters():
@@ -72,29 +79,39 @@ class DeepSpeedEngine(Engine):
     def start(self, optimizer: Optimizer | None) -> internals.Zero:
         """`optimizer` holds the parameters to train, and will be given DeepSpeed's flat partitions of them."""
         self._masters.absorb_edits(self.module, _refuse)
+        trained = {p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
+        # DeepSpeed casts all parameters, and makes its masters from the bf16 copies. That would round the weights.
         originals: dict[torch.Tensor, torch.Tensor] = {
-            parameter: parameter.data for parameter in self.module.parameters()
+            parameter: parameter.data.cpu() if parameter in trained else parameter.data
+            for parameter in (self.module.parameters() if self._mixed and self.stage < 3 else ())
         }
         zero = self.zero = internals.Zero(
             _Shell(self.module, self.setting), optimizer, self._config, self.setting.device
         )
-        for parameter, original in originals.items():
+        for parameter in self.module.parameters():
+            before = self._masters.get(parameter)
             if (span := zero.ranges.get(parameter)) is not None:
-                # DeepSpeed makes its masters from the bf16 copies, which would round the weights before the first step.
-                exact = self._masters[parameter].values if self.stage == 3 else original.reshape(-1)[span.start :]
-                self._masters[parameter] = Master(span.start, span.of(span.flat).copy_(exact[: span.count]))
-            elif self.stage < 3:
-                parameter.data = original
-            elif self._masters[parameter].values.dtype == parameter.dtype:
-                start, values = self._masters[parameter]
-                self._masters[parameter] = Master(start, internals.working_copy(parameter, start, len(values)))
+                self._masters[parameter] = Master(span.start, span.of(span.flat))
+                if parameter in originals:
+                    self._masters.take_exact(parameter, originals.pop(parameter))
+                elif before is not None:
+                    span.of(span.flat).copy_(before.values)
+            elif parameter in originals:
+                parameter.data = originals[parameter]
+            elif before is not None and before.values.dtype == parameter.dtype:
+                self._masters[parameter] = Master(
+                    before.start, internals.working_copy(parameter, before.start, len(before.values))
+                )
         self._masters.mark_in_step()
         half_weights.keep_norm_types(self._norm_types)
         if self._lockstep is not None:
             zero.guard(self._lockstep.before_gather, self._lockstep.before_reduce)
-        for number, trained in enumerate(zero.ranges):
-            handle = trained.register_hook(partial(_note_gradient, weakref.ref(self), weakref.ref(trained), number))
-            weakref.finalize(self, handle.remove)
+        if optimizer is not None:
+            zero.before_reducing(self._stand_ins.lift)
+        me = weakref.ref(self)  # the collector cannot see cycles through a tensor's hooks
+        for number, each in enumerate(zero.ranges):
+            weakref.finalize(self, each.register_hook(partial(_before_gradient, me)).remove)
+            weakref.finalize(self, each.register_post_accumulate_grad_hook(partial(_after_gradient, me, number)).remove)
         self.reduced = set(zero.ranges)
         return zero
 
@@ -107,6 +124,8 @@ class DeepSpeedEngine(Engine):
         return self._run("__call__", args, kwargs)
 
     def generate(self, args: Any, kwargs: Any) -> Any:
+        if self.stage == 3 and world.size() > 1:
+            kwargs = huggingface.in_lockstep(self.module, kwargs)
         with torch.no_grad():
             return self._run("generate", args, kwargs)
 
@@ -146,18 +165,32 @@ class DeepSpeedEngine(Engine):
             self.finish_gradients()
             self._stand_ins.place(self.used)
 
-    def gradient_arrives(self, parameter: torch.Tensor, number: int) -> None:
-        self._lift_stand_ins()
+    def _note_gradient(self, parameter: torch.Tensor, number: int) -> None:
+        if self.stage > 1 and not self._awaiting_end:
+            self._awaiting_end = True
+            after_backward(partial(after_backward, self._backward_ended))  # twice, so as to follow DeepSpeed's own
         self._started().unreduced.add(number)
         self.used.add(parameter)
         if self._lockstep is not None:
             self._lockstep.note(-2 - number)
+
+    def _backward_ended(self) -> None:
+        """Also of a pass that another model's optimizer, or the loss itself, began."""
+        self._awaiting_end = False
+        if not self._started().unreduced:
+            self._stand_ins.place(parameter for parameter in self.used if parameter.grad is None)
 
     def finish_gradients(self) -> None:
         """Make the partitions hold the average of all gradients so far. All ranks must call it."""
         self._lift_stand_ins()
         zero = self._started()
         zero.end_backward()
+        self._awaiting_end = False
+        if self.stage > 1 and (missed := next((p for p in self.used if p.grad is not None), None)) is not None:
+            raise RuntimeError(
+                f"DeepSpeed has not reduced the gradient of '{self.parameter_names()[missed]}'. That happens in a leaf "
+                "module whose inputs need no gradient. Take it out of the config's leaf_module."
+            )
         if self.stage == 1:
             anywhere = world.highest([parameter.grad is not None for parameter in zero.ranges])
             for parameter in (parameter for parameter, used in zip(zero.ranges, anywhere, strict=True) if used):
@@ -208,23 +241,26 @@ class DeepSpeedEngine(Engine):
     def layout(self) -> Iterator[ModelLayout]:
         yield MastersLayout(self, self._masters, self.zero.share_working_copies if self.zero else lambda: None)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if self.stage == 3:
-            warnings.warn(
-                "Under DeepSpeed's stage 3, state_dict() holds empty parameters. Use booster.save_model().",
-                stacklevel=3,
-            )
-        return super().state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(state_dict, *args, **kwargs)
+        self._masters.absorb_edits(self.module, _refuse)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if parameter in self._masters and name in state_dict:
+                self._masters.take_exact(parameter, state_dict[name])
+        return result
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         raise TypeError("A model under DeepSpeed cannot be copied. Copy it before boost().")
 
 
-def _note_gradient(
-    engine: Callable[[], DeepSpeedEngine | None], parameter: Callable[[], torch.Tensor | None], number: int, _: object
-) -> None:
-    if (owner := engine()) is not None and (alive := parameter()) is not None:
-        owner.gradient_arrives(alive, number)
+def _before_gradient(engine: Callable[[], DeepSpeedEngine | None], _: object) -> None:
+    if (alive := engine()) is not None:
+        alive._lift_stand_ins()
+
+
+def _after_gradient(engine: Callable[[], DeepSpeedEngine | None], number: int, parameter: torch.Tensor) -> None:
+    if (alive := engine()) is not None:
+        alive._note_gradient(parameter, number)
 
 
 def _refuse(message: str) -> None:

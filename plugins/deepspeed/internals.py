@@ -127,7 +127,13 @@ class Zero:
         if self._trains:
             self.ranges = dict(self._stage3_ranges() if self._stage == 3 else self._flat_ranges())
             self.engine.set_gradient_accumulation_boundary(self._stage > 1)
-            _precede(self._zero, "overlapping_partition_gradients_reduce_epilogue", self.unreduced.clear)
+            self.before_reducing(self.unreduced.clear)
+            if self._stage == 2:  # `torch.autograd.grad` gets there without a gradient, and so without buckets
+                self.before_reducing(self._zero.setup_buckets)
+
+    def before_reducing(self, action: Callable[[], object]) -> None:
+        """Have a function called before the last gradients of a backward pass are reduced."""
+        _precede(self._zero, "overlapping_partition_gradients_reduce_epilogue", action)
 
     def _flat_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
         zero = self._zero
@@ -231,7 +237,7 @@ class Zero:
             persistent[0].all_gather(persistent)
 
 
-def _precede(owner: Any, name: str, action: Callable[..., None]) -> None:
+def _precede(owner: Any, name: str, action: Callable[..., object]) -> None:
     method = getattr(owner, name)
 
     def preceded(*args: Any, **kwargs: Any) -> Any:

@@ -53,8 +53,13 @@ class Masters(dict[torch.Tensor, Master]):
             name = next(name for name, parameter in module.named_parameters() if parameter in lost)
             report(
                 f"'{name}' was changed in place, which has no effect under DeepSpeed's stage 3, where parameters are "
-                "empty between uses. Change it within deepspeed.zero.GatheredParameters, or use the plugin 'zero3'."
+                "empty between uses. Change it within deepspeed.zero.GatheredParameters(..., "
+                "modifier_rank=0), or use the plugin 'zero3'."
             )
+
+    def take_exact(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        start, values = self[parameter]
+        values.copy_(whole.detach().reshape(-1)[start : start + len(values)])
 
     def write_working_copies(self) -> None:
         for parameter, (_, master) in self.items():

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from booster.checkpoint_io.torch_internals import is_view, local_tensor, map_tensors, own_parameters
+from booster.checkpoint_io.torch_internals import is_view, local_tensor, map_tensors, own_parameters, untraced
 from booster.plugins import half_weights, meta
 from booster.plugins.engine import Setting
 from booster.plugins.peers import Peers
@@ -66,6 +66,11 @@ class Sharding:
     def _shard(self) -> None:
         root: Any = self._root
         options, device, dtype = self._options, self._setting.device, self._setting.dtype
+        for name, module in root.named_modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                raise ValueError(
+                    f"'{name}' has a max_norm, and would rescale only a gathered copy of its weight. Use the plugin 'ddp'."
+                )
         before = dict(root.named_parameters())
         ignored = {*options.ignored, *(p for p in before.values() if not p.ndim)}  # FSDP cannot shard scalars
         meta.materialise_in_place(list(ignored), device)
@@ -137,7 +142,7 @@ class Sharding:
             self.reshard()
         return outputs
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def _enter_block(self, number: int, *_: object) -> None:
         if not self._checking:  # as when activation checkpointing runs a block again
             return
@@ -150,7 +155,7 @@ class Sharding:
                 "that enclose the choice in block_classes ([] for none), or use the plugin 'zero1' or 'ddp'."
             )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def _watch_gradients(self, slots: list[tuple[dict[str, Any], str, torch.Tensor]], *_: object) -> None:
         """Runs when the module's table holds the gathered parameters, which FSDP keeps from pass to pass."""
         for table, name, shard in slots:

@@ -91,7 +91,7 @@ class TieredOptimizer(OptimizerWrapper):
         # The windows in flight, and as many again for new state and the optimizer's temporaries.
         staging = (offloading.prefetch + 4) * offloading.chunk_elements * width
         totals = [sum(sum(sizes[parameter]) for parameter in chunk.parameters) for chunk in chunks]
-        chosen = offloading.policy.tiers(totals, staging, warm=warm)
+        chosen = offloading.policy.tiers(totals, staging, self, warm=warm)
         tiers = {p: tier for chunk, tier in zip(chunks, chosen, strict=True) for p in chunk.parameters}
         moving = [p for p, tier in tiers.items() if tier is not self._tier(p) or not self._homes.get(p)]
         self._disk = Disk(offloading.folder, 0)

@@ -1,9 +1,11 @@
 """Dividing optimizer state into chunks, and choosing each chunk's tier."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -38,8 +40,8 @@ class Policy(Protocol):
     measures: bool
     """Whether it must be asked again once a forward and backward pass have run."""
 
-    def tiers(self, sizes: list[int], staging: int, *, warm: bool) -> list[Tier]:
-        """For chunks of these sizes. A step needs `staging` bytes of the device besides."""
+    def tiers(self, sizes: list[int], staging: int, owner: object, *, warm: bool) -> list[Tier]:
+        """For an optimizer's chunks of these sizes. A step needs `staging` bytes of the device besides."""
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Static:
     on_disk: float
     measures = False
 
-    def tiers(self, sizes: list[int], staging: int, *, warm: bool) -> list[Tier]:
+    def tiers(self, sizes: list[int], staging: int, owner: object, *, warm: bool) -> list[Tier]:
         tiers, before, total = [], 0, sum(sizes)
         for size in sizes:
             middle = min((before + size / 2) / (total or 1), 1 - 1e-9)
@@ -65,30 +67,33 @@ class Auto:
     def __init__(self, device: torch.device, budget: float | None, host_budget: float | None, cold: Tier) -> None:
         """`cold` is where state waits that is loaded before anything is measured."""
         self._device, self._budget, self._host_budget, self._cold = device, budget, host_budget, cold
-        self._promised = dict.fromkeys(Tier, 0)
-        """To the optimizers before this one, whose state the peak may not show yet."""
+        self._placed: WeakKeyDictionary[Any, Counter[Tier]] = WeakKeyDictionary()
+        self._needed: dict[Tier, int] = {}
+        """The highest peak so far, without any optimizer's state."""
 
-    def _room(self, device: torch.device, budget: float | None, tier: Tier, staging: int) -> float:
-        allowed, needed = memory.budget_bytes(device, budget), memory.peak(device) + staging
-        if budget is not None and needed > allowed:
+    def _room(self, device: torch.device, budget: float | None, tier: Tier, staging: int, owner: object) -> float:
+        resident = sum(placed[tier] for placed in self._placed.values())
+        needed = self._needed[tier] = max(self._needed.get(tier, 0), memory.peak(device) - resident)
+        allowed = memory.budget_bytes(device, budget)
+        if budget is not None and needed + staging > allowed:
             warnings.warn(
-                f"Without any optimizer state, training needs {needed / 1e9:.2f} GB on the {tier.name.lower()}, and "
-                f"the budget is {allowed / 1e9:.2f} GB. Use smaller batches, more ranks or activation checkpointing.",
+                f"Without any optimizer state, training needs {(needed + staging) / 1e9:.2f} GB on the "
+                f"{tier.name.lower()}, and the budget is {allowed / 1e9:.2f} GB. Use smaller batches, more ranks or "
+                "activation checkpointing.",
                 stacklevel=1,
             )
-        return allowed - needed - self._promised[tier]
+        return allowed - needed - staging - sum(each[tier] for key, each in self._placed.items() if key is not owner)
 
-    def tiers(self, sizes: list[int], staging: int, *, warm: bool) -> list[Tier]:
+    def tiers(self, sizes: list[int], staging: int, owner: object, *, warm: bool) -> list[Tier]:
         if not warm:
             memory.reset_peak(self._device)
             return [self._cold] * len(sizes)
-        rooms = {Tier.DEVICE: self._room(self._device, self._budget, Tier.DEVICE, staging)}
+        rooms = {Tier.DEVICE: self._room(self._device, self._budget, Tier.DEVICE, staging, owner)}
         if self._device.type != "cpu":
-            rooms[Tier.HOST] = self._room(torch.device("cpu"), self._host_budget, Tier.HOST, 0)
-        tiers = []
+            rooms[Tier.HOST] = self._room(torch.device("cpu"), self._host_budget, Tier.HOST, 0, owner)
+        tiers, placed = [], Counter[Tier]()
         for size in sizes:
-            tiers.append(tier := next((tier for tier, room in rooms.items() if size <= room), Tier.DISK))
-            self._promised[tier] += size
-            if tier in rooms:
-                rooms[tier] -= size
+            tiers.append(next((tier for tier, room in rooms.items() if placed[tier] + size <= room), Tier.DISK))
+            placed[tiers[-1]] += size
+        self._placed[owner] = placed
         return tiers

@@ -1,7 +1,6 @@
 """A model under any mix of data, tensor, pipeline and expert parallelism."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -81,10 +80,24 @@ class HybridEngine(Engine):
             self._stages = Stages(module, policy, grid, holdings, splitting.stages, splitting.layers_per_stage)
             self.pipeline = Pipeline(module, grid, splitting.stages, setting.device)
         self._turn: tuple[int, Handover | None] | None = None
+        self._has_cache = (
+            huggingface.is_pretrained(module) and "use_cache" in inspect.signature(module.forward).parameters
+        )
         self.syncing = True
         self.averaging = Averaging(grid, holdings, setting.device)
         super().__init__(module, setting)
         self.reduced = set(self.parameters)
+        self._watch()
+        if holdings.is_split():
+            self.mark_partial("this rank has only a part of the model")
+        if self._stages is not None or self._sequence_layers:
+            for model in filter(huggingface.is_pretrained, module.modules()):
+                model.register_forward_pre_hook(_refuse_inner_outputs, with_kwargs=True)
+
+    def _watch(self) -> None:
+        for parameter in self.parameters:
+            if not isinstance(parameter, DTensor):
+                self.averaging.watch(parameter, parameter)
 
     def unshared(self) -> set[str]:
         return rank_local_names(self.module)
@@ -134,14 +147,14 @@ class HybridEngine(Engine):
         return "" if self._stages is None else str(self._stages.routers.is_on())
 
     def forward(self, args: Any, kwargs: Any) -> Any:
+        if self._turn is not None and self._has_cache:
+            kwargs = {**kwargs, "use_cache": False}
         if self._stages is None:
             return self._run(partial(super().forward, args, kwargs))
         if self._turn is None:
             raise RuntimeError(
                 "This rank has only a part of the model. Use booster.execute_pipeline(), which suits every plugin."
             )
-        if huggingface.is_pretrained(self.module) and "use_cache" in inspect.signature(self.module.forward).parameters:
-            kwargs = {**kwargs, "use_cache": False}
         call = partial(super().forward, args, kwargs)
         outputs = self._run(partial(self._stages.run, self._turn[0], call, self._turn[1], kwargs))
         return Opaque(outputs) if isinstance(outputs, Handover) else outputs
@@ -151,14 +164,14 @@ class HybridEngine(Engine):
             raise RuntimeError(
                 "generate() does not run in a pipeline. Save the model, and open it with from_pretrained."
             )
+        if self.grid.experts.size > 1:
+            kwargs = huggingface.in_lockstep(self.module, kwargs)
         with torch.no_grad():
             return self._run(partial(super().generate, args, kwargs), split_sequences=False)
 
     def _run(self, compute: Callable[[], Any], *, split_sequences: bool = True) -> Any:
         if recording := torch.is_grad_enabled():
-            for parameter in self.parameters:
-                if not isinstance(parameter, DTensor):
-                    self.averaging.watch(parameter, parameter)
+            self._watch()  # some may have been unfrozen
         with self._tensor.one_pass(split_sequences=split_sequences) if self._tensor else nullcontext():
             if self._sharding is None:
                 return compute()
@@ -214,21 +227,26 @@ class HybridEngine(Engine):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._reshard()
-        if self.holdings.is_split():
-            warnings.warn(
-                "state_dict() has only this rank's part of the model. Use booster.save_model().", stacklevel=3
-            )
         return super().state_dict(*args, **kwargs)
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         raise TypeError("A split model cannot be copied. Copy it before boost(), and boost the copy as well.")
 
 
+def _refuse_inner_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> None:
+    asked = kwargs.get("output_hidden_states")
+    if getattr(model.config, "output_hidden_states", False) if asked is None else asked:
+        raise ValueError(
+            "output_hidden_states does not work with a pipeline or with sequence parallelism, where a rank has only a "
+            "part of them. Use last_hidden_state, or tp_size alone."
+        )
+
+
 def _recomputation(module: nn.Module, policy: Policy) -> Callable[[], None]:
     """A function that turns activation checkpointing on."""
     model: Any = module
     if huggingface.is_pretrained(module) and model.supports_gradient_checkpointing:  # it knows to leave caches out
-        return partial(model.gradient_checkpointing_enable, gradient_checkpointing_kwargs={"use_reentrant": False})
+        return partial(huggingface.enable_checkpointing, model)
     layers = set(own_modules(layer_list(module, policy, "activation_checkpointing")).values())
 
     def install() -> None:

@@ -29,11 +29,12 @@ def execute(
     scale = 1.0 if optimizer is None else optimizer.scale_loss(torch.ones_like(total))
 
     def forward(stage: int, number: int, received: Handover | None) -> Any:
-        batch, weight = parts[number]
         with engine.turn(stage, received):
-            outputs = call_on_batch(model, batch)
-        if isinstance(outputs, Opaque):
-            return outputs.handover
+            outputs = call_on_batch(model, parts[number].batch)
+        return outputs.handover if isinstance(outputs, Opaque) else outputs
+
+    def loss_of(number: int, outputs: Any) -> torch.Tensor:
+        batch, weight = parts[number]
         loss = criterion(outputs, batch).float().reshape(())
         loss = loss * weight if weight else loss.nan_to_num() * 0  # the mean over no labels is NaN
         total.add_(loss.detach())
@@ -44,12 +45,12 @@ def execute(
     with torch.set_grad_enabled(optimizer is not None):
         if engine.pipeline is None:
             for number in range(len(parts)):
-                loss = forward(0, number, None)
+                loss = loss_of(number, forward(0, number, None))
                 if optimizer is not None:
                     loss.backward()
         else:
             outlines = [microbatches.outline(batch) + engine.switches() for batch, _ in parts]
-            engine.pipeline.run(outlines, forward, training=optimizer is not None)
+            engine.pipeline.run(outlines, forward, loss_of, training=optimizer is not None)
     if optimizer is not None:
         optimizer._after_backward()
     engine.grid.pipeline.broadcast([total], engine.setting.device, engine.grid.pipeline.size - 1)

@@ -29,7 +29,10 @@ def outline(batch: Any) -> str:
 
 
 def rows_of(batch: Any) -> int:
-    return next((len(leaf) for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim), 0)
+    """A tensor of one row beside larger ones, such as positions, is for all rows."""
+    lengths = [len(leaf) for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return len(ids) if isinstance(ids, torch.Tensor) else next((n for n in lengths if n != 1), min(len(lengths), 1))
 
 
 def from_first_replica(batch: Any, grid: Grid, device: torch.device) -> Any:
@@ -73,12 +76,17 @@ def divide(batch: Any, count: int, model: nn.Module, *, by_tokens: bool) -> list
 
 def _tokens(batch: Any, model: nn.Module) -> int:
     """How many labels the loss is a mean over; 0 if the batch has no labels for tokens."""
-    if not isinstance(batch, Mapping):
+    labels = batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+    if isinstance(batch, Mapping):
+        labels = batch.get("shift_labels", batch.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.dtype not in (torch.int32, torch.int64):
         return 0
-    labels = batch.get("shift_labels", batch.get("labels"))
-    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-        return 0
-    if labels.ndim > 1 and "shift_labels" not in batch and huggingface.shifts_labels(model):
+    if (
+        labels.ndim > 1
+        and isinstance(batch, Mapping)
+        and "shift_labels" not in batch
+        and huggingface.shifts_labels(model)
+    ):
         labels = labels[..., 1:]
     return int((labels != _IGNORED_LABEL).sum())
 

@@ -25,7 +25,7 @@ from booster.plugins.hybrid.grid import Grid
 from booster.plugins.hybrid.stages import Handover
 
 Forward = Callable[[int, int, Handover | None], Any]
-"""Of a stage, a microbatch's number and what the stage before gave: a `Handover`, or in the last stage the loss."""
+"""Runs a stage on the microbatch of that number and what the stage before gave. All but the last give a `Handover`."""
 
 
 class _Form(NamedTuple):
@@ -68,7 +68,9 @@ class Pipeline:
         self._forward: Forward | None = None
         self._schedule: tuple[object, Any] = None, None
 
-    def run(self, outlines: list[str], forward: Forward, *, training: bool) -> None:
+    def run(
+        self, outlines: list[str], forward: Forward, loss: Callable[[int, Any], torch.Tensor], *, training: bool
+    ) -> None:
         """`outlines` has one for each microbatch, and each equals the first or the last."""
         for number in (0, len(outlines) - 1):
             if self._grid.data.highest([outlines[number] not in self._known])[0]:  # data peers share collectives
@@ -82,7 +84,12 @@ class Pipeline:
             self._schedule = None, None
             self._schedule = key, self._make_schedule(len(outlines))
         schedule, numbers = self._schedule[1], torch.arange(len(outlines), device="cpu")
-        self._forward = forward
+
+        def with_loss(stage: int, number: int, received: Handover | None) -> Any:
+            result = forward(stage, number, received)
+            return loss(number, result) if stage == self._stages - 1 else result
+
+        self._forward = with_loss
         try:
             step = schedule.step if training else schedule.eval
             first = [numbers] if self._grid.pipeline.rank == 0 else []
@@ -98,7 +105,7 @@ class Pipeline:
             for module in modes:
                 module.training = False
             with torch.no_grad(), torch.random.fork_rng(devices, device_type=self._device.type):
-                for stage in range(self._stages - 1):
+                for stage in range(self._stages):  # the last too, so that all ranks hear if it cannot run
                     outcome: _Form | str | None = None
                     failure = None
                     if stage % peers.size == peers.rank:
@@ -107,12 +114,13 @@ class Pipeline:
                             for s, t in (forms[-1].tensors if forms else ())
                         ]
                         try:
-                            outcome = _flatten(forward(stage, number, forms[-1].build(zeros) if forms else None))[0]
+                            result = forward(stage, number, forms[-1].build(zeros) if forms else None)
+                            outcome = _flatten(result)[0] if stage < self._stages - 1 else None
                         except Exception as error:
                             failure, outcome = error, f"{type(error).__name__}: {error}"
                     if isinstance(outcome := peers.share(outcome, stage % peers.size), str):
                         raise RuntimeError(f"Stage {stage} cannot run this batch. {outcome}") from failure
-                    forms.append(outcome)
+                    forms += [outcome] if outcome else []
         finally:
             for module, mode in modes.items():
                 module.training = mode

@@ -105,8 +105,13 @@ def _of_pretrained(model: nn.Module) -> Policy:
     if tensor := {key: style for key, style in {**tensor, **policy.tensor}.items() if matching(model, key)}:
         tensor |= {names[embedding]: "embedding_rowwise"} if type(embedding) is nn.Embedding else {}
     last = [name for name in dict.fromkeys([*policy.last, *heads]) if matching(model, name)]
-    experts = [name for module, name in names.items() if "top_k_index" in inspect.signature(module.forward).parameters]
+    experts = [name for module, name in names.items() if _is_experts(name, module)]
     return replace(policy, tensor=tensor, last=last, experts=experts)
+
+
+def _is_experts(name: str, module: nn.Module) -> bool:
+    takes_choices = len(inspect.signature(module.forward).parameters) == 3
+    return name.endswith(".experts") and hasattr(module, "num_experts") and takes_choices
 
 
 def _prefixed(policy: Policy, prefix: str) -> Policy:

@@ -153,7 +153,17 @@ class Stages:
                     replace(self._root.get_submodule(parent), key, twin)
                 for key in keys[: start - 1]:
                     replace(self._list, key, _skip)
-                replace(self._list, keys[start - 1], lambda *args, **kwargs: received.hidden)
+                unused = [received.hidden]
+
+                def begin(*args: Any, **kwargs: Any) -> Any:
+                    if not unused:
+                        raise RuntimeError(
+                            "The model runs its layers more than once in a pass, which a pipeline cannot follow. Join "
+                            "the inputs into one batch, or use pp_size=1."
+                        )
+                    return unused.pop()
+
+                replace(self._list, keys[start - 1], begin)
             if stage < self.count - 1:
 
                 def finish(*args: Any, **kwargs: Any) -> None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from booster.checkpoint_io import huggingface
-from booster.checkpoint_io.torch_internals import is_view
+from booster.checkpoint_io.torch_internals import is_view, untraced
 from booster.plugins.hybrid.holdings import Cut
 from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
 from booster.plugins.peers import Peers
@@ -72,18 +72,19 @@ class TensorParallel:
         finally:
             self._sequences, self._copied = True, None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def _reseed(self, place: int, *, own: bool, pass_seed: int | None = None) -> None:
         """Begin the random stream of a place in the model: this rank's own where activations are split.
 
-        The pass's seed rides in the upper half of the generator's, which activation checkpointing restores.
+        The upper half of the generator's seed is a chain that all peers share. Activation checkpointing restores it.
         """
-        high = torch.initial_seed() >> 32 if pass_seed is None else pass_seed
+        high = hash((torch.initial_seed() >> 32 if pass_seed is None else pass_seed, place)) & 0x7FFFFFFF
         seed = high << 32 | hash((high, place, own * (self._peers.rank + 1))) & 0xFFFFFFFF
         torch.default_generator.manual_seed(seed)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).manual_seed(seed)
 
+    @untraced
     def _move(
         self, x: torch.Tensor, source: Placement, target: Placement, *, size: int = 0, grad: Placement | None = None
     ) -> torch.Tensor:

@@ -48,7 +48,10 @@ def _parse(text: str, name: str, module: nn.Module) -> Style:
     plain = {name for name, _ in module.named_parameters()} in ({"weight"}, {"weight", "bias"})
     if style.kind != "heads" and not (plain and (embedding if style.kind == "embedding" else linear)):
         kind = "nn.Embedding" if style.kind == "embedding" else "nn.Linear"
-        raise ValueError(f"'{name}' is a {type(module).__name__}, and the style {text!r} splits only a plain {kind}.")
+        raise ValueError(
+            f"'{name}' is a {type(module).__name__} from {type(module).__module__}, and the style {text!r} splits "
+            f"only a plain {kind}. Leave it out of the policy, or use pp_size or zero_stage instead, as LoRA needs."
+        )
     return style
 
 

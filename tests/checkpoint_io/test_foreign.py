@@ -136,7 +136,7 @@ def by_accelerate(folder, **options):
 @pytest.mark.parametrize("safe", [True, False])
 def test_accelerate(tmp_path, safe):
     run(2, by_accelerate, tmp_path, safe_serialization=safe)
-    assert_resumes(tmp_path, ("zero3", 3), ("hybrid:zero_stage=1", 2))
+    assert_resumes(tmp_path, ("zero3", 3), ("zero1", 2))
     Booster("cpu").load_checkpoint(tmp_path, {"custom_checkpoint_0": (counter := Counter())})
     assert counter.count == 9
 

@@ -141,7 +141,7 @@ def adversaries(plugin):
             *(booster.boost(*pair)[:2] for pair in zip(models, optimizers, strict=True)), strict=True
         )
     for turn in (0, 1, 0, 1):
-        models[turn].zero_grad()
+        (nn.ModuleList(models) if plugin != DEEPSPEED[0] else models[turn]).zero_grad()
         loss = models[1](models[0](x)).square().mean() * (1 - 2 * turn)
         loss.backward() if plugin is None else booster.backward(loss, optimizers[turn])
         optimizers[turn].step()
@@ -176,7 +176,7 @@ def hazards(plugin, expected):
     with pytest.raises(ValueError, match=r"is bfloat16.*model\.float"):
         booster.boost(half := Net().bfloat16(), torch.optim.SGD(half.parameters()))
     if plugin.endswith("3"):
-        with pytest.warns(UserWarning, match="holds empty parameters"):
+        with pytest.warns(UserWarning, match="parameters are empty"):
             model.state_dict()
         nn.init.zeros_(model.embed.weight)
         with pytest.raises(RuntimeError, match=r"'embed\.weight' was changed in place"):
@@ -214,3 +214,31 @@ def test_plain_python_needs_no_launcher_and_compiles_nothing(tmp_path, monkeypat
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)
     assert not list(tmp_path.iterdir())
+
+
+def adversarial_inputs(plugin):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh()).to(memory_format=torch.channels_last)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.1), torch.randn(1, 2, 3, 3, requires_grad=True)
+    if plugin is not None:
+        model, optimizer, *_ = Booster("cpu", plugin=plugin).boost(model, optimizer)
+    for _ in range(2):
+        loss = model(x + 0.1 * torch.autograd.grad(model(x).sum(), x)[0].sign()).square().mean()
+        loss.backward() if plugin is None else optimizer.backward(loss)
+    optimizer.step()
+    return values_of(model)
+
+
+def test_gradients_of_inputs_between_micro_batches():
+    assert_all_match(run(2, adversarial_inputs, "deepspeed"), adversarial_inputs(None))
+
+
+def plain_load(state):
+    trained = start("deepspeed", booster={"mixed_precision": "bf16"})
+    trained.model.load_state_dict(state)
+    return values_of(trained.model)["weights"]
+
+
+def test_load_state_dict_keeps_all_bits_under_bf16():
+    state = dict(start(None, seed=3).model.state_dict())
+    assert_same(run(2, plain_load, state), [state] * 2)

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -229,3 +230,18 @@ def idle_options():
 
 def test_options_without_effect_warn():
     run(1, idle_options)
+
+
+def edited(folder):
+    trained, gate = start("gemini:offload_disk_frac=1").train(1), threading.Event()
+    with faults.before(["mkdir"], lambda *_: gate.wait()):
+        trained.booster.save_checkpoint(folder / "c", trained.state, use_async=True)
+        trained.optimizer.state[trained.model.embed.weight]["exp_avg"].zero_()
+        gate.set()
+        with pytest.raises(CheckpointError, match="before editing offloaded state"):
+            trained.booster.wait()
+    assert not (folder / "c/checkpoint.json").exists()
+
+
+def test_editing_state_that_a_background_save_is_reading_fails_the_save(tmp_path):
+    run(2, edited, tmp_path)

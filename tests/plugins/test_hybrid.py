@@ -12,9 +12,10 @@ from torch import nn
 
 from booster import Booster
 from booster.plugins import Policy, get_plugin
+from booster.plugins.hybrid.microbatches import divide, rows_of
 from booster.plugins.hybrid.stages import balance
 from tests.ranks import run
-from tests.splitting import POLICY, assert_matches_plain, job, loss_of, stored_values
+from tests.splitting import MODELS, POLICY, assert_matches_plain, job, loss_of, stored_values
 from tests.training import assert_same, rank, values_of
 
 TP, PP, SP = "tp_size=2", "pp_size=2", "enable_sequence_parallelism"
@@ -205,7 +206,7 @@ def refusals():
         booster.execute_pipeline(iter([torch.zeros(2, 3 + (rank() == 3), dtype=torch.long)]), model, loss_of)
     with pytest.raises(RuntimeError, match=r"Stage 0 cannot run this batch\. IndexError"):
         booster.execute_pipeline(iter([torch.full((2, 3), 99)]), model, loss_of)
-    with pytest.warns(UserWarning, match="only this rank's part"):
+    with pytest.warns(UserWarning, match="only a part of the model"):
         model.state_dict()
     booster.execute_pipeline(iter([trained.batch()]), model, loss_of, trained.optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
@@ -259,3 +260,70 @@ def frozen_trunk(plugin, folder):
 def test_a_stage_with_nothing_to_train(tmp_path):
     run(2, frozen_trunk, f"hybrid:{PP}", tmp_path)
     assert_same(stored_values(tmp_path, "qwen2"), frozen_trunk(None, None), 1e-5)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = MODELS["llama"]()
+
+    def forward(self, tokens):
+        return self.inner(tokens).logits - self.inner(tokens.flip(1)).logits
+
+
+def half_results(folder):
+    booster, tokens = Booster("cpu", plugin=f"hybrid:{PP}"), torch.arange(8).view(2, 4)
+    with pytest.raises(RuntimeError, match="more than once in a pass"):
+        booster.execute_pipeline(iter([tokens]), booster.boost(Twice())[0], lambda outputs, _: outputs.mean())
+    model = booster.boost(MODELS["llama"]())[0]
+    with pytest.raises(RuntimeError, match="output_hidden_states does not work"):
+        booster.execute_pipeline(iter([{"input_ids": tokens, "output_hidden_states": True}]), model, loss_of)
+    with pytest.raises(RuntimeError, match="would write a broken model"):
+        model.save_pretrained(folder)
+
+
+def test_what_would_give_half_a_result_is_refused(tmp_path):
+    run(2, half_results, tmp_path)
+
+
+def sampled():
+    model = job(f"hybrid:{TP}", "llama").model
+    compiled = torch.compile(model, backend="eager")
+    assert_same(compiled(torch.tensor([[3]])).logits, model(torch.tensor([[3]])).logits, 1e-6)
+    return model.generate(torch.tensor([[3]]), min_new_tokens=20, max_new_tokens=20, do_sample=True)
+
+
+def test_tensor_peers_sample_alike_and_anew_for_each_token():
+    first, second = run(2, sampled)
+    assert torch.equal(first, second) and len(first.unique()) > 8
+
+
+def around_forward(plugin):
+    trained = job(plugin, "llama")
+    model = trained.model if plugin is None else trained.model.unwrap()
+    model.model(trained.batch()["input_ids"]).last_hidden_state[..., 0].mean().backward()
+    trained.optimizer.step()
+    return values_of(model)
+
+
+def test_a_loss_from_a_submodule_is_averaged():
+    assert_same(run(2, around_forward, "hybrid"), [around_forward(None)] * 2, 1e-5)
+
+
+def initialised(options, seed):
+    trained = job(f"hybrid:{options}", "qwen2", meta=True, vocab_size=34, pad_token_id=None)
+    torch.manual_seed(seed * rank())
+    trained.model.init_weights()
+    with pytest.raises(RuntimeError, match="differently") if seed else pytest.warns(UserWarning, match="same random"):
+        trained.train(1)
+
+
+@pytest.mark.parametrize(("options", "seed"), [(TP, 0), ("", 1)])
+def test_initialising_after_boost_with_the_wrong_seeds_is_noticed(options, seed):
+    run(2, initialised, options, seed)
+
+
+def test_ignored_labels_in_a_tuple_and_positions_for_all_rows():
+    labels = torch.tensor([[1, -100], [2, 3]])
+    assert [part.weight for part in divide((labels, labels), 2, nn.Identity(), by_tokens=True)] == [1 / 3, 2 / 3]
+    assert rows_of({"position_ids": torch.zeros(1, 2), "x": labels}) == 2

@@ -136,3 +136,13 @@ def refusals():
 
 def test_what_cannot_work_is_refused():
     run(2, refusals)
+
+
+def generate():
+    return job("moe:ep_size=2", "mixtral").model.generate(
+        torch.tensor([[3]]), max_new_tokens=2 + rank(), eos_token_id=None
+    )
+
+
+def test_ranks_may_finish_generating_at_different_times():
+    assert [tokens.shape[1] for tokens in run(2, generate)] == [3, 4]
