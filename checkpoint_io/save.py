@@ -212,8 +212,8 @@ class Save:
         receipts = write_share(self._team, tasks, share.owed, self._pieces)
         if changed := next((p for p, count in self._uncopied.items() if edit_count(p.view) != count), None):
             raise CheckpointError(
-                f"'{changed.name}' lies on the disk, and was changed while a background save was reading it, so nothing "
-                "was saved. Call booster.wait() before editing offloaded state."
+                f"'{changed.name}' lies on the disk, and was changed while a background save was reading it, so "
+                "nothing was saved. Call booster.wait() before editing offloaded state."
             )
         for plan, (path, scratch, body) in pairs:
             if scratch is not None:

@@ -21,8 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def untraced(function: F) -> F:
-    """`torch.compiler.disable`, with the function's type."""
-    return cast(F, torch.compiler.disable(function))
+    """`torch.compiler.disable`, without importing the compiler until the function is called."""
+    return cast(F, torch._disable_dynamo(function))
 
 
 def default_store() -> dist.Store:

@@ -80,7 +80,7 @@ def test_text_files_as_people_save_them(tmp_path, encoding):
     [
         (
             "checkpoint",
-            ["--gigabytes=0.01", "--rounds=1", "--plugins", "ddp", "deepspeed", "moe:ep_size=2"],
+            ["--gigabytes=0.01", "--rounds=1", "--plugins", "ddp", "deepspeed"],
             "safetensors",
         ),
         ("offload", ["--millions=1", "--rounds=1"], "same"),

@@ -44,6 +44,6 @@ def test_installing(tmp_path, how):
             call(*git, *command, cwd=source)
         package = f"git+file://{source}"
     call(*PIP, "install", *OFFLINE, "--target", site, package)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"booster"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "booster"}
     assert (site / "booster/py.typed").exists()
     call(sys.executable, "-c", SCRIPT, site, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})

@@ -69,7 +69,7 @@ class Sharding:
         for name, module in root.named_modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 raise ValueError(
-                    f"'{name}' has a max_norm, and would rescale only a gathered copy of its weight. Use the plugin 'ddp'."
+                    f"'{name}' has a max_norm, and would rescale only a gathered copy of its weight. Use 'ddp'."
                 )
         before = dict(root.named_parameters())
         ignored = {*options.ignored, *(p for p in before.values() if not p.ndim)}  # FSDP cannot shard scalars
@@ -113,7 +113,7 @@ class Sharding:
         for unit in self._units:
             members = [member for member in unit.modules() if member not in claimed]
             claimed.update(members)
-            slots = [
+            slots: list[tuple[dict[str, Any], str, torch.Tensor]] = [
                 (own_parameters(member), name, parameter)
                 for member in members
                 for name, parameter in member.named_parameters(recurse=False)

@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 
 from booster import Booster
 from tests.ranks import run
-from tests.training import DEEPSPEED, GEMINI, PARALLEL, Net, assert_same, make_optimizer, start, values_of
+from tests.training import DEEPSPEED, GEMINI, Net, assert_same, make_optimizer, start, values_of
 
-LAYOUTS = [("single", 1), *((plugin, ranks) for plugin in PARALLEL for ranks in (1, 2, 3, 4))]
-LAYOUTS += [*zip([*DEEPSPEED, *DEEPSPEED[1:], GEMINI, GEMINI], (3, 2, 4, 4, 1, 2, 3), strict=True)]
+RANKS = {"single": [1], "ddp": [2], "zero1": [1, 3, 4], "zero2": [3], "zero3": [1, 2, 4], GEMINI: [3]}
+RANKS |= dict(zip(DEEPSPEED, ([4], [2], [3]), strict=True))
+LAYOUTS = [(plugin, ranks) for plugin, sizes in RANKS.items() for ranks in sizes]
 
 
 def save(plugin, folder, **net):

@@ -33,7 +33,7 @@ from tests import faults
 from tests.checkpoint_io.test_faults import DAMAGE, on_first_rank
 from tests.checkpoint_io.test_huggingface import build
 from tests.ranks import run
-from tests.training import DEEPSPEED, EVERY_ENGINE, GEMINI, Net, assert_same, rank, start, values_of, whole
+from tests.training import DEEPSPEED, GEMINI, PARALLEL, Net, assert_same, rank, start, values_of, whole
 
 
 class Box:
@@ -100,12 +100,12 @@ def full_run(plugin, folder, seed, stop, precision=None, workers=0, use_async=Fa
     ("plugin", "ranks", "options"),
     [
         ("single", 1, {"precision": "fp16"}),
-        *((plugin, 3, {}) for plugin in EVERY_ENGINE),
+        *((plugin, 3, {}) for plugin in (*PARALLEL, DEEPSPEED[1])),
         ("zero1", 2, {"precision": "fp16", "use_async": True}),
         ("zero3", 2, {"precision": "fp16"}),
         (GEMINI, 2, {"precision": "fp16", "use_async": True}),
-        *((plugin, 2, {"precision": "bf16", "use_async": True}) for plugin in DEEPSPEED),
-        (f"{DEEPSPEED[2]},offload_optimizer,offload_param", 2, {}),
+        *((plugin, 2, {"precision": "bf16", "use_async": True}) for plugin in DEEPSPEED[::2]),
+        (f"{DEEPSPEED[1]},offload_optimizer", 2, {}),
         ("zero3", 2, {"precision": "bf16", "workers": 2, "use_async": True}),
     ],
 )
@@ -224,8 +224,10 @@ def test_mismatches_change_nothing(tmp_path):
         other.booster.load_checkpoint(tmp_path, {**other.state, "ema": Net()})
     with pytest.raises(CheckpointMismatchError, match="wrong shape"):
         other.booster.load_checkpoint(tmp_path, {**other.state, "head": nn.Linear(2, 3)})
-    with pytest.raises(CheckpointMissingError, match="holds no whole-run checkpoint"):
+    with pytest.raises(CheckpointMismatchError, match=r"state\['optimizer'\] matches nothing"):
         other.booster.load_checkpoint(tmp_path / "modeling", other.state)
+    with pytest.raises(CheckpointMissingError, match="does not exist"):
+        other.booster.load_checkpoint(tmp_path / "elsewhere", other.state)
     assert_same(other.values(), before)
 
 

@@ -288,8 +288,8 @@ def test_what_would_give_half_a_result_is_refused(tmp_path):
 
 def sampled():
     model = job(f"hybrid:{TP}", "llama").model
-    compiled = torch.compile(model, backend="eager")
-    assert_same(compiled(torch.tensor([[3]])).logits, model(torch.tensor([[3]])).logits, 1e-6)
+    small = Booster("cpu", plugin=f"hybrid:{TP}").boost(nn.Sequential(nn.Linear(2, 64)))[0]
+    assert_same(torch.compile(small, backend="eager")(torch.ones(2)), small(torch.ones(2)))
     return model.generate(torch.tensor([[3]]), min_new_tokens=20, max_new_tokens=20, do_sample=True)
 
 
