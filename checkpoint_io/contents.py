@@ -49,13 +49,16 @@ class Contents:
         alike = [name for name in names if essence(name) == essence(wanted)]
         if len(alike) == 1:
             return alike[0]
-        return names[0] if alone and len(names) == 1 else None
+        averaged = {"ema" in essence(name) for name in (wanted, *names)}
+        return names[0] if alone and len(names) == 1 and len(averaged) == 1 else None
 
     def choose(self, kind: str, wanted: str | None, how: str) -> Item:
         """The item that the user named, or else the main one of a kind. `how` is the argument that names one."""
-        if (name := self.match(kind, wanted or kind, alone=wanted is None)) is not None:
+        names = self.names(kind)
+        name = names[0] if wanted is None and len(names) == 1 else self.match(kind, wanted or kind, alone=False)
+        if name is not None:
             return self.items[name]
-        if names := self.names(kind):
+        if names:
             raise CheckpointMismatchError(f"{self.path} holds the {kind}s {listing(names)}. Choose one with {how}.")
         raise CheckpointMismatchError(f"{self.path} holds no {kind}, but {listing(self.items) or 'nothing known'}.")
 

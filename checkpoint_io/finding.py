@@ -47,6 +47,6 @@ def find_scheduler(path: Path, reader: Reader) -> tuple[Path, str, str | None, A
             None,
             read_tree(contents.choose("lr_scheduler", None, "load_checkpoint").value),
         )
-    if contents is None or not file.is_file():
+    if contents is None or not file.is_file() or contents.names("optimizer") or contents.names("model"):
         raise missing(path, "lr_scheduler")
     return file, contents.identity, None, read_tree(TorchFile(file).tree)  # of a class with other keys than torch's

@@ -98,6 +98,8 @@ def restore_model(layout: ModelLayout, stored: Stored, *, strict: bool) -> tuple
             prefix + name: tensor
             for name, tensor in zip(without_wrappers(list(tensors)), tensors.values(), strict=True)
         }
+    if stored.kind is None and wanted.isdisjoint(tensors) and all(f"model.{name}" in tensors for name in shapes):
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}  # of a LightningModule
     pretrained = huggingface.is_pretrained(module)
     if pretrained:
         tensors = huggingface.translate(module, tensors, wanted)

@@ -26,6 +26,7 @@ _TRUSTED = ContextVar("trust_pickle", default=False)
 
 _INERT = tuple(
     """argparse.Namespace types.SimpleNamespace typing. pathlib. builtins.object numpy.dtype numpy.ndarray
+    torch.torch_version.TorchVersion
     numpy.core.multiarray._reconstruct torch.Tensor torch.nn.parameter.Parameter torch.serialization._get_layout
     torch.distributed. torch.optim.lr_scheduler. accelerate. catalyst. colossalai. deepspeed. determined. lightning.
     lightning_fabric. pytorch_lightning. omegaconf. timm. yacs.""".split()
@@ -63,6 +64,8 @@ class Inert(dict[Any, Any]):
             _, shape, dtype, fortran, data = self.state
             values = _numbers(dtype, data)
             return None if values is None else values.reshape(shape, order="F" if fortran else "C")
+        if self.origin.endswith("TorchVersion"):
+            return str(*self.args)
         if self.origin.startswith("pathlib."):
             return PurePosixPath(*self.args)
         return self.state if self.origin in _MAPPINGS else dict(self) or None
@@ -91,7 +94,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         for kind in (
             *(bool, bytes, complex, dict, float, frozenset, int, list, range, set, slice, str, tuple),
             *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
-            *(datetime.date, datetime.datetime, datetime.timedelta, decimal.Decimal),
+            *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone, decimal.Decimal),
         )
     },
 }
@@ -104,7 +107,11 @@ class _Refused(pickle.UnpicklingError):
 class _Restricted(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}".replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
-        full = {"builtins.long": "builtins.int", "builtins.unicode": "builtins.str"}.get(full, full)
+        full = {
+            "builtins.long": "builtins.int",
+            "builtins.unicode": "builtins.str",
+            "builtins.xrange": "builtins.range",
+        }.get(full, full)
         # Always a new object, since a pickle can set attributes on whatever it is given.
         if (function := _FUNCTIONS.get(full)) is not None:
             return lambda *args: function(*args)

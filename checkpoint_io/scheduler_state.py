@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from booster.checkpoint_io.documents import parsing, read_object, seal, unseal
 from booster.checkpoint_io.encoding import decode, encode
-from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, mismatched
+from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, listing, mismatched
 from booster.checkpoint_io.load import Restore
 from booster.checkpoint_io.opening import check_kind
 from booster.checkpoint_io.torch_format import serialise
@@ -55,12 +55,23 @@ def read_scheduler(path: Path, document: dict[str, Any] | None = None) -> tuple[
         return document["booster_checksum"], body["class"] and str(body["class"]), decode(body["state"])
 
 
+def _settings(state: dict[str, Any]) -> set[str]:
+    """The keys that tell one class from another, and not one version of torch from another."""
+    return {key for key in map(str, state) if not key.startswith("_") and key != "verbose"}
+
+
 def prepare_scheduler(scheduler: Any, path: Path, identity: str, saved_class: str | None, state: Any) -> Restore:
     present, name = _state_of(scheduler), type(scheduler).__name__
     if not isinstance(state, dict) or (present and not present.keys() & state.keys()):
         problem = f"it holds none of the state of a {name}"
     elif saved_class not in (None, name) and present.keys() != state.keys():
         problem = f"it was saved by {saved_class}, not {name}"
+    elif (
+        saved_class is None
+        and _settings(present) - _settings(state)
+        and (theirs := _settings(state) - _settings(present))
+    ):
+        problem = f"it was saved by another class than {name}, one that has {listing(sorted(theirs))}"
     elif "base_lrs" in state.keys() & present.keys() and len(state["base_lrs"]) != len(present["base_lrs"]):
         problem = f"it has {len(state['base_lrs'])} parameter groups, not {len(present['base_lrs'])}"
     else:

@@ -233,6 +233,8 @@ def describe_tree(tree: Any, file: TorchFile | None = None) -> Any:
     seen: dict[object, StoredTensor] = {}
 
     def describe(leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module):  # pickled whole, and trusted
+            return map_tree(describe, leaf.state_dict())
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf
         if type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -52,7 +52,10 @@ class _Engine(Engine):
     def __init__(self, module: nn.Module, setting: Setting, booster: Any, optimizer: Optimizer | None) -> None:
         # Not the base's set-up: ColossalAI places the model, whose parameters may be its lazy tensors until then.
         self.module, self.setting, self.booster, self.blank, self.deferred = module, setting, booster, set(), False
-        plain = ModelLayout(module)
+        if (plain := ModelLayout(module)).extra:
+            raise ValueError(
+                f"'{next(iter(plain.extra))}' cannot be saved through ColossalAI. Use a plugin of Booster's."
+            )
         self.outline = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in plain.tensors.items()}
         self.aliases, names = plain.aliases, self.parameter_names()
         self.groups = [[names[p] for p in group["params"]] for group in (optimizer.param_groups if optimizer else ())]

@@ -91,11 +91,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with trusting(getattr(args, "trust_pickle", False)), _progress(args.command) as progress:
             result, status = getattr(commands, args.command)(args, progress)
-    except (CheckpointError, OSError) as error:
-        print(
-            json.dumps({"error": str(error)}) if args.json else f"booster: {error}",
-            file=sys.stdout if args.json else sys.stderr,
-        )
+    except Exception as error:  # any: a traceback would exit with 1, which means damage
+        message = str(error) if isinstance(error, CheckpointError | OSError) else f"{type(error).__name__}: {error}"
+        if args.json:
+            print(json.dumps({"error": message}))
+        else:
+            print(f"booster: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -90,6 +90,10 @@ def convert(args: Namespace, progress: Progress) -> Outcome:
         raise CheckpointError(
             f"--{given.replace('_', '-')} does not apply to --to {form}. Leave it out, or use --to hf."
         )
+    if target.suffix == ".safetensors":
+        raise CheckpointError(
+            f"--to {form} does not write one safetensors file. Name a folder, with --to hf for weights."
+        )
     if source.resolve() == target.resolve():
         raise CheckpointError("The target is the source. Choose another path.")
     if (target.is_file() or (target.is_dir() and local.names_in(target))) and not args.overwrite:

@@ -62,7 +62,9 @@ def inspect(console: Console, result: Result) -> None:
 def verify(console: Console, result: Result) -> None:
     for row in result["checkpoints"]:
         sound = (
-            "intact" if row["checksums"] else "readable; its format has no checksums, so a changed value would not show"
+            "intact"
+            if row["checksums"]
+            else "readable; it has no checksums of Booster's, so a changed value would not show"
         )
         console.print(f"{row['path']}: {'DAMAGED' if row['damage'] else sound}")
         for line in row["damage"]:

@@ -1,5 +1,6 @@
 """`torch.distributed.checkpoint`: a pickled list of chunks, each a small `torch.save` file within a large one."""
 
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,10 +62,14 @@ def _load(blobs: dict[str, tuple[Path, int, int]], key: str) -> Any:
 
 
 def _with_lists(tree: Any) -> Any:
-    """Paths spell a list as the keys 0, 1 and so on. An optimizer that has no state yet leaves no key for it."""
+    """Undo DCP's paths, which spell a list as the keys 0, 1 and so on, and all keys of a dict as strings."""
     if not isinstance(tree, dict):
         return tree
     tree = {key: _with_lists(value) for key, value in tree.items()}
-    if "param_groups" in tree:
-        tree.setdefault("state", {})
+    if isinstance(groups := tree.get("param_groups"), list):
+        state = tree.get("state", {})  # an optimizer that has none yet leaves no key for it
+        own_keys = {str(key): key for group in groups for key in group["params"]}
+        tree["state"] = {own_keys.get(key, key): value for key, value in state.items()}
+    if isinstance(milestones := tree.get("milestones"), dict):
+        tree["milestones"] = Counter({int(step): count for step, count in milestones.items()})
     return [tree[number] for number in range(len(tree))] if tree and tree.keys() == set(range(len(tree))) else tree

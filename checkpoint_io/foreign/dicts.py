@@ -1,5 +1,6 @@
 """Finding the models, optimizers and schedulers in a nested dict by their structure, whatever their keys."""
 
+import re
 from contextlib import suppress
 from math import prod
 from pathlib import Path
@@ -15,6 +16,8 @@ from booster.checkpoint_io.stored import Stored, StoredTensor
 from booster.checkpoint_io.trees import read_tree, stored_in
 
 _NO_MODELS = ("callbacks", "loops", "hyper_parameters", "metrics", "rng", "random", "scaler", "amp")
+_SCHEDULER_KEYS = {"base_lrs", "_last_lr", "num_bad_epochs", "_schedulers", "base_values"}
+"""Of torch's schedulers, and of timm's."""
 _MARKS = {"pytorch-lightning_version": "Lightning", "models_state_dict": "Determined"}
 _SMALL = 1024
 """The most elements in a tensor that counts as metadata."""
@@ -26,15 +29,12 @@ def from_tree(tree: Any, path: Path, identity: str, form: str = "torch.save") ->
             f"{path} holds a {type(tree).__name__}, which is neither a state_dict nor a dict of them."
         )
     contents = Contents(path, next((name for key, name in _MARKS.items() if key in tree), form), identity)
-    if add(contents, "", tree):
-        for key, value in tree.items() if "" not in contents.items else ():
-            if not any(f"{name}/".startswith(f"{key}/") for name in contents.items):
+    if not add(contents, "", tree):
+        if any(isinstance(value, StoredTensor) for value in tree.values()) or not tree:
+            contents.items[""] = Item("model", model_from_plain(tree, path, identity))
+        else:
+            for key, value in tree.items():
                 add_other(contents, str(key), value)
-    elif any(isinstance(value, StoredTensor) for value in tree.values()) or not tree:
-        contents.items[""] = Item("model", model_from_plain(tree, path, identity))
-    else:
-        for key, value in tree.items():
-            add_other(contents, str(key), value)
     if "" in contents.items:
         item = contents.items.pop("")
         contents.items[item.kind] = item
@@ -46,34 +46,53 @@ def add(contents: Contents, name: str, tree: Any) -> bool:
     path, identity = contents.path, f"{contents.identity}/{name}"
     if isinstance(tree, dict) and {"state", "param_groups"} <= tree.keys():
         contents.items[name] = Item("optimizer", optimizer_from_plain(tree, path, identity))
-    elif isinstance(tree, dict) and ("last_epoch" in tree or "base_values" in tree or "_schedulers" in tree):
+    elif isinstance(tree, dict) and not _SCHEDULER_KEYS.isdisjoint(tree):
         contents.items[name] = Item("lr_scheduler", value=tree)
-    elif any(word in name.lower().replace("/", "_").split("_") or word == name for word in _NO_MODELS):
+    elif "model" not in name and any(word in re.split("[/_]", name.lower()) or word == name for word in _NO_MODELS):
         return False
-    elif isinstance(tree, dict) and tree and all(_is_weight(key, value) for key, value in tree.items()):
+    elif isinstance(tree, dict) and _is_model(tree):
         contents.items[name] = Item("model", model_from_plain(tree, path, identity), tree)
     elif isinstance(tree, dict | list | tuple) and name.count("/") < 4:
-        members = tree.items() if isinstance(tree, dict) else enumerate(tree)
-        found = [add(contents, f"{name}/{key}".removeprefix("/"), value) for key, value in members]
-        return any(found)
+        members = tree if isinstance(tree, dict) else dict(enumerate(tree))
+        others = {
+            key: value for key, value in members.items() if not add(contents, f"{name}/{key}".removeprefix("/"), value)
+        }
+        if len(others) == len(members):
+            return False
+        for key, value in others.items():
+            taken = key in contents.metadata or key in contents.items or not isinstance(key, str)
+            add_other(contents, f"{name}/{key}".removeprefix("/") if taken else str(key), value)
     else:
         return False
     return True
 
 
-def _is_weight(key: Any, value: Any) -> bool:
-    return isinstance(key, str) and (isinstance(value, StoredTensor) or key.endswith(EXTRA_STATE))
+def _is_model(tree: dict[Any, Any]) -> bool:
+    """Scalars alone are metrics."""
+    weights = [value for key, value in tree.items() if not str(key).endswith(EXTRA_STATE)]
+    named = all(isinstance(key, str) for key in tree)
+    return named and all(isinstance(value, StoredTensor) for value in weights) and any(value.shape for value in weights)
 
 
 def add_other(contents: Contents, name: str, value: Any) -> None:
     if isinstance(value, dict) and {"scale", "_growth_tracker"} <= value.keys():
         contents.loss_scale = {"scale": value["scale"], "good_steps": value["_growth_tracker"]}
-    if isinstance(value, dict):
+    small = all(prod(tensor.shape) <= _SMALL for tensor in stored_in(value))
+    if small:
+        contents.metadata |= _storable({name: read_tree(value)})
+    if isinstance(value, dict) or name not in contents.metadata:
         contents.items[name] = Item("object", value=value)
-    if all(prod(tensor.shape) <= _SMALL for tensor in stored_in(value)):
-        with suppress(CheckpointError):  # it has a value that is no plain data
-            encode(plain := simplify(read_tree(value), name), name)
-            contents.metadata[name] = plain
+
+
+def _storable(values: dict[Any, Any]) -> dict[Any, Any]:
+    """Without what is no plain data."""
+    kept: dict[Any, Any] = {}
+    for key, value in values.items():
+        with suppress(CheckpointError):
+            plain = simplify({key: _storable(value) if isinstance(value, dict) else value}, "")
+            encode(plain, "")
+            kept |= plain
+    return kept
 
 
 def model_from_plain(tree: dict[str, Any], path: Path, identity: str) -> Stored:

@@ -10,13 +10,14 @@ from safetensors import safe_open
 
 from booster.checkpoint_io.contents import Contents, Item, Reader
 from booster.checkpoint_io.documents import checksum, parse_member, parsing, read_object
+from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.foreign import dcp
 from booster.checkpoint_io.foreign.dicts import add_other, from_tree
 from booster.checkpoint_io.index import listed_files
 from booster.checkpoint_io.load import read_box
 from booster.checkpoint_io.manifest import current_version
 from booster.checkpoint_io.metadata import parse_metadata
-from booster.checkpoint_io.naming import METADATA, Naming
+from booster.checkpoint_io.naming import MANIFEST, METADATA, RNG, Naming
 from booster.checkpoint_io.opening import kind_of, open_tensors, sniff
 from booster.checkpoint_io.pickles import load_pickle
 from booster.checkpoint_io.read import SafetensorsFile
@@ -24,6 +25,7 @@ from booster.checkpoint_io.scheduler_state import read_scheduler
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.torch_format import TorchFile
 
+_KINDS = ("model", "optimizer")
 _MEMBER = re.compile(
     r"((?:pytorch_)?(?:model(?:ing)?|optim(?:izer)?)|(?:lr_)?scheduler|scaler|custom_checkpoint|state_dict)"
     r"((?:_fsdp)?(?:_\d+)?)(?:\.(?:safetensors|bin|pt|pth|pkl))?"
@@ -34,17 +36,8 @@ def read(path: Path, reader: Reader) -> Contents | None:
     if not path.is_dir():
         return read_file(current_version(path), reader) if path.exists() else None
     names = local.names_in(path)
-    members = {
-        match[1] + match[2].replace("_fsdp", ""): path / name for name in names if (match := _MEMBER.fullmatch(name))
-    }
-    for kind in ("model", "optimizer"):
-        entries = (current_version(path / name) for name in Naming(kind).entries())
-        if (entry := next((entry for entry in entries if entry.exists()), None)) is not None:
-            members = {name: file for name, file in members.items() if file.name not in Naming(kind).entries()}
-            members[kind] = entry
-    found = {
-        name: each for name, file in sorted(members.items()) if (each := dcp.read(file, reader) or read(file, reader))
-    }
+    members = _members(path, names)
+    found = {name: each for name, file in sorted(members.items()) if (each := _read_member(file, reader))}
     if not found:
         return None
     if len(found) == 1 and len(names) > 1 and "state_dict" in found:  # Determined's, beside its own small files
@@ -61,8 +54,42 @@ def read(path: Path, reader: Reader) -> Contents | None:
             contents.items[name] = next(iter(main.values()))
         else:
             contents.items |= {f"{name}/{key}": item for key, item in each.items.items()}
+        contents.metadata |= each.metadata if main else {}
+    if "trainer_state.json" in names:
+        contents.metadata |= {k: v for k, v in read_object(path / "trainer_state.json").items() if k != "log_history"}
     if METADATA in names:
         contents.metadata |= parse_metadata(local.read_bytes(path / METADATA, 1 << 28), path / METADATA)
+    return contents
+
+
+def _members(folder: Path, names: list[str]) -> dict[str, Path]:
+    """By the name of the object that each may hold."""
+    members = {}
+    for name in names:
+        path, stem = folder / name, name.partition(".")[0]
+        if match := _MEMBER.fullmatch(name):
+            members[match[1] + match[2].replace("_fsdp", "")] = path
+        elif path.is_dir() and any(Naming.of_entry(kind, each) for kind in _KINDS for each in local.names_in(path)):
+            # Not a Trainer's output folder with its `checkpoint-500`, which is another state of the same objects.
+            members |= {} if re.search(r"\d", name) or name.startswith(".") else {name: path}
+        elif (name.endswith(".safetensors") and not re.search(r"-\d{5}|^\.", name)) or name == "adapter_model.bin":
+            members[stem] = path
+    for kind in _KINDS:
+        namings = {naming for name in names if (naming := Naming.of_entry(kind, name))} | {Naming(kind)}
+        members = {name: file for name, file in members.items() if not Naming.of_entry(kind, file.name)}
+        for naming in namings:
+            entries = (current_version(folder / name) for name in naming.entries())
+            if (entry := next((entry for entry in entries if entry.exists()), None)) is not None:
+                members[f"{kind}_{naming.prefix}" if naming.prefix else kind] = entry
+    return members
+
+
+def _read_member(path: Path, reader: Reader) -> Contents | None:
+    if (path / MANIFEST).exists() or (path / RNG).exists():  # a whole run, which is no part of the folder around it
+        return None
+    contents = dcp.read(path, reader) or read(path, reader)
+    if contents is None and any(Naming(kind).is_shard(name) for kind in _KINDS for name in local.names_in(path)):
+        raise damaged(path, "it has shards, but no index")
     return contents
 
 
@@ -71,7 +98,7 @@ def read_file(path: Path, reader: Reader) -> Contents:
     form = "json" if path.suffix == ".json" else sniff(path)
     if form == "torch":
         file = TorchFile(path, tick=reader.tick)
-        return from_tree(file.tree, path, file.identity)
+        return from_tree(file.tree, path, file.identity, "Booster" if TorchFile.is_ours(path) else "torch.save")
     kind = kind_of(path, form)
     if kind == "lr_scheduler":
         identity, _, state = read_scheduler(path)

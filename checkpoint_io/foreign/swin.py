@@ -25,6 +25,8 @@ def read(path: Path, reader: Reader) -> Contents | None:
         return None
     matches = [_SUFFIX.fullmatch(name, len(stem)) for name in local.names_in(path.parent) if name.startswith(stem)]
     ranks = [int(match[2]) for match in matches if match and match[2]]
+    if not ranks and path.suffix == ".master":
+        raise damaged(path.with_name(f"{stem}.rank0"), "the file is missing")
     if path.suffix == ".global" or not ranks:  # it has rank 0's experts alone
         if not (whole := path.with_name(f"{stem}.global")).exists():
             return None

@@ -11,17 +11,17 @@ import torch
 from booster.checkpoint_io.contents import Contents, Item
 from booster.checkpoint_io.documents import parsing, read_object, unseal
 from booster.checkpoint_io.encoding import decode
-from booster.checkpoint_io.errors import CheckpointDamagedError
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
 from booster.checkpoint_io.geometry import Box, range_boxes
 from booster.checkpoint_io.index import Receipt, listed_files
 from booster.checkpoint_io.load import read_box
 from booster.checkpoint_io.manifest import Manifest, current_version
-from booster.checkpoint_io.naming import MANIFEST
+from booster.checkpoint_io.naming import MANIFEST, RNG
 from booster.checkpoint_io.read import SafetensorsFile
 from booster.checkpoint_io.stored import StoredTensor
 from booster.checkpoint_io.tools.reading import named_tensors, open_any
 from booster.checkpoint_io.torch_format import TorchFile
-from booster.checkpoint_io.trees import read_tree
+from booster.checkpoint_io.trees import read_tree, stored_in
 from booster.checkpoint_io.workers import Job, Worker, run_jobs
 
 Progress = Callable[[int, int], None]
@@ -40,6 +40,7 @@ class Verification:
     def __init__(self, path: Path, progress: Progress) -> None:
         self._progress, self._damage = progress, dict[str, None]()
         self.has_checksums = True
+        path = path.parent if path.name == MANIFEST else path
         with self._noting():
             if (path / MANIFEST).exists():
                 manifest = Manifest.read(path)
@@ -78,7 +79,7 @@ class Verification:
 
     def _check_other(self, path: Path) -> None:
         """Booster's separate saves by their checksums; other formats by reading them through."""
-        if (path / "_rng").exists():
+        if (path / RNG).exists():
             Manifest.read(path)
         indexes = [*path.glob("*.index*.json"), *path.glob("*/*.index*.json")] if path.is_dir() else []
         checked = set()
@@ -92,7 +93,7 @@ class Verification:
             return
         contents = open_any(path)
         sets = [item.tensors for item in contents.items.values() if item.tensors and item.tensors.path not in checked]
-        self.has_checksums = contents.format == "Booster" or (contents.path.is_file() and TorchFile.is_ours(path))
+        self.has_checksums = contents.format == "Booster"
         tensors = list(dict.fromkeys(tensor for stored in sets for tensor in stored.tensors.values()))
         self._progress(0, sum(tensor.nbytes for tensor in tensors))
         for tensor in tensors:
@@ -110,6 +111,8 @@ def differences(first: Contents, second: Contents, progress: Progress, tolerance
             other = second.match(item.kind, name, alone=len(first.names(item.kind)) == 1)
             pairs.append((name, _values(item), None if other is None else _values(second.items[other])))
             unmatched -= {other}
+    if not pairs and not unmatched:
+        raise CheckpointError(f"Neither {first.path} nor {second.path} holds a tensor or any known state to compare.")
     progress(0, sum(value.nbytes for _, ours, _ in pairs for value in ours.values() if isinstance(value, StoredTensor)))
     found: list[dict[str, Any]] = [{"part": name, "only_in": "second"} for name in sorted(unmatched)]
     for part, ours, theirs in pairs:
@@ -126,36 +129,38 @@ def differences(first: Contents, second: Contents, progress: Progress, tolerance
 
 
 def _is_compared(item: Item, contents: Contents) -> bool:
-    return item.kind != "object" or contents.format == "Booster"
+    """Another library's settings and counters are objects too, but count as metadata."""
+    return item.kind != "object" or contents.format == "Booster" or bool(stored_in(item.value))
+
+
+def _leaves(name: str, tree: Any) -> dict[str, Any]:
+    members = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list | tuple) else None
+    if members is None or not tree:
+        return {name: tree}
+    return {
+        key: leaf for own, item in members for key, leaf in _leaves(f"{name}.{own}".removeprefix("."), item).items()
+    }
 
 
 def _values(item: Item) -> dict[str, Any]:
-    values: dict[str, Any] = dict(named_tensors(item.tensors)) if item.tensors else {}
-    if item.kind == "optimizer" and item.tensors is not None:
-        content = item.tensors.content
-        with parsing(item.tensors.path):
-            for number, group in enumerate(content["groups"]):
-                values |= {f"param_groups[{number}].{key}": value for key, value in decode(group["settings"]).items()}
-            for name, fields in content["parameters"].items():
-                for key, spec in fields["state"].items():
-                    if "value" in spec and f"{name}/{key}" not in values:
-                        values[f"{name}/{key}"] = decode(spec["value"], lambda stored_name: stored_name)  # type: ignore[arg-type,return-value]
-    elif item.kind == "lr_scheduler":
-        values |= read_tree(item.value)
-    elif item.kind == "object":
-        values |= (
-            {str(key): value for key, value in dict(item.value).items() if not isinstance(value, StoredTensor)}
-            if isinstance(item.value, dict)
-            else {"value": item.value}
-        )
+    if item.tensors is None or item.kind == "object":
+        return _leaves("", item.value)
+    values: dict[str, Any] = dict(named_tensors(item.tensors))
+    content = item.tensors.content
+    with parsing(item.tensors.path):
+        values |= _leaves("", decode(content["extra"])) if content.get("extra") else {}
+        for number, group in enumerate(content.get("groups", ())):
+            values |= _leaves(f"param_groups[{number}]", decode(group["settings"]))
+        for name, fields in content.get("parameters", {}).items():
+            for key, spec in fields["state"].items():
+                if "value" in spec and f"{name}/{key}" not in values:
+                    values[f"{name}/{key}"] = decode(spec["value"], lambda _: torch.empty(0))
     return values
 
 
 def _compare(ours: Any, theirs: Any, tolerance: float) -> dict[str, Any]:
     if not (isinstance(ours, StoredTensor) and isinstance(theirs, StoredTensor)):
-        ours, theirs = (
-            repr(each.tolist() if isinstance(each, torch.Tensor) else each) for each in read_tree([ours, theirs])
-        )
+        ours, theirs = (repr(each.tolist() if hasattr(each, "tolist") else each) for each in read_tree([ours, theirs]))
         return {} if ours == theirs else {"first": ours[:200], "second": theirs[:200]}
     if ours.shape != theirs.shape:
         return {"first": list(ours.shape), "second": list(theirs.shape)}

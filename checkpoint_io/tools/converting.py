@@ -1,11 +1,13 @@
 """Converting a checkpoint. Tensors pass through a file beside the result, so that memory stays bounded."""
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime, timezone
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 
@@ -19,7 +21,7 @@ from booster.checkpoint_io.layout import PlainLayouts, without_wrappers
 from booster.checkpoint_io.load import read_into
 from booster.checkpoint_io.metadata import serialise_metadata
 from booster.checkpoint_io.model_state import check_range, model_as_plain
-from booster.checkpoint_io.naming import METADATA, Naming, Target, part_name
+from booster.checkpoint_io.naming import METADATA, RNG, Naming, Target, part_name
 from booster.checkpoint_io.optimizer_plain import as_plain
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.save import Content, Draft, TensorSet
@@ -83,9 +85,10 @@ def _named(contents: Contents) -> dict[str, Item]:
     named = {}
     for name, item in contents.items.items():
         if item.kind in _KINDS:
-            words = essence(name)
-            key = "_".join(words if item.kind == "model" and words and not words[0].isdigit() else (item.kind, *words))
-            named[key if key not in named else name.replace("/", "_")] = item
+            key = name.removesuffix("_state_dict") if essence(name) else item.kind
+            if contents.provenance.get("plugin"):  # Booster's own, whose names are a script's already
+                key = re.sub(r"^modeling\b", "model", unquote(name))
+            named[key if key not in named else name] = item
     if not named:
         raise CheckpointError(f"{contents.path} holds no model, optimizer or scheduler to convert.")
     return named
@@ -98,8 +101,11 @@ def to_booster(contents: Contents, target: Path, shard_bytes: int, progress: Pro
     def describe(draft: Draft) -> None:
         draft.root, parts = target, {}
         draft.documents[target / METADATA] = serialise_metadata(contents.metadata)
+        # Readers know a whole-run checkpoint that has lost its manifest by this folder.
+        draft.documents[target / RNG / "none"] = b"Converted without random state.\n"
         for key, (kind, stored, value) in named.items():
-            path, parts[part_name(key)] = target / part_name(key), {"kind": kind, "class": None}
+            name = part_name(*key.split("/"))
+            path, parts[name] = target / name, {"kind": kind, "class": None}
             if stored is None:
                 state = encode(read_tree(value), key)
                 draft.documents[path] = seal({"kind": kind, "class": None, "state": state}, indent=1)
@@ -108,7 +114,7 @@ def to_booster(contents: Contents, target: Path, shard_bytes: int, progress: Pro
             place = Target.sharded(path, Naming(kind), shard_bytes)
             draft.sets.append(TensorSet(place, _stage(tensors, target, progress), content, whole=True))
             if kind == "model":
-                draft.documents |= {path / name: data for name, data in _companions(stored.path.parent).items()}
+                draft.documents |= {path / file: data for file, data in _companions(stored.path.parent).items()}
         manifest = {
             "time": datetime.now(timezone.utc).isoformat(),
             "versions": library_versions(),

@@ -160,3 +160,34 @@ def test_read_tensors_reads_only_what_is_asked(steps, tmp_path):
     before = bytes_read()
     read_tensors(tmp_path / "large", "bias")
     assert bytes_read() - before < 2048 * 2048
+
+
+def test_verify_overlooks_no_part_of_a_folder(booster, tmp_path):
+    trained = start("single").train(1)
+    trained.save(tmp_path / "parts")
+    trained.booster.save_model(trained.model, tmp_path / "parts/ema.safetensors")
+    trained.booster.save_model(trained.model, tmp_path / "parts/teacher", shard=True, prefix="x")
+    assert booster("inspect", tmp_path / "parts")["parts"].keys() == {
+        "modeling",
+        "optimizer",
+        "lr_scheduler",
+        "ema",
+        "teacher",
+    }
+    booster("convert", tmp_path / "parts", tmp_path / "whole")
+    booster("verify", tmp_path / "whole/checkpoint.json")
+    (tmp_path / "whole/checkpoint.json").unlink()
+    booster("verify", tmp_path / "whole", status=1)
+    flip(tmp_path / "parts/ema.safetensors")
+    booster("verify", tmp_path / "parts", status=1)
+    flip(tmp_path / "parts/ema.safetensors")
+    next(tmp_path.glob("parts/optimizer/*.json")).unlink()
+    booster("verify", tmp_path / "parts", status=1)
+
+
+def test_diff_overlooks_no_tensor(booster, tmp_path):
+    for name, value in (("a", 0.0), ("b", 1.0)):
+        torch.save({"ema": {"decay": 0.9, "shadow": [torch.full((2,), value)]}}, tmp_path / name)
+    assert booster("diff", tmp_path / "a", tmp_path / "b", status=1)["differences"][0]["name"] == "shadow.0"
+    torch.save({"epoch": 1}, tmp_path / "c")
+    booster("diff", tmp_path / "c", tmp_path / "c", status=2)

@@ -287,3 +287,33 @@ def test_an_interrupted_checkpoint_of_ours_is_not_taken_for_a_folder_of_parts(tm
     (tmp_path / "checkpoint.json").unlink()
     with pytest.raises(CheckpointError, match=r"holds no whole-run checkpoint"):
         trained.booster.load_checkpoint(tmp_path, trained.state)
+
+
+def test_dcp_of_plain_state_dicts_gets_its_integer_keys_back(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    trained, loaded = start(None).train(2), start("single", seed=7)
+    for each in (trained, loaded):
+        each.scheduler = torch.optim.lr_scheduler.MultiStepLR(each.optimizer, [1 + (each is loaded), 2])
+    dcp.save(
+        {"app": {**{key: each.state_dict() for key, each in trained.state.items()}, "step": 2}}, checkpoint_id=tmp_path
+    )
+    assert loaded.booster.load_checkpoint(tmp_path, loaded.state) == {"step": 2}
+    assert_same(loaded.values(), trained.values())
+
+
+def test_look_alikes_are_not_taken_for_what_is_asked(tmp_path):
+    trained, loaded = start(None).train(2), start("single", seed=7)
+    booster, weights = loaded.booster, trained.model.state_dict()
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(trained.optimizer, 5).state_dict()
+    others = {"last_epoch": 9, "best": {"accuracy": torch.tensor(0.5)}, "torch": torch.__version__, "epochs": range(2)}
+    torch.save({"model_amp": weights, "ema": Net().state_dict(), "scheduler": cosine, **others}, tmp_path / "a")
+    with pytest.raises(CheckpointMismatchError, match="model_amp, ema"):
+        booster.load_model(loaded.model, tmp_path / "a")
+    with pytest.raises(CheckpointMismatchError, match="another class than StepLR"):
+        booster.load_lr_scheduler(loaded.scheduler, tmp_path / "a")
+    torch.save({"state_dict": {f"model.{key}": value for key, value in weights.items()}, **others}, tmp_path / "b")
+    with pytest.raises(CheckpointMismatchError, match="matches nothing"):
+        booster.load_checkpoint(tmp_path / "b", {"ema": loaded.model})
+    assert booster.load_checkpoint(tmp_path / "b", {"model": loaded.model})["best"] == {"accuracy": 0.5}
+    assert_same(values_of(loaded.model), values_of(trained.model))

@@ -58,3 +58,32 @@ def test_a_skipped_step_does_not_alarm_the_scheduler():
         warnings.simplefilter("always")
         scheduler.step()
     assert not caught
+
+
+def test_step_hooks_run_once():
+    optimizer, calls = torch.optim.SGD(nn.Linear(1, 1).parameters()), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    with internals.step_hooks_once(optimizer):
+        optimizer.step(), optimizer.step()
+    assert calls == ["before", "after"]
+
+
+def test_autograd_names():
+    x, order = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: internals.after_backward(lambda: order.append("end")))
+    x.register_hook(lambda _: order.append("leaf"))
+    y.sum().backward()
+    assert order == ["leaf", "end"]
+    before = internals.edit_count(x.grad)
+    x.grad[:1].zero_()
+    assert internals.edit_count(x.grad) == before + 1
+
+
+def test_tables_and_rebuilding():
+    twice = nn.Sequential(*[nn.Tanh()] * 2)
+    assert list(internals.own_modules(twice)) == ["0", "1"]
+    rebuild, arguments = torch.arange(6.0)[2:].__reduce_ex__(2)
+    assert internals.rebuild_tensor(*arguments).equal(rebuild(*arguments))
+    assert internals.untraced(abs)(-1) == 1
