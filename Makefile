@@ -10,7 +10,7 @@ DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--dat
 .PHONY: test test-colossalai lint demo benchmark soak
 
 test: $(VENV)/.ready
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-colossalai: $(COLOSSALAI)/.ready
 	$(COLOSSALAI)/bin/pytest tests/colossalai/suite.py $(ARGS)

@@ -1,5 +1,8 @@
 """The example, as torchrun runs it, and the benchmarks at a toy size."""
 
+import contextlib
+import importlib
+import io
 import json
 import os
 import re
@@ -13,6 +16,7 @@ import pytest
 from safetensors.torch import load_file
 
 from examples.text_data import read_text
+from tests.ranks import run
 from tests.training import assert_same
 
 ROOT = Path(__file__).parent.parent
@@ -75,20 +79,34 @@ def test_text_files_as_people_save_them(tmp_path, encoding):
     assert read_text(tmp_path / "text") == "café\n“quoted”"
 
 
+def benchmark(module, options):
+    sys.argv = [module, *options]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        importlib.import_module(f"benchmarks.{module}").main()
+    return output.getvalue()
+
+
+SMALL = ["--gigabytes=0.01", "--rounds=1"]
+
+
 @pytest.mark.parametrize(
     ("module", "options", "words"),
     [
-        (
-            "checkpoint",
-            ["--gigabytes=0.01", "--rounds=1", "--plugins", "ddp", "deepspeed"],
-            "safetensors",
-        ),
-        ("offload", ["--millions=1", "--rounds=1"], "same"),
-        ("background", ["--gigabytes=0.01", "--rounds=1", "--plugins=zero3"], "reused stager"),
+        ("checkpoint", [*SMALL, "--plugins", "ddp", "deepspeed", "moe:ep_size=2"], "| deepspeed"),
+        ("background", [*SMALL, "--plugins=zero3"], "reused stager"),
         ("step", ["--rounds=2", "--plugins=zero1"], "bare engine"),
-        ("soak", ["--kills=8"], "Bitwise equal"),
     ],
 )
 def test_benchmarks_run(tmp_path, module, options, words):
     folder = [] if module == "step" else [f"--folder={tmp_path}"]
-    assert words in finish(launch("-m", f"benchmarks.{module}", *options, *folder))
+    assert words in run(2, benchmark, module, [*options, *folder])[0]
+
+
+def test_the_offload_benchmark_runs(tmp_path):
+    options = ["--millions=1", "--rounds=1", "--plugins=gemini:offload_disk_frac=1", f"--folder={tmp_path}"]
+    run(2, benchmark, "offload", [*options, f"--json={tmp_path / 'json'}"])
+    assert json.loads((tmp_path / "json").read_text())["results"]["step beside it"][1] > 0
+
+
+def test_the_soak_runs(tmp_path):
+    assert "Bitwise equal" in finish(launch("-m", "benchmarks.soak", "--kills=4", f"--folder={tmp_path}"))

@@ -102,6 +102,7 @@ def attributes():
     plugin = plugins.MoeHybridParallelPlugin(tp_size=1, pp_size=2, ep_size=2)
     groups = plugin.dp_group, plugin.tp_group, plugin.pp_group, plugin.ep_group, plugin.moe_dp_group
     Booster("cpu", plugin=plugin)
+    dist.barrier()  # a rank that leaves at once would cut off those that are still connecting
     assert plugins.TorchDDPPlugin().stage_manager is None and plugin.dp_group is groups[0]
     return plugin.stage_manager.is_last_stage(), *map(dist.get_process_group_ranks, groups)
 

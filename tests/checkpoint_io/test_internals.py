@@ -86,4 +86,4 @@ def test_tables_and_rebuilding():
     assert list(internals.own_modules(twice)) == ["0", "1"]
     rebuild, arguments = torch.arange(6.0)[2:].__reduce_ex__(2)
     assert internals.rebuild_tensor(*arguments).equal(rebuild(*arguments))
-    assert internals.untraced(abs)(-1) == 1
+    assert internals.untraced(lambda x: -x)(-1) == 1

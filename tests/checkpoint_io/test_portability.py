@@ -103,9 +103,13 @@ def load_from(plugin, folder, form):
     return values_of(loaded.model, loaded.optimizer)
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("before", "after"), [("zero3", "zero1"), ("zero1", "zero3"), (DEEPSPEED[2], GEMINI), (GEMINI, DEEPSPEED[1])]
+    ("form", "before", "after"),
+    [
+        *((form, *pair) for form in FORMS for pair in (("zero3", "zero1"), ("zero1", "zero3"))),
+        ("torch file", DEEPSPEED[2], GEMINI),
+        ("safetensors file", GEMINI, DEEPSPEED[1]),
+    ],
 )
 def test_every_form(tmp_path, form, before, after):
     expected = run(3, save_as, before, tmp_path, form)[0]

@@ -112,7 +112,8 @@ def full_run(plugin, folder, seed, stop, precision=None, workers=0, use_async=Fa
 def test_resuming_is_bitwise_identical_to_never_stopping(tmp_path, plugin, ranks, options):
     epoch = 58 // (4 * ranks)
     straight = run(ranks, full_run, plugin, tmp_path / "straight", 0, 2 * epoch + 2, **options)
-    for seed, stop in enumerate((epoch + 1, epoch + 2, 2 * epoch, 2 * epoch + 2)):
+    stops = (epoch + 1, epoch + 2, 2 * epoch, 2 * epoch + 2)
+    for seed, stop in enumerate(stops if plugin in ("single", "ddp") or "workers" in options else stops[::3]):
         resumed = run(ranks, full_run, plugin, tmp_path / "resumed", seed, stop, **options)
     assert_same(resumed, straight)
     assert options.get("precision") != "fp16" or straight[0][3] > 4

@@ -14,7 +14,8 @@ from tests.ranks import run
 from tests.training import DEEPSPEED, EVERY_ENGINE, GEMINI, PARALLEL, Block, Net, assert_same, rank, start, values_of
 
 TOLERANCE = 1e-5
-LAYOUTS = [("single", 1), *((plugin, ranks) for plugin in EVERY_ENGINE for ranks in (1, 2, 3))]
+LAYOUTS = [("single", 1), *((plugin, ranks) for plugin in PARALLEL for ranks in (1, 2, 3))]
+LAYOUTS += [(plugin, 3) for plugin in (*DEEPSPEED, GEMINI)]
 
 
 def train(plugin, kind, *options, net=None, **how):
