@@ -8,8 +8,10 @@ from booster.checkpoint_io.documents import parsing
 from booster.checkpoint_io.errors import CheckpointMissingError
 from booster.checkpoint_io.foreign import folders, open_foreign, swin
 from booster.checkpoint_io.manifest import current_version
+from booster.checkpoint_io.naming import Naming
 from booster.checkpoint_io.opening import find_entry, missing, open_tensors, sniff
 from booster.checkpoint_io.scheduler_state import read_scheduler
+from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.stored import Stored
 from booster.checkpoint_io.torch_format import TorchFile
 from booster.checkpoint_io.trees import read_tree
@@ -24,6 +26,8 @@ def find_tensors(path: Path, kind: str, prefix: str | None, reader: Reader) -> S
     try:
         entry = find_entry(path, kind, prefix)
     except CheckpointMissingError:
+        if path.is_dir() and any(Naming.of_entry(kind, name) for name in local.names_in(path)):  # under another prefix
+            raise
         if (contents := open_foreign(path, reader)) is None or not contents.names(kind):
             raise
         return contents.tensors(kind, prefix, "prefix=")

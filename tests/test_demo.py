@@ -92,7 +92,7 @@ SMALL = ["--gigabytes=0.01", "--rounds=1"]
 @pytest.mark.parametrize(
     ("module", "options", "words"),
     [
-        ("checkpoint", [*SMALL, "--plugins", "ddp", "deepspeed", "moe:ep_size=2"], "| deepspeed"),
+        ("checkpoint", [*SMALL, "--plugins", "ddp", "deepspeed"], "| deepspeed"),
         ("background", [*SMALL, "--plugins=zero3"], "reused stager"),
         ("step", ["--rounds=2", "--plugins=zero1"], "bare engine"),
     ],

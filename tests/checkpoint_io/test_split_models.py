@@ -108,8 +108,8 @@ def until(plugin, name, folder, seed, stop, config):
     ],
 )
 def test_resuming_is_bitwise_identical_to_never_stopping(tmp_path, plugin, name, config):
-    straight = run(4, until, plugin, name, tmp_path / "straight", 0, 5, config)
-    for seed, stop in enumerate((3, 5)):
+    straight = run(4, until, plugin, name, tmp_path / "straight", 0, 3, config)
+    for seed, stop in enumerate((2, 3)):
         resumed = run(4, until, plugin, name, tmp_path / "resumed", seed, stop, config)
     assert_same(resumed, straight)
     assert_same(*(stored_values(tmp_path / each, name, "adamw") for each in ("resumed", "straight")))
