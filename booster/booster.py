@@ -1,5 +1,6 @@
 """Booster: the object that a training script talks to."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +15,7 @@ from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
 from booster.checkpoint_io.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.model_state import IncompatibleKeys
 from booster.checkpoint_io.sources import Sources
-from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, check_options
 from booster.checkpoint_io.torch_internals import map_tensors
 from booster.checkpoint_io.whole_run import Callback, Callbacks
 from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, get_plugin, world
@@ -32,6 +33,8 @@ class Booster:
         mixed_precision: "bf16" or "fp16". Weights and optimizer state keep their own type.
         plugin: a plugin, its name, or its name with options, such as "zero3:max_norm=1.0". Also one of ColossalAI's.
         checkpoint_timeout: how many seconds a save or load waits for a rank that is absent or makes no progress.
+        storage_options: fsspec's options for checkpoints at URLs, such as "s3://bucket/run". Each save and load takes
+            them too, in place of these.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Booster:
         plugin: Plugin | str | None = None,
         *,
         checkpoint_timeout: float = DEFAULT_TIMEOUT,
+        storage_options: StorageOptions = None,
     ) -> None:
         if is_colossalai_plugin(plugin):
             plugin = ColossalAIBridge(plugin)
@@ -48,11 +52,13 @@ class Booster:
             raise TypeError(f"plugin must be a name such as 'ddp' or an instance of Plugin, not {plugin!r}.")
         if not isinstance(checkpoint_timeout, int | float) or not 0 < checkpoint_timeout < 1e8:
             raise ValueError(f"checkpoint_timeout must be a positive number of seconds, not {checkpoint_timeout!r}.")
+        check_options(storage_options)
         self.plugin = plugin if isinstance(plugin, Plugin) else get_plugin("single" if plugin is None else plugin)
         self.device = world.find_device(device)
         self.plugin.bind(self.device, mixed_precision)
         self.checkpoint_io = self.plugin.get_checkpoint_io()
         self.checkpoint_io.timeout = checkpoint_timeout
+        self.checkpoint_io.runs.calls.storage_options = storage_options
 
     def boost(
         self,
@@ -125,7 +131,7 @@ class Booster:
     def enable_lora(
         self,
         model: nn.Module,
-        pretrained_dir: PathLike | None = None,
+        pretrained_dir: str | os.PathLike[str] | None = None,
         lora_config: Any = None,
         bnb_quantization_config: Any = None,
         quantize: bool = False,
@@ -138,10 +144,15 @@ class Booster:
         return with_lora(model, pretrained_dir, lora_config)
 
     def save_lora_as_pretrained(
-        self, model: nn.Module, checkpoint: PathLike, use_safetensors: bool | None = None
+        self,
+        model: nn.Module,
+        checkpoint: PathLike,
+        use_safetensors: bool | None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Save the adapter, and the modules that train beside it, into a folder that peft loads."""
-        self.checkpoint_io.save_lora_as_pretrained(model, checkpoint, use_safetensors)
+        self.checkpoint_io.save_lora_as_pretrained(model, checkpoint, use_safetensors, storage_options=storage_options)
 
     def save_model(
         self,
@@ -155,6 +166,7 @@ class Booster:
         use_async: bool = False,
         *,
         dtype: torch.dtype | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Save whole weights, atomically and durably. A folder with a transformers model opens in `from_pretrained`.
 
@@ -168,7 +180,16 @@ class Booster:
             dtype: store floating-point tensors as this type.
         """
         self.checkpoint_io.save_model(
-            model, checkpoint, shard, gather_dtensor, prefix, size_per_shard, use_safetensors, use_async, dtype=dtype
+            model,
+            checkpoint,
+            shard,
+            gather_dtensor,
+            prefix,
+            size_per_shard,
+            use_safetensors,
+            use_async,
+            dtype=dtype,
+            storage_options=storage_options,
         )
 
     def load_model(
@@ -181,6 +202,7 @@ class Booster:
         *,
         prefix: str | None = None,
         trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
     ) -> IncompatibleKeys:
         """Load a file or folder from `save_model`, from `save_pretrained` or from the hub, verifying what is read.
 
@@ -188,7 +210,14 @@ class Booster:
         returned instead of raised. `num_threads` is the number of reads that a rank keeps in flight.
         """
         return self.checkpoint_io.load_model(
-            model, checkpoint, strict, low_cpu_mem_mode, num_threads, prefix=prefix, trust_pickle=trust_pickle
+            model,
+            checkpoint,
+            strict,
+            low_cpu_mem_mode,
+            num_threads,
+            prefix=prefix,
+            trust_pickle=trust_pickle,
+            storage_options=storage_options,
         )
 
     def save_optimizer(
@@ -202,6 +231,7 @@ class Booster:
         use_async: bool = False,
         *,
         use_safetensors: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Save state and group settings by parameter name. The arguments are those of `save_model`."""
         self.checkpoint_io.save_optimizer(
@@ -213,6 +243,7 @@ class Booster:
             size_per_shard,
             use_async,
             use_safetensors=use_safetensors,
+            storage_options=storage_options,
         )
 
     def load_optimizer(
@@ -224,19 +255,37 @@ class Booster:
         *,
         prefix: str | None = None,
         trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Load state and group settings, whatever plugin and world size saved them. Build any scheduler first."""
         self.checkpoint_io.load_optimizer(
-            optimizer, checkpoint, low_cpu_mem_mode, num_threads, prefix=prefix, trust_pickle=trust_pickle
+            optimizer,
+            checkpoint,
+            low_cpu_mem_mode,
+            num_threads,
+            prefix=prefix,
+            trust_pickle=trust_pickle,
+            storage_options=storage_options,
         )
 
-    def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+    def save_lr_scheduler(
+        self, lr_scheduler: Any, checkpoint: PathLike, *, storage_options: StorageOptions = None
+    ) -> None:
         """Save to one JSON file, or in the format of `torch.save` if it is named .pt, .pth or .bin."""
-        self.checkpoint_io.save_lr_scheduler(lr_scheduler, checkpoint)
+        self.checkpoint_io.save_lr_scheduler(lr_scheduler, checkpoint, storage_options=storage_options)
 
-    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike, *, trust_pickle: bool = False) -> None:
+    def load_lr_scheduler(
+        self,
+        lr_scheduler: Any,
+        checkpoint: PathLike,
+        *,
+        trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
         """Load a scheduler's position. The current learning rates come with the optimizer."""
-        self.checkpoint_io.load_lr_scheduler(lr_scheduler, checkpoint, trust_pickle=trust_pickle)
+        self.checkpoint_io.load_lr_scheduler(
+            lr_scheduler, checkpoint, trust_pickle=trust_pickle, storage_options=storage_options
+        )
 
     def save_checkpoint(
         self,
@@ -246,6 +295,7 @@ class Booster:
         metadata: Mapping[str, Any] | None = None,
         use_async: bool = False,
         source: Sources = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Save the whole run into a folder, as one transaction: after a crash it holds all old or all new state.
 
@@ -259,7 +309,9 @@ class Booster:
             use_async: return once the values are copied, and write in the background. See `wait`.
             source: files or folders of source code to store too; True for the script's folder.
         """
-        self.checkpoint_io.save_checkpoint(path, state, metadata=metadata, use_async=use_async, source=source)
+        self.checkpoint_io.save_checkpoint(
+            path, state, metadata=metadata, use_async=use_async, source=source, storage_options=storage_options
+        )
 
     def load_checkpoint(
         self,
@@ -269,6 +321,7 @@ class Booster:
         strict: bool = True,
         restore_rng: bool = True,
         trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
     ) -> dict[str, Any]:
         """Restore in place the objects that `state` names, which may be fewer than were saved. Returns the metadata.
 
@@ -277,7 +330,12 @@ class Booster:
         code if they hold objects that their format does not ordinarily have.
         """
         return self.checkpoint_io.load_checkpoint(
-            path, state, strict=strict, restore_rng=restore_rng, trust_pickle=trust_pickle
+            path,
+            state,
+            strict=strict,
+            restore_rng=restore_rng,
+            trust_pickle=trust_pickle,
+            storage_options=storage_options,
         )
 
     def add_checkpoint_callbacks(

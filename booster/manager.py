@@ -6,11 +6,10 @@ import operator
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral, Real
-from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
@@ -22,13 +21,16 @@ from booster.checkpoint_io import (
     CheckpointTimeoutError,
 )
 from booster.checkpoint_io.background import BACKGROUND
+from booster.checkpoint_io.keeper import RunKeeper
 from booster.checkpoint_io.metadata import simplify, simplify_metadata
+from booster.checkpoint_io.mirror import Mirror
 from booster.checkpoint_io.parts import find_parts
-from booster.checkpoint_io.retention import Retention
+from booster.checkpoint_io.retention import Record, Retention
 from booster.checkpoint_io.run_folder import RunFolder
 from booster.checkpoint_io.sources import Sources, archive_sources
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, resolve_all
+from booster.checkpoint_io.storage.url import Location
+from booster.checkpoint_io.tier import Tier
 from booster.plugins import world
 from booster.stopping import StopRequest
 
@@ -49,9 +51,13 @@ class CheckpointManager:
         best_mode: "min" or "max".
         use_async: write in the background.
         source: files or folders of source code to store with each checkpoint, as they were at the first save.
+        mirror: a URL or folder of durable storage, to which checkpoints are copied in the background.
+        mirror_every: copy every Nth checkpoint; by default, each.
+        mirror_keep_last: how many the mirror keeps, if not `keep_last`. The other `keep_` options apply to both.
+        storage_options: fsspec's options for `root` and `mirror`, where they are URLs.
     """
 
-    _holders: ClassVar[weakref.WeakValueDictionary[Path, CheckpointManager]] = weakref.WeakValueDictionary()
+    _holders: ClassVar[weakref.WeakValueDictionary[Location, CheckpointManager]] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -68,8 +74,15 @@ class CheckpointManager:
         best_metric: str | None = None,
         best_mode: str = "min",
         source: Sources = None,
+        mirror: PathLike | None = None,
+        mirror_every: int | None = None,
+        mirror_keep_last: int | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         counts = {"every_steps": every_steps, "keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
+        counts |= {"mirror_every": mirror_every, "mirror_keep_last": mirror_keep_last}
+        if mirror is None and (mirror_every or mirror_keep_last):
+            raise ValueError("mirror_every and mirror_keep_last need mirror, the URL or folder to copy to.")
         for name, value in counts.items():
             if value is not None and not (isinstance(value, Integral) and value >= 1):
                 raise ValueError(f"{name} must be a positive integer or None, not {value!r}.")
@@ -81,13 +94,21 @@ class CheckpointManager:
             raise ValueError("keep_best needs best_metric, the name of a value in save(metrics=...).")
         find_parts(state)  # now, rather than at the first save, hours from now
         self._io, self._state, self._use_async = booster.checkpoint_io, state, use_async
+        self._calls = self._io.runs.calls
         self._every_steps, self._every_seconds = every_steps, every_seconds
         retention = Retention(keep_last, keep_every, keep_best, best_metric, best_mode)
-        self._folder = RunFolder(local.resolve(root), retention)
+        roots = resolve_all([root] if mirror is None else [root, mirror], storage_options, self._calls.storage_options)
+        if len(set(roots)) < len(roots):
+            raise ValueError(f"mirror and root are both {roots[0]}. Mirror to other storage.")
+        policies = [retention, replace(retention, keep_last=mirror_keep_last or keep_last)]
+        self._folders = list(map(RunFolder, roots, policies))
+        self._folder, self._mirror_every = self._folders[0], mirror_every or 1
+        self._tiers: list[Tier] = []
+        self._mirror: Mirror | None = None
         self._sources = cache(partial(archive_sources, source, self._folder.root))
         self._stop = StopRequest()
         self._release: weakref.finalize[Any, Any] | None = None
-        self._entered = self._stopping = self._polled_by_maybe_save = False
+        self._entered = self._has_saved = self._stopping = self._polled_by_maybe_save = False
         self._saved_step: int | None = None
         self._saved_metrics: Mapping[str, Any] | None = None
         self._saved_at = time.monotonic()
@@ -114,16 +135,23 @@ class CheckpointManager:
         earlier = self._holders.get(root)
         if earlier is not None and not earlier._entered:  # it was never in a `with` block, so nothing closed it
             earlier.close()
-        self._io.runs.calls.decide(f"CheckpointManager({root})", self._folder.claim)
+        self._tiers = [Tier(self._folder, self._calls.team("CheckpointManager", f"CheckpointManager({root})"))]
+        if len(self._folders) > 1:
+            try:
+                self._mirror = Mirror(self._tiers[0], self._folders[1], self._mirror_every, self._calls)
+            except BaseException:
+                _release(self._folders, self._stop)
+                raise
+            self._tiers.append(self._mirror.tier)
         if world.size() > 1:
             world.host_group()
         self._stop.listen()
-        self._release = weakref.finalize(self, _release, self._folder, self._stop)
+        self._release = weakref.finalize(self, _release, self._folders, self._stop)
         self._holders[root] = self
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
-        """Wait for the background save, then give up the folder and the signal handlers."""
+        """Wait for the background save and copy, then give up the folder and the signal handlers."""
         try:
             self.wait()
         finally:
@@ -138,44 +166,66 @@ class CheckpointManager:
         are, or one does not fit the state, this raises rather than start over. `strict` is as for `load_checkpoint`.
         """
         self._open()
-        records, broken = self._io.runs.calls.decide(f"resume({self._folder.root})", lambda _: self._folder.survey())
-        problems = list(broken.values())
-        for step, problem in broken.items():
-            warnings.warn(f"Skipping the checkpoint {self.path(step)}: {problem}", stacklevel=2)
-        for record in records:
+        self._wait_for_save()
+        if self._mirror is not None:
+            self._mirror.settle()
+        team = self._calls.team("resume", f"resume({self._folder.root})")
+        surveys = {tier.folder: tier.survey(team) for tier in self._tiers}
+        problems = []
+        for folder, survey in surveys.items():
+            for step, problem in survey.broken.items():
+                warnings.warn(f"Skipping the checkpoint {folder.path(step)}: {problem}", stacklevel=2)
+                problems.append(problem)
+        candidates = [(folder, record) for folder, survey in surveys.items() for record in survey.records]
+        # Of two copies of one checkpoint, the mirror's comes second.
+        for folder, record in sorted(candidates, key=lambda each: (-each[1].sequence, -each[1].step)):
+            path = folder.path(record.step)
             try:
-                self.metadata = self._io.runs.load(
-                    self.path(record.step), self._state, strict=strict, verify_first=True
-                )
+                self.metadata = self._io.runs.load(path, self._state, strict=strict, verify_first=True)
             except (CheckpointDamagedError, CheckpointMissingError) as error:
-                warnings.warn(f"Skipping the checkpoint {self.path(record.step)}: {error}", stacklevel=2)
-                self._folder.damaged.append(record)
+                warnings.warn(f"Skipping the checkpoint {path}: {error}", stacklevel=2)
+                folder.damaged.append(record)
                 problems.append(str(error))
             else:
                 self._saved_step, self._saved_at = record.step, time.monotonic()
                 self._saved_metrics = record.metrics
                 return record.step
         if problems:
+            roots = " and ".join(str(folder.root) for folder in self._folders)
             raise CheckpointDamagedError(
-                f"None of the checkpoints in {self._folder.root} is intact. Restore them, or to start over, move them "
-                "away." + "".join(f"\n  - {problem}" for problem in problems[:10])
+                f"None of the checkpoints in {roots} is intact. Restore them, or to start over, move them away."
+                + "".join(f"\n  - {problem}" for problem in problems[:10])
             )
         return 0
 
     def save(
-        self, step: int, metadata: Mapping[str, Any] | None = None, metrics: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        metadata: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        mirror: bool = False,
     ) -> None:
-        """Save this step, replacing any earlier save of it. Rank 0's metadata and metrics count."""
+        """Save this step, replacing any earlier save of it. Rank 0's metadata and metrics count.
+
+        `mirror=True` has it mirrored although its turn has not come, as the last one of a run should be.
+        """
+        if mirror and len(self._folders) == 1:
+            raise ValueError("save(mirror=True) needs CheckpointManager(mirror=...), the URL or folder to copy to.")
         self._open()
-        self.wait()
+        self._wait_for_save()
         step = _step_number(step)
+        if self._mirror is not None and self._mirror.step == step:
+            self._mirror.settle()
         if metrics is None and step == self._saved_step:  # the same weights, so the same scores
             metrics = self._saved_metrics
-        keeper = _Keeper(self, self._folder, step, metrics)
+        keeper = RunKeeper(self, self._tiers[0], self._mirror, step, metrics, mirror)
         self._saved_step = None
-        self._io.runs.save(self.path(step), self._state, metadata, self._use_async, self._sources, keeper)
+        self._io.runs.save(
+            self._folder.path(step), self._state, metadata, self._use_async, lambda _: self._sources(), keeper
+        )
         self._saved_step, self._saved_at, self.metadata = step, time.monotonic(), simplify_metadata(metadata)
-        self._saved_metrics = simplify(metrics, "metrics")
+        self._saved_metrics, self._has_saved = simplify(metrics, "metrics"), True
 
     def maybe_save(
         self, step: int, metadata: Mapping[str, Any] | None = None, metrics: Mapping[str, Any] | None = None
@@ -193,7 +243,7 @@ class CheckpointManager:
                 f"Ranks are at different steps, from {-negated_first} to {last}. Pass the same on all."
             )
         if stop:
-            self.wait()  # if this step's save has failed, that must not pass for saved
+            self._wait_for_save()  # if this step's save has failed, that must not pass for saved
         due = stop or late_anywhere or (self._every_steps is not None and step > 0 and step % self._every_steps == 0)
         saving = bool(due and (step != self._saved_step or has_metrics))
         if saving:
@@ -201,6 +251,9 @@ class CheckpointManager:
         elif metrics and metrics.get(self._folder.retention.best_metric or "") is not None:
             warnings.warn("Metrics of a step that is not due are dropped. Call save() after validating.", stacklevel=2)
         if stop:
+            if self._mirror is not None and self._has_saved:  # the hosts may be about to go, with their disks
+                self._wait_for_save()
+                self._mirror.offer(self._calls.team("stopping"), step, insist=True)
             self.wait()
             self._stopping = True
         return saving
@@ -229,45 +282,57 @@ class CheckpointManager:
             ) from error
 
     def wait(self) -> None:
-        """Block until the background save is durable and old checkpoints are pruned, and raise its error."""
+        """Block until the background save is durable and mirrored if due, and old ones are pruned. Raises any error."""
+        try:
+            self._wait_for_save()
+        finally:
+            if self._mirror is not None:
+                self._mirror.settle()
+        if self._mirror is not None:
+            self._mirror.wait()
+
+    def _wait_for_save(self) -> None:
         try:
             self._io.wait()
         except CheckpointError:
             self._saved_step = None
             raise
 
-    def steps(self) -> list[int]:
-        """The committed steps, ascending, once any background save has ended. One rank alone may ask."""
+    def _records(self) -> list[list[Record]]:
+        """Those of each tier."""
         BACKGROUND.settle()
-        return sorted(record.step for record in self._folder.usable())
+        if self._release is not None:
+            return [tier.records() for tier in self._tiers]
+        return [folder.usable(folder.survey().records) for folder in self._folders]
+
+    def steps(self) -> list[int]:
+        """The committed steps of both tiers, ascending, once any background save has ended. One rank alone may ask."""
+        return sorted({record.step for records in self._records() for record in records})
 
     def best_step(self) -> int | None:
         """The committed step with the best `best_metric`, if any has it. One rank alone may ask."""
-        BACKGROUND.settle()
-        return next((record.step for record in self._folder.retention.ranked(self._folder.usable())), None)
+        records = sorted((record for each in self._records() for record in each), key=lambda record: record.sequence)
+        ranked = self._folder.retention.ranked(list({record.step: record for record in records}.values()))
+        return next((record.step for record in ranked), None)
 
-    def path(self, step: int) -> Path:
-        return self._folder.path(_step_number(step))
+    def path(self, step: int) -> Any:
+        """A step's folder: in `root`, unless only the mirror has it.
 
-
-@dataclass
-class _Keeper:
-    manager: CheckpointManager
-    """Kept alive, and with it the folder's lock, for as long as its save runs."""
-    folder: RunFolder
-    step: int
-    metrics: Mapping[str, Any] | None
-
-    def prepare(self) -> Callable[[], dict[str, Any]]:
-        return partial(self.folder.begin, self.step, _metric_values(self.metrics, self.folder.retention.best_metric))
-
-    def committed(self, tick: Callable[[], None]) -> None:
-        self.folder.committed(self.step, tick)
+        For a URL it is no `Path`, but has `/` and `name`, can be passed to any load, and gives the URL as its `str`.
+        """
+        step = _step_number(step)
+        if len(self._folders) == 1:
+            return self._folder.path(step)
+        held = (
+            f for f, records in zip(self._folders, self._records(), strict=True) if step in (r.step for r in records)
+        )
+        return next(held, self._folder).path(step)
 
 
-def _release(folder: RunFolder, stop: StopRequest) -> None:
+def _release(folders: list[RunFolder], stop: StopRequest) -> None:
     stop.stop_listening()
-    folder.release()
+    for folder in folders:
+        folder.release()
 
 
 def _step_number(step: Any) -> int:
@@ -278,21 +343,3 @@ def _step_number(step: Any) -> int:
     if number < 0:
         raise ValueError(f"A step must be an integer of 0 or more, not {step!r}.")
     return number
-
-
-def _metric_values(metrics: Mapping[str, Any] | None, best_metric: str | None) -> dict[str, float]:
-    values = {}
-    for name, given in (metrics or {}).items():
-        value = simplify(given, f"metrics[{name!r}]")
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if not isinstance(value, int | float | None):
-            raise CheckpointError(
-                f"metrics[{name!r}] must be a number, not {given!r:.80}. Put other values in metadata."
-            )
-        if value is not None:
-            values[str(name)] = float(value)
-    if metrics and best_metric and best_metric not in metrics:
-        warnings.warn(
-            f"The metrics {list(metrics)} lack {best_metric!r}, so this save cannot be the best.", stacklevel=2
-        )
-    return values

@@ -14,6 +14,7 @@ from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layout import ModelLayout
 from booster.checkpoint_io.naming import Target
 from booster.checkpoint_io.save import Draft, TensorSet
+from booster.checkpoint_io.storage.url import Location
 
 
 def _peft() -> Any:
@@ -38,7 +39,8 @@ def with_lora(model: nn.Module, pretrained_dir: Any, lora_config: Any) -> nn.Mod
     return adapted
 
 
-def add_adapter(draft: Draft, layout: ModelLayout, folder: Path, *, torch_format: bool) -> None:
+def add_adapter(draft: Draft, layout: ModelLayout, folder: Location, *, torch_format: bool) -> Location:
+    """Returns the adapter's file in the other format, which must go, as peft might prefer it."""
     peft, model = _peft(), layout.module
     if not isinstance(model, peft.PeftModel):
         raise CheckpointError("This model has no adapter. Call enable_lora() before boost(), or use save_model().")
@@ -61,7 +63,7 @@ def add_adapter(draft: Draft, layout: ModelLayout, folder: Path, *, torch_format
     files = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
     draft.sets.append(TensorSet(Target(files[torch_format], "model", None, None, torch_format), pieces, whole=True))
     draft.documents[folder / "adapter_config.json"] = _config(model)
-    draft.afterwards.append(lambda: files[not torch_format].unlink(missing_ok=True))  # peft might prefer it
+    return files[not torch_format]
 
 
 def _config(model: Any) -> bytes:

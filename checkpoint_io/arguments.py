@@ -1,18 +1,16 @@
 """From the arguments of `save_model` and its siblings to what the engine needs, or to a clear refusal."""
 
-import os
 import warnings
 from numbers import Real
-from pathlib import Path
 
 import torch
 
 from booster.checkpoint_io.dtypes import DTYPE_NAMES, parse_dtype
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.naming import TORCH_SUFFIXES, Naming, Target
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
-from booster.checkpoint_io.workers import MAX_THREADS, THREADS
+from booster.checkpoint_io.storage.resolving import PathLike
+from booster.checkpoint_io.storage.url import Location
+from booster.checkpoint_io.workers import MAX_THREADS, threads_for
 
 DEFAULT_SHARD_MIB = 1024
 
@@ -24,12 +22,14 @@ def no_effect(option: str, reason: str) -> None:
 def choose_target(
     kind: str,
     checkpoint: PathLike,
+    path: Location,
     shard: bool,
     prefix: str | None,
     size_per_shard: float,
     use_safetensors: bool | None,
 ) -> Target:
-    path, naming = local.resolve(checkpoint), Naming(kind, prefix or None)
+    """`checkpoint` is the `path` as it was given."""
+    naming = Naming(kind, prefix or None)
     if not isinstance(size_per_shard, Real) or not 0 < size_per_shard < float("inf"):
         raise CheckpointError(f"size_per_shard must be a positive number of MiB, not {size_per_shard!r}.")
     torch_format = use_safetensors is not None and not use_safetensors
@@ -37,7 +37,7 @@ def choose_target(
         return Target.sharded(path, naming, int(size_per_shard * 2**20), torch_format=torch_format)
     if size_per_shard != DEFAULT_SHARD_MIB:
         no_effect("size_per_shard", "shard=False writes one file")
-    if path.is_dir() or os.fspath(checkpoint).endswith("/"):
+    if str(checkpoint).endswith("/") or path.is_dir():
         return Target(path / naming.entry(sharded=False, torch_format=torch_format), kind, naming, None, torch_format)
     if prefix:
         no_effect("prefix", "the path names the file")
@@ -51,7 +51,7 @@ def choose_target(
     return Target(path, kind, Naming.of_entry(kind, path.name), None, torch_format)
 
 
-def wants_torch_format(path: Path) -> bool:
+def wants_torch_format(path: Location) -> bool:
     return path.suffix in TORCH_SUFFIXES
 
 
@@ -64,11 +64,11 @@ def choose_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
     return dtype
 
 
-def choose_threads(num_threads: int | None, low_cpu_mem_mode: bool) -> int:
+def choose_threads(path: Location, num_threads: int | None, low_cpu_mem_mode: bool) -> int:
     if not low_cpu_mem_mode:
         no_effect("low_cpu_mem_mode=False", "loads always stream through small buffers")
     if num_threads is None:
-        return THREADS
+        return threads_for(path)
     if not isinstance(num_threads, int) or not 1 <= num_threads <= MAX_THREADS:
         raise CheckpointError(f"num_threads must be from 1 to {MAX_THREADS}, not {num_threads!r}.")
     return num_threads

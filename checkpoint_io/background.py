@@ -1,6 +1,7 @@
 """The one save that may be in flight in this process."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401
 import os
 import sys
 import threading
@@ -60,6 +61,14 @@ class _Background:
             os._exit(1)  # an exception in an exit handler would leave the exit status at 0
 
 
+def _join_threads() -> None:
+    while threads := [thread for thread in threading.enumerate() if thread.name in ("booster-save", "booster-mirror")]:
+        threads[0].join()
+
+
 BACKGROUND = _Background()
 atexit.register(BACKGROUND.at_exit)
+# Clients of stores look up host names on executors, which Python shuts down before it waits for threads. This hook is
+# registered after theirs, and so runs before it.
+threading._register_atexit(_join_threads)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=BACKGROUND.reset)

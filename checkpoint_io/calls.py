@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from pathlib import Path
 
 from torch import nn
 from torch.optim import Optimizer
@@ -11,16 +11,15 @@ from torch.optim import Optimizer
 from booster.checkpoint_io import arguments
 from booster.checkpoint_io.background import BACKGROUND
 from booster.checkpoint_io.contents import Reader
-from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError
 from booster.checkpoint_io.layout import Layouts, ModelLayout, OptimizerLayout
-from booster.checkpoint_io.load import Restore, run_load
+from booster.checkpoint_io.load import Load, Restore
 from booster.checkpoint_io.pickles import trusting
+from booster.checkpoint_io.pooling import pool_disks
 from booster.checkpoint_io.save import Draft, Save
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
-from booster.checkpoint_io.team import Team
-
-T = TypeVar("T")
+from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, resolve
+from booster.checkpoint_io.storage.url import Location
+from booster.checkpoint_io.team import Team, current_link
 
 
 class Call(ExitStack):
@@ -29,6 +28,8 @@ class Call(ExitStack):
     def __init__(self, layouts: Layouts, team: Team) -> None:
         super().__init__()
         self.layouts, self.team = layouts, team
+        self.given: Location | None = None
+        """The path on this host, while a load reads the pooled disks of all."""
 
     @property
     def reader(self) -> Reader:
@@ -46,16 +47,29 @@ class Call(ExitStack):
 class Calls:
     def __init__(self, layouts: Layouts, timeout: float) -> None:
         self._layouts, self.timeout = layouts, timeout
+        self.storage_options: StorageOptions = None
+        """For a URL that comes without any."""
 
-    def _begin(self, purpose: str, subject: str = "") -> Call:
+    def locate(self, path: PathLike, options: StorageOptions) -> Location:
+        return resolve(path, options, self.storage_options)
+
+    def team(self, purpose: str, label: str | None = None) -> Team:
         BACKGROUND.wait()
-        return Call(self._layouts, Team(purpose, self.timeout, subject=subject))
+        return Team(current_link(), purpose, self.timeout, label=label)
 
-    def save(self, name: str, path: PathLike, describe: Callable[[Call, Draft], None], use_async: bool) -> None:
-        with suppress(CheckpointError):  # a bad path is reported by `describe`, on every rank
-            path = local.resolve(path)
-        with self._begin(f"{name}({path}{', use_async=True' if use_async else ''})") as call:
-            save = Save(call.team, partial(describe, call))
+    def save(
+        self,
+        name: str,
+        path: PathLike,
+        describe: Callable[[Call, Location, Draft], None],
+        use_async: bool,
+        options: StorageOptions = None,
+    ) -> None:
+        where, rest = _for_messages(path), ", use_async=True" * bool(use_async)
+        # Each node may keep the checkpoint in a folder of its own. `find_disks` compares the rest of the path.
+        purpose = f"{name}({f'.../{where.name}' if isinstance(where, Path) else where}{rest})"
+        with Call(self._layouts, self.team(purpose, f"{name}({where}{rest})")) as call:
+            save = Save(call.team, lambda draft: describe(call, self.locate(path, options), draft))
             if not use_async:
                 return save.finish()
             save.snapshot(BACKGROUND.arena, self._layouts.surroundings().snapshot_folder)
@@ -65,19 +79,40 @@ class Calls:
         self,
         name: str,
         path: PathLike,
-        prepare: Callable[[Call], Sequence[Restore]],
+        prepare: Callable[[Call, Location], Sequence[Restore]],
         num_threads: int | None = None,
         low_cpu_mem_mode: bool = True,
         *,
         verify_first: bool = False,
         trust_pickle: bool = False,
+        options: StorageOptions = None,
     ) -> None:
-        # Ranks may read copies at different paths, as from each host's hub cache; the contents are compared instead.
-        with self._begin(name, f"({path})") as call, trusting(trust_pickle):
-            threads = call.team.run(lambda: arguments.choose_threads(num_threads, low_cpu_mem_mode))
-            run_load(call.team, partial(prepare, call), threads=threads, verify_first=verify_first)
+        def settle() -> tuple[Location, int]:
+            where = self.locate(path, options)
+            return where, arguments.choose_threads(where, num_threads, low_cpu_mem_mode)
 
-    def decide(self, purpose: str, step: Callable[[Callable[[], None]], T]) -> T:
-        """Run a step on the coordinator and give every rank its result. The step gets a function to note progress."""
-        with self._begin(purpose) as call:
-            return call.team.decide(lambda: step(call.team.tick))
+        # Ranks may read copies at different paths, as from each host's hub cache; the contents are compared instead.
+        team = self.team(name, f"{name}({_for_messages(path)})")
+        with Call(self._layouts, team) as call, trusting(trust_pickle):
+            where, threads = team.run(settle)
+            try:
+                load = Load(team, partial(prepare, call, where), verify_first=verify_first)
+            except CheckpointTimeoutError:
+                raise
+            except CheckpointError:
+                # Looking at every host's files is slow on a large shared folder, so it waits until there is a reason.
+                if (view := pool_disks(team, where)) is None:
+                    raise
+            else:
+                return load.run(threads)
+            call.close()
+            call.given = where
+            call.enter_context(view.serving())
+            Load(team, partial(prepare, call, view.path), verify_first=verify_first).run(threads)
+
+
+def _for_messages(path: PathLike) -> Location | str:
+    """Without credentials. A bad path is reported later, on every rank."""
+    with suppress(CheckpointError):
+        return resolve(path)
+    return "..."

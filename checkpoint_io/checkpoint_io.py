@@ -1,6 +1,7 @@
 """CheckpointIO: the one engine behind every plugin's saves and loads."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimiz
 from booster.checkpoint_io.save import Draft
 from booster.checkpoint_io.scheduler_state import prepare_scheduler, serialise_scheduler
 from booster.checkpoint_io.sources import Sources, archive_sources
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.whole_run import WholeRuns
 
 DEFAULT_TIMEOUT = 600.0
@@ -57,23 +59,30 @@ class CheckpointIO:
         use_async: bool = False,
         *,
         dtype: torch.dtype | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        def describe(call: Call, draft: Draft) -> None:
-            target = arguments.choose_target("model", checkpoint, shard, prefix, size_per_shard, use_safetensors)
+        def describe(call: Call, path: Location, draft: Draft) -> None:
+            target = arguments.choose_target("model", checkpoint, path, shard, prefix, size_per_shard, use_safetensors)
             stored_dtype = arguments.choose_dtype(dtype)
             add_model(draft, call.model(model), target, stored_dtype, coordinator=call.team.is_coordinator)
 
         if not gather_dtensor:
             arguments.no_effect("gather_dtensor=False", "weights are always stored whole")
-        self._calls.save("save_model", checkpoint, describe, use_async)
+        self._calls.save("save_model", checkpoint, describe, use_async, storage_options)
 
     def save_lora_as_pretrained(
-        self, model: nn.Module, checkpoint: PathLike, use_safetensors: bool | None = None
+        self,
+        model: nn.Module,
+        checkpoint: PathLike,
+        use_safetensors: bool | None = None,
+        *,
+        storage_options: StorageOptions = None,
     ) -> None:
-        def describe(call: Call, draft: Draft) -> None:
-            add_adapter(draft, call.model(model), local.resolve(checkpoint), torch_format=use_safetensors is False)
+        def describe(call: Call, path: Location, draft: Draft) -> None:
+            other = add_adapter(draft, call.model(model), path, torch_format=use_safetensors is False)
+            draft.afterwards.append(lambda: call.team.run(lambda: access.remove(other)))
 
-        self._calls.save("save_lora_as_pretrained", checkpoint, describe, use_async=False)
+        self._calls.save("save_lora_as_pretrained", checkpoint, describe, False, storage_options)
 
     def load_model(
         self,
@@ -85,18 +94,27 @@ class CheckpointIO:
         *,
         prefix: str | None = None,
         trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
     ) -> IncompatibleKeys:
         skipped = []
 
-        def prepare(call: Call) -> list[Restore]:
+        def prepare(call: Call, path: Location) -> list[Restore]:
             layout = call.model(model)
-            stored = find_tensors(local.resolve(checkpoint), "model", prefix, call.reader)
+            stored = find_tensors(path, "model", prefix, call.reader)
             restore, keys = restore_model(layout, stored, strict=strict)
             skipped.append(keys)
             return [restore]
 
-        self._calls.load("load_model", checkpoint, prepare, num_threads, low_cpu_mem_mode, trust_pickle=trust_pickle)
-        return skipped[0]
+        self._calls.load(
+            "load_model",
+            checkpoint,
+            prepare,
+            num_threads,
+            low_cpu_mem_mode,
+            trust_pickle=trust_pickle,
+            options=storage_options,
+        )
+        return skipped[-1]
 
     def save_optimizer(
         self,
@@ -109,14 +127,17 @@ class CheckpointIO:
         use_async: bool = False,
         *,
         use_safetensors: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        def describe(call: Call, draft: Draft) -> None:
-            target = arguments.choose_target("optimizer", checkpoint, shard, prefix, size_per_shard, use_safetensors)
+        def describe(call: Call, path: Location, draft: Draft) -> None:
+            target = arguments.choose_target(
+                "optimizer", checkpoint, path, shard, prefix, size_per_shard, use_safetensors
+            )
             add_optimizer(draft, call.optimizer(optimizer), target)
 
         if not gather_dtensor:
             arguments.no_effect("gather_dtensor=False", "optimizer state always loads in any layout")
-        self._calls.save("save_optimizer", checkpoint, describe, use_async)
+        self._calls.save("save_optimizer", checkpoint, describe, use_async, storage_options)
 
     def load_optimizer(
         self,
@@ -127,29 +148,44 @@ class CheckpointIO:
         *,
         prefix: str | None = None,
         trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
-        def prepare(call: Call) -> list[Restore]:
+        def prepare(call: Call, path: Location) -> list[Restore]:
             layout = call.optimizer(optimizer)
-            stored = find_tensors(local.resolve(checkpoint), "optimizer", prefix, call.reader)
+            stored = find_tensors(path, "optimizer", prefix, call.reader)
             return [restore_optimizer(layout, stored)]
 
         self._calls.load(
-            "load_optimizer", checkpoint, prepare, num_threads, low_cpu_mem_mode, trust_pickle=trust_pickle
+            "load_optimizer",
+            checkpoint,
+            prepare,
+            num_threads,
+            low_cpu_mem_mode,
+            trust_pickle=trust_pickle,
+            options=storage_options,
         )
 
-    def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
-        def describe(call: Call, draft: Draft) -> None:
-            path = local.resolve(checkpoint)
+    def save_lr_scheduler(
+        self, lr_scheduler: Any, checkpoint: PathLike, *, storage_options: StorageOptions = None
+    ) -> None:
+        def describe(call: Call, path: Location, draft: Draft) -> None:
             torch_format = arguments.wants_torch_format(path)
             draft.documents[path] = serialise_scheduler(lr_scheduler, "lr_scheduler", torch_format=torch_format)
 
-        self._calls.save("save_lr_scheduler", checkpoint, describe, use_async=False)
+        self._calls.save("save_lr_scheduler", checkpoint, describe, False, storage_options)
 
-    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike, *, trust_pickle: bool = False) -> None:
-        def prepare(call: Call) -> list[Restore]:
-            return [prepare_scheduler(lr_scheduler, *find_scheduler(local.resolve(checkpoint), call.reader))]
+    def load_lr_scheduler(
+        self,
+        lr_scheduler: Any,
+        checkpoint: PathLike,
+        *,
+        trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        def prepare(call: Call, path: Location) -> list[Restore]:
+            return [prepare_scheduler(lr_scheduler, *find_scheduler(path, call.reader))]
 
-        self._calls.load("load_lr_scheduler", checkpoint, prepare, trust_pickle=trust_pickle)
+        self._calls.load("load_lr_scheduler", checkpoint, prepare, trust_pickle=trust_pickle, options=storage_options)
 
     def save_checkpoint(
         self,
@@ -159,8 +195,9 @@ class CheckpointIO:
         metadata: Mapping[str, Any] | None = None,
         use_async: bool = False,
         source: Sources = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        self.runs.save(path, state, metadata, use_async, lambda: archive_sources(source, local.resolve(path)))
+        self.runs.save(path, state, metadata, use_async, partial(archive_sources, source), options=storage_options)
 
     def load_checkpoint(
         self,
@@ -170,8 +207,11 @@ class CheckpointIO:
         strict: bool = True,
         restore_rng: bool = True,
         trust_pickle: bool = False,
+        storage_options: StorageOptions = None,
     ) -> dict[str, Any]:
-        return self.runs.load(path, state, strict=strict, restore_rng=restore_rng, trust_pickle=trust_pickle)
+        return self.runs.load(
+            path, state, strict=strict, restore_rng=restore_rng, trust_pickle=trust_pickle, options=storage_options
+        )
 
     def wait(self) -> None:
         BACKGROUND.wait()

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from booster.checkpoint_io.errors import CheckpointMismatchError, listing
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored
 
 _GENERIC = set(
@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
 @dataclass
 class Contents:
-    path: Path
+    path: Location
     format: str
     identity: str
     items: dict[str, Item] = field(default_factory=dict)

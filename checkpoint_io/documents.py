@@ -3,14 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import xxhash
 
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, damaged
 from booster.checkpoint_io.geometry import Shape
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.version import FORMAT_VERSION, LIBRARY_VERSION
 
 MAX_DOCUMENT_BYTES = 1 << 30
@@ -85,8 +86,8 @@ def parse_object(data: bytes, path: object) -> dict[str, Any]:
     return document
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    return parse_object(local.read_bytes(path, MAX_DOCUMENT_BYTES), path)
+def read_object(path: Location) -> dict[str, Any]:
+    return parse_object(access.read_bytes(path, MAX_DOCUMENT_BYTES), path)
 
 
 def parse_count(value: object) -> int:
@@ -106,7 +107,7 @@ def parse_shape(value: object) -> Shape:
     return shape
 
 
-def parse_member(folder: Path, name: object) -> Path:
+def parse_member(folder: Location, name: object) -> Location:
     """The path of a file that a document lists, which must lie within the document's folder."""
     if not isinstance(name, str) or "\0" in name or len(name) > 1024:
         raise ValueError("a file name is not valid")

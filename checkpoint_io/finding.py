@@ -1,6 +1,5 @@
 """From the path given to `load_model` and its siblings to the object there, in Booster's format or another."""
 
-from pathlib import Path
 from typing import Any
 
 from booster.checkpoint_io.contents import Contents, Reader
@@ -11,22 +10,23 @@ from booster.checkpoint_io.manifest import current_version
 from booster.checkpoint_io.naming import Naming
 from booster.checkpoint_io.opening import find_entry, missing, open_tensors, sniff
 from booster.checkpoint_io.scheduler_state import read_scheduler
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored
 from booster.checkpoint_io.torch_format import TorchFile
 from booster.checkpoint_io.trees import read_tree
 
 
-def _open_file(path: Path, reader: Reader) -> Contents:
+def _open_file(path: Location, reader: Reader) -> Contents:
     with parsing(path):
         return swin.read(path, reader) or folders.read_file(path, reader)
 
 
-def find_tensors(path: Path, kind: str, prefix: str | None, reader: Reader) -> Stored:
+def find_tensors(path: Location, kind: str, prefix: str | None, reader: Reader) -> Stored:
     try:
         entry = find_entry(path, kind, prefix)
     except CheckpointMissingError:
-        if path.is_dir() and any(Naming.of_entry(kind, name) for name in local.names_in(path)):  # under another prefix
+        if path.is_dir() and any(Naming.of_entry(kind, name) for name in access.names_in(path)):  # under another prefix
             raise
         if (contents := open_foreign(path, reader)) is None or not contents.names(kind):
             raise
@@ -38,7 +38,7 @@ def find_tensors(path: Path, kind: str, prefix: str | None, reader: Reader) -> S
     return open_tensors(entry, kind, reader)
 
 
-def find_scheduler(path: Path, reader: Reader) -> tuple[Path, str, str | None, Any]:
+def find_scheduler(path: Location, reader: Reader) -> tuple[Location, str, str | None, Any]:
     """Its file, identity, class and state."""
     file = current_version(path / "lr_scheduler" if path.is_dir() else path)
     if file.is_file() and sniff(file) != "torch":

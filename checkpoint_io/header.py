@@ -1,8 +1,8 @@
 """The header of a safetensors file, with Booster's checksums in its metadata."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,14 +23,16 @@ from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.geometry import Shape
 from booster.checkpoint_io.plan import Entry
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.direct import ALIGNMENT
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.version import FORMAT_VERSION
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 DIGEST_BYTES = 8
 
 _BLOCKS_PER_FILE = 4096
+_LIKELY_HEADER_BYTES = 64 << 10
 _OPENING = b'{"__metadata__":{"booster_checksum":"'
 _CHECKSUM = slice(8 + len(_OPENING), 8 + len(_OPENING) + 2 * DIGEST_BYTES)
 _BLANK = "0" * 2 * DIGEST_BYTES
@@ -101,21 +103,26 @@ class Header:
     """None in another library's file, which has no digests either."""
     block: int = ALIGNMENT
     digests: bytes = b""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
-def read_header(path: Path) -> Header:
-    size = local.file_size(path)
-    length = int.from_bytes(local.read_range(path, 0, 8), "little")
+def read_header(path: Location, check_size: Callable[[int], None] = lambda size: None) -> Header:
+    """Its checksum is verified. `check_size` is told the file's size first."""
+    start, size = access.read_start(path, 8 if isinstance(path, Path) else _LIKELY_HEADER_BYTES)
+    check_size(size)
+    length = int.from_bytes(start[:8], "little")
     if size < 8 or length > min(MAX_HEADER_BYTES, size - 8):
         raise damaged(path, f"it is truncated or no safetensors file: {size} bytes, with a header of {length}")
-    return parse_header(local.read_range(path, 0, 8 + length), size, path)
+    if len(start) < 8 + length:
+        start += access.read_range(path, len(start), 8 + length - len(start))
+    return parse_header(start[: 8 + length], size, path)
 
 
 def parse_header(raw: bytes, file_size: int, path: object) -> Header:
     table = parse_object(raw[8 : raw.rfind(b"}") + 1], path)  # without the padding
     with parsing(path):
         metadata = table.pop("__metadata__", None) or {}
-        header = Header(len(raw), file_size - len(raw), {}, checksum(raw))
+        header = Header(len(raw), file_size - len(raw), {}, checksum(raw), metadata=metadata)
         # Either mark counts, so that damage to one cannot pass the file off as another library's.
         if "booster_checksum" in metadata or "booster_blocks" in metadata:
             header.checksum = checksum(raw[: _CHECKSUM.start] + _BLANK.encode() + raw[_CHECKSUM.stop :])

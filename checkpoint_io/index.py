@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from booster.checkpoint_io.documents import parse_count, parse_member, parse_shape, parsing, seal
@@ -10,7 +9,8 @@ from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.geometry import Box, Shape, covers_exactly
 from booster.checkpoint_io.plan import FilePlan
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Source, Stored, StoredPiece, StoredTensor
 
 MAX_SPLIT_DIMENSIONS = 6
@@ -28,8 +28,11 @@ class Receipt(NamedTuple):
         return cls(parse_count(fields["size"]), str(fields["checksum"]))
 
 
-def check_size(path: Path, receipt: Receipt | None) -> None:
-    size = local.file_size(path)
+def check_size(path: Location, receipt: Receipt | None) -> None:
+    compare_size(path, access.file_size(path), receipt)
+
+
+def compare_size(path: Location, size: int, receipt: Receipt | None) -> None:
     if receipt is not None and size != receipt.size:
         state = "truncated" if size < receipt.size else "overlong"
         raise damaged(path, f"it is {state}: {size} bytes, where {receipt.size} were written")
@@ -54,14 +57,14 @@ def build_index(kind: str, content: dict[str, Any], files: Sequence[tuple[str, F
     return seal(body, beside={"metadata": metadata, "weight_map": weight_map})
 
 
-def listed_files(document: dict[str, Any], path: Path) -> dict[str, Path]:
+def listed_files(document: dict[str, Any], path: Location) -> dict[str, Location]:
     """The files of an index, Booster's or another library's."""
     with parsing(path):
         return {name: parse_member(path.parent, name) for name in dict.fromkeys(document["weight_map"].values())}
 
 
 def parse_index(
-    document: dict[str, Any], body: dict[str, Any], path: Path, open_file: Callable[[Path, Receipt], Source]
+    document: dict[str, Any], body: dict[str, Any], path: Location, open_file: Callable[[Location, Receipt], Source]
 ) -> Stored:
     """Describe the tensors of one of Booster's indexes, without opening any of its files."""
     with parsing(path):

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, name_ranks
+from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 from booster.checkpoint_io.geometry import Box
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.storage.paged import releasing
+from booster.checkpoint_io.storage.parallel import in_parallel
 from booster.checkpoint_io.stored import Mode, Read, Source, StoredTensor
 from booster.checkpoint_io.team import Team
-from booster.checkpoint_io.workers import THREADS, Job, run_jobs
+from booster.checkpoint_io.workers import Job, run_jobs
 
 Fill = tuple[StoredTensor, Piece]
 
@@ -31,14 +32,15 @@ class Restore:
     """How many the checkpoint holds for this object."""
 
 
-def _jobs(fills: Iterable[Fill], mode: Mode) -> list[Job]:
+def _jobs(fills: Iterable[Fill], *modes: Mode) -> list[list[Job]]:
     reads: dict[Source, list[Read]] = defaultdict(list)
     for tensor, target in fills:
         wanted = target.box
         for box, source, key in tensor.pieces:
             if box.intersect(wanted) is not None:
                 reads[source].append(Read(key, tensor.dtype, box, target))
-    return [job for source, wanted_reads in reads.items() for job in source.jobs(wanted_reads, mode)]
+    in_parallel(lambda source: source.open(), [source for source in reads if source.is_far])
+    return [[job for source, wanted in reads.items() for job in source.jobs(wanted, mode)] for mode in modes]
 
 
 def read_box(tensor: StoredTensor, box: Box | None = None) -> torch.Tensor:
@@ -51,34 +53,41 @@ def read_box(tensor: StoredTensor, box: Box | None = None) -> torch.Tensor:
 
 def read_into(tensor: StoredTensor, piece: Piece) -> None:
     with releasing([piece.on_disk], lambda: None) as tick:
-        run_jobs([_jobs([(tensor, piece)], Mode.SHARED)], (), tick)
+        run_jobs(_jobs([(tensor, piece)], Mode.SHARED), (), tick)
 
 
-def run_load(
-    team: Team, prepare: Callable[[], Sequence[Restore]], *, threads: int = THREADS, verify_first: bool = False
-) -> None:
-    """Tensors are read into place, since a second copy may not fit.
+class Load:
+    """Constructing it checks all that can be checked without reading tensors, and changes nothing."""
 
-    Damage can thus be met when some have changed. `verify_first` rules that out by reading everything twice.
-    """
+    def __init__(self, team: Team, prepare: Callable[[], Sequence[Restore]], *, verify_first: bool = False) -> None:
+        self._team, self._restores = team, team.run(prepare)
+        self._fills = [fill for restore in self._restores for fill in restore.fills]
+        demand = _Demand(
+            [restore.identity for restore in self._restores],
+            sum(piece.box.numel for _, piece in self._fills),
+            sum(restore.elements for restore in self._restores),
+        )
+        mode = team.lead(demand, _compare)
+        self._jobs, *self._checks = team.run(lambda: _jobs(self._fills, mode, *[Mode.VERIFY] * verify_first))
 
-    restores = team.run(prepare)
-    fills = [fill for restore in restores for fill in restore.fills]
-    demand = _Demand(
-        [restore.identity for restore in restores],
-        sum(piece.box.numel for _, piece in fills),
-        sum(restore.elements for restore in restores),
-    )
-    mode = team.lead(demand, _compare)
-    jobs = team.run(lambda: _jobs(fills, mode))
-    if verify_first:
-        team.run(lambda: run_jobs([_jobs(fills, Mode.VERIFY)], (), team.tick, threads))
-    try:
-        with releasing((piece.on_disk for _, piece in fills), team.tick) as tick:
-            team.run(lambda: run_jobs([jobs], (piece.view for _, piece in fills), tick, threads))
-    except CheckpointDamagedError as error:
-        raise CheckpointDamagedError(f"{error} Some tensors were already loaded: do not train on from them.") from None
-    team.run(lambda: [restore.apply() for restore in restores])
+    def run(self, threads: int) -> None:
+        """Tensors are read into place, since a second copy may not fit.
+
+        Damage can thus be met when some have changed. `verify_first` rules that out by reading everything twice.
+        """
+        team, pieces = self._team, [piece for _, piece in self._fills]
+        if self._checks:
+            team.run(lambda: run_jobs(self._checks, (), team.tick, threads))
+        try:
+            with releasing((piece.on_disk for piece in pieces), team.tick) as tick:
+                team.run(lambda: run_jobs([self._jobs], (piece.view for piece in pieces), tick, threads))
+        except CheckpointTimeoutError:
+            raise
+        except CheckpointError as error:
+            raise type(error)(
+                f"{error} Some tensors were already loaded: do not train on from them."
+            ) from error.__cause__
+        team.run(lambda: [restore.apply() for restore in self._restores])
 
 
 class _Demand(NamedTuple):

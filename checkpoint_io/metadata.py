@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from datetime import date, time, timedelta
 from enum import Enum
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from booster.checkpoint_io.documents import parse_object, parsing
 from booster.checkpoint_io.encoding import MAX_DEPTH, decode, encode
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.storage.url import Location, Url
 
 
 def simplify(value: Any, where: str, depth: int = 0) -> Any:
@@ -45,7 +46,7 @@ def simplify(value: Any, where: str, depth: int = 0) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, date | time):
         return value.isoformat()
-    if isinstance(value, PurePath | torch.dtype | torch.device | timedelta):
+    if isinstance(value, PurePath | Url | torch.dtype | torch.device | timedelta):
         return str(value)
     plain = next((kind for kind in (bool, int, float, str) if isinstance(value, kind)), None)
     return value if plain is None else plain(value)
@@ -63,6 +64,6 @@ def serialise_metadata(metadata: object) -> bytes:
     return json.dumps(encode(simplify_metadata(metadata), "metadata"), indent=2).encode() + b"\n"
 
 
-def parse_metadata(data: bytes, path: Path) -> dict[str, Any]:
+def parse_metadata(data: bytes, path: Location) -> dict[str, Any]:
     with parsing(path):
         return dict(decode(parse_object(data, path)))

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from booster.checkpoint_io.load import Restore, read_box
 from booster.checkpoint_io.naming import Naming, Target
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.save import Content, Draft, TensorSet
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.stored import Stored, StoredTensor
 
 _INCIDENTAL_CONFIG = {"dtype", "transformers_version", "use_cache"}
@@ -42,7 +43,8 @@ def add_model(
             pieces += [replace(piece, name=alias) for piece in pieces if piece.name == original]
         if coordinator and target.naming is not None:
             files = huggingface.side_files(layout.module, dtype or layout.float_dtype)
-            _check_shared_config(target, files["config.json"])
+            if draft.root is None or isinstance(draft.root, Path):  # a request would hold up training
+                _check_shared_config(target, files["config.json"])
             draft.documents.update({target.folder / name: data for name, data in files.items()})
     if dtype is not None:
         check_range(pieces, dtype)
@@ -53,7 +55,7 @@ def add_model(
 def _check_shared_config(target: Target, config: bytes) -> None:
     """The models under a folder's prefixes have one config between them, so only their dtypes may differ."""
     path = target.folder / "config.json"
-    others = {Naming.of_entry("model", name) for name in local.names_in(target.folder)} - {None, target.naming}
+    others = {Naming.of_entry("model", name) for name in access.names_in(target.folder)} - {None, target.naming}
     if others and path.exists():
         old, new = read_object(path), parse_object(config, path)
         if changed := [key for key in old.keys() & new.keys() - _INCIDENTAL_CONFIG if old[key] != new[key]]:

@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.storage.url import Location
 
 MANIFEST = "checkpoint.json"
 METADATA = "running_states.json"
@@ -71,7 +71,7 @@ class Naming:
 class Target(NamedTuple):
     """Where a tensor set is saved."""
 
-    entry: Path
+    entry: Location
     """The index, or the single file."""
     kind: str
     naming: Naming | None
@@ -81,18 +81,18 @@ class Target(NamedTuple):
     torch_format: bool = False
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         return self.entry.parent
 
     @classmethod
     def sharded(
-        cls, folder: Path, naming: Naming, shard_bytes: int = 1 << 30, *, torch_format: bool = False
+        cls, folder: Location, naming: Naming, shard_bytes: int = 1 << 30, *, torch_format: bool = False
     ) -> "Target":
         entry = folder / naming.entry(sharded=True, torch_format=torch_format)
         return cls(entry, naming.kind, naming, shard_bytes, torch_format)
 
 
-def staged_path(path: Path, save_id: str) -> Path:
+def staged_path(path: Location, save_id: str) -> Location:
     """Where a save keeps a file until the file takes its final name."""
     return path.with_name(f".{path.name}.{save_id}.tmp")
 

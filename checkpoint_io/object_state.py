@@ -6,7 +6,6 @@ named after the rank, so that ranks write and read only their own.
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,17 +22,18 @@ from booster.checkpoint_io.parts import TENSORS_SUFFIX, Part
 from booster.checkpoint_io.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.save import Draft, TensorSet
 from booster.checkpoint_io.stateful import Stateful
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored
 
 _COMPARED_BYTES = 1 << 14
 """Tensors up to this size are compared between ranks, to warn of state that should have been marked per rank."""
 
 
-def state_target(folder: Path) -> Target:
+def state_target(folder: Location) -> Target:
     return Target.sharded(folder, Naming("state"))
 
 
-def tensors_target(document: Path) -> Target:
+def tensors_target(document: Location) -> Target:
     return state_target(document.with_name(document.name + TENSORS_SUFFIX))
 
 
@@ -47,7 +47,7 @@ def _split(state: Any, label: str, prefix: str) -> tuple[Any, dict[str, torch.Te
     return encode(state, label, sink), tensors
 
 
-def add_shared(draft: Draft, part: Part, path: Path) -> bool:
+def add_shared(draft: Draft, part: Part, path: Location) -> bool:
     """Returns whether the object has tensors."""
     data, tensors = _split(part.value.state_dict(), f"{part.label}.state_dict()", "state")
     draft.documents[path] = seal({"kind": "object", "state": data})
@@ -64,7 +64,7 @@ def add_shared(draft: Draft, part: Part, path: Path) -> bool:
     return bool(tensors)
 
 
-def add_per_rank(draft: Draft, state: Any, label: str, folder: Path, rank: int) -> None:
+def add_per_rank(draft: Draft, state: Any, label: str, folder: Location, rank: int) -> None:
     data, tensors = _split(state, label, f"rank{rank}")
     if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
         raise CheckpointError(f"{label} holds DTensors, which all ranks share. Take it out of PerRank.")
@@ -81,7 +81,7 @@ def read_rank(stored: Stored, rank: int) -> Any:
         return parse_object(read_box(stored.tensors[f"rank{rank}.json"]).numpy().tobytes(), stored.path)["state"]
 
 
-def restore_object(part: Part, path: Path, data: Any, stored: Stored | None, prefix: str) -> Restore:
+def restore_object(part: Part, path: Location, data: Any, stored: Stored | None, prefix: str) -> Restore:
     """Tensors are read into new memory, placed like those that the object has now."""
     present: dict[str, torch.Tensor] = {}
     if stored is not None:

@@ -1,6 +1,5 @@
 """Between Booster's description of an optimizer and the dict of `Optimizer.state_dict()`."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layout import without_wrappers
 from booster.checkpoint_io.save import Content
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored, StoredTensor
 from booster.checkpoint_io.torch_format import describe_tree
 from booster.checkpoint_io.trees import read_tree
@@ -60,7 +60,7 @@ def as_plain(content: Content, tensors: dict[str, torch.Tensor]) -> dict[str, An
     }
 
 
-def optimizer_from_plain(tree: dict[str, Any], path: Path, identity: str) -> Stored:
+def optimizer_from_plain(tree: dict[str, Any], path: Location, identity: str) -> Stored:
     """What the dict leaves open, `optimizer_matching` settles once there is a live optimizer."""
     tensors: dict[str, StoredTensor] = {}
 

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.torch_internals import rebuild_tensor
 
 _TRUSTED = ContextVar("trust_pickle", default=False)
@@ -137,14 +138,14 @@ def trusting(trusted: bool) -> Iterator[None]:
         _TRUSTED.reset(token)
 
 
-def _refusal(path: Path, error: _Refused) -> CheckpointError:
+def _refusal(path: Location, error: _Refused) -> CheckpointError:
     return CheckpointError(
         f"{path} holds pickled objects ({error}), which could run code when read. If you trust the file, pass "
         "trust_pickle=True, or --trust-pickle on the command line."
     )
 
 
-def load_torch(source: Path | bytes, path: Path, *, mmap: bool = False) -> Any:
+def load_torch(source: Path | bytes, path: Location, *, mmap: bool = False) -> Any:
     """What `torch.save` wrote."""
 
     def load(**options: Any) -> Any:
@@ -163,7 +164,7 @@ def load_torch(source: Path | bytes, path: Path, *, mmap: bool = False) -> Any:
     return load(weights_only=False)
 
 
-def load_pickle(data: bytes, path: Path) -> Any:
+def load_pickle(data: bytes, path: Location) -> Any:
     """Always restricted, as its callers read the fields of `Inert` records."""
     try:
         return _Restricted(io.BytesIO(data)).load()

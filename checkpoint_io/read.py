@@ -3,8 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 from booster.checkpoint_io.buffers import WINDOW, is_raw, memory_at
@@ -12,13 +11,16 @@ from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import damaged, listing
 from booster.checkpoint_io.geometry import Cut, window_cuts
 from booster.checkpoint_io.header import DIGEST_BYTES, Header, block_digests, read_header
-from booster.checkpoint_io.index import Receipt, check_size
-from booster.checkpoint_io.storage.direct import WindowReader
+from booster.checkpoint_io.index import Receipt, check_size, compare_size
+from booster.checkpoint_io.storage.access import FileReader, nearest
+from booster.checkpoint_io.storage.url import Location, Url
 from booster.checkpoint_io.stored import Mode, Read, Source, StoredTensor
 from booster.checkpoint_io.workers import Job, Worker
 
 _STEP = 256 << 10
 """Bytes read into a tensor before they are hashed: few enough to be still in the processor's cache."""
+_GAP = 256 << 10
+"""From a store, this many bytes that nobody needs cost less than another request."""
 
 
 class _Span(NamedTuple):
@@ -39,20 +41,26 @@ class _Copy(NamedTuple):
 
 
 class SafetensorsFile(Source):
-    def __init__(self, path: Path, receipt: Receipt | None = None) -> None:
+    def __init__(self, path: Location, receipt: Receipt | None = None) -> None:
         """`receipt` is what the index says of the file."""
         self.path, self._receipt = path, receipt
+        self._header: Header | None = None
+        self.is_far = isinstance(nearest(path), Url)
 
     def check(self) -> None:
         check_size(self.path, self._receipt)
 
-    @cached_property
+    def open(self) -> None:
+        _ = self.header
+
+    @property
     def header(self) -> Header:
-        self.check()
-        header = read_header(self.path)
-        if self._receipt is not None and (header.body is None or header.checksum != self._receipt.checksum):
-            raise damaged(self.path, "it is not the file that the index lists: the checksum of its header differs")
-        return header
+        if self._header is None:  # no cached_property: before Python 3.12, all files would share its lock
+            header = read_header(self.path, lambda size: compare_size(self.path, size, self._receipt))
+            if self._receipt is not None and (header.body is None or header.checksum != self._receipt.checksum):
+                raise damaged(self.path, "it is not the file that the index lists: the checksum of its header differs")
+            self._header = header
+        return self._header
 
     def tensors(self) -> dict[str, StoredTensor]:
         slots = self.header.slots
@@ -70,17 +78,19 @@ class SafetensorsFile(Source):
 
     def checks(self) -> list[Job]:
         """Work that verifies all of the file, a window at a time."""
-        size = self.header.data_size
-        return [
-            partial(self._read_window, origin, [_Span(0, min(WINDOW, size - origin), 0)], Mode.VERIFY)
-            for origin in range(0, size, WINDOW)
-        ]
+        return [partial(self.read_window, origin) for origin in range(0, self.header.data_size, WINDOW)]
+
+    def read_window(self, origin: int, worker: Worker) -> memoryview:
+        """The verified data from this byte on, in the worker's buffer."""
+        length = min(WINDOW, self.header.data_size - origin)
+        self._read_window(origin, [_Span(0, length, 0)], Mode.SCAN, worker)
+        return worker.buffer.bytes[:length]
 
     def _read_window(self, origin: int, items: list[_Span | _Copy], mode: Mode, worker: Worker) -> None:
         header, reader, buffer = self.header, worker.reader(self.path), worker.buffer
-        runs = _block_runs(items, header.block)
-        direct = mode is Mode.ALONE and not reader.is_cached(header.data_start + origin + runs[0][0])
-        if not direct and mode is not Mode.VERIFY:
+        runs = _block_runs(items, header.block, _GAP if self.is_far else 0)
+        direct = mode in (Mode.ALONE, Mode.SCAN) and not reader.is_cached(header.data_start + origin + runs[0][0])
+        if not direct and not self.is_far and mode.fills:
             items = [rest for item in items for rest in self._read_straight(reader, origin, item)]
             runs = _block_runs(items, header.block)
         for start, stop in runs:
@@ -88,7 +98,7 @@ class SafetensorsFile(Source):
             reader.read(header.data_start + origin + start, length, buffer.bytes[start:], direct=direct)
             if header.body is not None:
                 self._verify(origin + start, block_digests(buffer.bytes[start : start + length], header.block))
-        if mode is Mode.VERIFY:
+        if not mode.fills:
             return
         for item in items:
             if isinstance(item, _Span):
@@ -97,7 +107,7 @@ class SafetensorsFile(Source):
                 worker.mover.copy(item.read.target.select(item.cut.part), buffer.select(item.cut, item.read.dtype))
         worker.mover.flush()
 
-    def _read_straight(self, reader: WindowReader, origin: int, item: _Span | _Copy) -> list[_Span | _Copy]:
+    def _read_straight(self, reader: FileReader, origin: int, item: _Span | _Copy) -> list[_Span | _Copy]:
         """Read the whole blocks of a span into their target, sparing a copy. Returns what is left to stage."""
         block = self.header.block
         first, last = -(-item.start // block) * block, item.stop // block * block
@@ -151,11 +161,11 @@ def _divide(read: Read, start: int) -> Iterator[tuple[int, _Span | _Copy]]:
         yield number * WINDOW + shift, _Copy(low, high, cut, read)
 
 
-def _block_runs(items: list[_Span | _Copy], block: int) -> list[tuple[int, int]]:
+def _block_runs(items: list[_Span | _Copy], block: int, gap: int = 0) -> list[tuple[int, int]]:
     """The fewest runs of whole blocks that contain the needed bytes."""
     runs: list[tuple[int, int]] = []
     for start, stop in sorted((item.start // block * block, -(-item.stop // block) * block) for item in items):
-        if runs and start <= runs[-1][1]:
+        if runs and start <= runs[-1][1] + gap:
             runs[-1] = (runs[-1][0], max(stop, runs[-1][1]))
         else:
             runs.append((start, stop))

@@ -1,8 +1,10 @@
 """A save from start to end: describe, plan, write, commit."""
 
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,20 +12,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from booster.checkpoint_io.commit import Transaction
+from booster.checkpoint_io.commit import SCRATCH
+from booster.checkpoint_io.disks import Disks
 from booster.checkpoint_io.dtypes import DTYPE_NAMES
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.fragments import PieceKey
 from booster.checkpoint_io.index import Receipt, build_index
-from booster.checkpoint_io.naming import Target
+from booster.checkpoint_io.naming import Target, staged_path
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.plan import FilePlan, Offer, Request, contributions, plan_files
+from booster.checkpoint_io.publication import Publication
 from booster.checkpoint_io.snapshot import Arena
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.torch_format import repack
 from booster.checkpoint_io.torch_internals import edit_count
-from booster.checkpoint_io.write import FileTask, write_share
+from booster.checkpoint_io.write import FileTask, hash_share, write_share
 
 Content = dict[str, Any]
 
@@ -62,19 +67,21 @@ class Draft:
     """All that one save stores. Only the coordinator's `documents` and `manifest` are used."""
 
     sets: list[TensorSet] = field(default_factory=list)
-    documents: dict[Path, bytes] = field(default_factory=dict)
-    root: Path | None = None
+    documents: dict[Location, bytes] = field(default_factory=dict)
+    root: Location | None = None
     """The folder of a whole-run checkpoint, which gets a manifest."""
     manifest: Callable[[], Content] = dict
-    """Gives the manifest's content. It is called just before the first file is touched."""
+    """Gives the manifest's content. All ranks call it, just before the first file is touched."""
+    disks: Disks | None = None
+    """Which ranks share the folder, if that is known."""
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of the objects that should be the same on all ranks."""
     afterwards: list[Callable[[], object]] = field(default_factory=list)
-    """Steps for all ranks, once the checkpoint is committed."""
+    """All ranks call these once the checkpoint is committed."""
 
 
 class _Description(NamedTuple):
-    entries: list[Path]
+    entries: list[str]
     offers: list[list[Offer]]
     contents: list[Content]
     fingerprints: dict[str, str]
@@ -85,15 +92,6 @@ class _Share(NamedTuple):
 
     own: list[FilePlan]
     owed: list[FilePlan]
-
-
-class _Order(NamedTuple):
-    """What the owner of a file needs besides its plan."""
-
-    path: Path
-    scratch: Path | None
-    """For a file in torch's format, where its tensors are assembled first."""
-    body: Content
 
 
 class Save:
@@ -111,17 +109,14 @@ class Save:
         self._share: _Share | None = None
         self._uncopied: dict[Piece, int] = {}
         # The rest is the coordinator's alone.
-        self._plans: list[FilePlan] = []
+        self._plans: list[list[FilePlan]] = []
         self._contents: list[Content] = []
-        self._files: dict[Path, FilePlan] = {}
-        self._manifest: Content = {}
-        self._transaction: Transaction | None = None
 
     def _describe(self, describe: Callable[[Draft], None]) -> _Description:
         describe(self._draft)
         sets = self._draft.sets
         return _Description(
-            [tensors.target.entry for tensors in sets],
+            [relative(each.target.entry, self._draft.root or each.target.folder) for each in sets],
             [tensors.offers() for tensors in sets],
             [tensors.content for tensors in sets],
             self._draft.fingerprints,
@@ -149,14 +144,15 @@ class Save:
 
     def finish(self) -> None:
         """Write and commit. When it returns, the checkpoint is durable."""
-        team, share = self._team, self._plan()
-        try:
-            orders = team.lead(None, self._begin)
-            team.lead(team.run(lambda: self._write(share, orders)), self._commit)
-        finally:
-            self._close()
-        for step in self._draft.afterwards:
-            team.run(step)
+        team, draft, share = self._team, self._draft, self._plan()
+        manifest = draft.manifest()
+        targets = [tensors.target for tensors in draft.sets]
+        with closing(Publication(team, targets, draft.documents, draft.root, draft.disks)) as publication:
+            paths = publication.begin([[plan.owner for plan in plans] for plans in self._plans])
+            receipts = self._write(publication, share, paths)
+            publication.commit(receipts, partial(self._indexes, publication), manifest)
+        for step in draft.afterwards:
+            step()
 
     def _plan(self) -> _Share:
         if self._share is None:
@@ -184,60 +180,67 @@ class Save:
                 Request([d.offers[number] for d in descriptions], tensors.whole, tensors.target.shard_bytes)
             )
             self._contents.append(tensors.merge([d.contents[number] for d in descriptions]))
-        self._plans = plan_files(requests, size)
-        shares = [_Share([], owed) for owed in contributions(self._plans, size)]
-        for plan in self._plans:
+        plans = plan_files(requests, size)
+        self._plans = [[plan for plan in plans if plan.request == number] for number in range(len(requests))]
+        shares = [_Share([], owed) for owed in contributions(plans, size)]
+        for plan in plans:
             shares[plan.owner].own.append(plan)
         return shares
 
-    def _begin(self, _: object) -> list[list[_Order]]:
-        draft, team = self._draft, self._team
-        self._manifest = draft.manifest()
-        self._transaction = transaction = Transaction([each.target for each in draft.sets], draft.documents, draft.root)
-        transaction.begin(team.timeout, team.tick)
-        orders: list[list[_Order]] = [[] for _ in range(team.size)]
-        for number, tensors in enumerate(draft.sets):
-            target, plans = tensors.target, [plan for plan in self._plans if plan.request == number]
-            single = target.shard_bytes is None
-            body = {"kind": target.kind, "content": self._contents[number]} if single else {"kind": "shard"}
-            for plan, path in zip(plans, transaction.name_files(target, len(plans)), strict=True):
-                self._files[path] = plan
-                scratch = transaction.scratch_for(target, path) if target.torch_format else None
-                orders[plan.owner].append(_Order(path, scratch, body))
-        return orders
+    def _body(self, plan: FilePlan) -> Content:
+        """A single file has no index, and is the coordinator's to write."""
+        target = self._draft.sets[plan.request].target
+        single = target.shard_bytes is None
+        return {"kind": target.kind, "content": self._contents[plan.request]} if single else {"kind": "shard"}
 
-    def _write(self, share: _Share, orders: list[_Order]) -> dict[Path, Receipt]:
-        pairs = list(zip(share.own, orders, strict=True))
-        tasks = [FileTask(plan, order.scratch or order.path, order.body) for plan, order in pairs]
-        receipts = write_share(self._team, tasks, share.owed, self._pieces)
+    def _write(self, publication: Publication, share: _Share, paths: list[Location]) -> dict[Location, Receipt]:
+        team, sets, in_order = self._team, self._draft.sets, publication.in_order
+        tasks = [FileTask(plan, path, self._body(plan)) for plan, path in zip(share.own, paths, strict=True)]
+
+        def write() -> dict[Location, Receipt]:
+            with ExitStack() as cleanup:
+                packed = {
+                    task.path: replace(task, path=_scratch(sets[task.plan.request].target, task, publication, cleanup))
+                    for task in tasks
+                    if sets[task.plan.request].target.torch_format
+                }
+                todo = [packed.get(task.path, task) for task in tasks]
+                receipts = write_share(team, todo, share.owed, self._pieces, in_order=in_order)
+                self._check_uncopied()
+                for path, task in packed.items():
+                    as_plain = sets[task.plan.request].as_plain
+                    arrange = partial(as_plain, task.body["content"]) if "content" in task.body else dict
+                    receipts[path] = repack(Path(str(task.path)), path, arrange, team.tick)
+                    access.remove(task.path)
+            return {path: receipts[path] for path in paths}
+
+        if in_order:
+            team.run(lambda: hash_share(team, tasks, share.owed, self._pieces))
+        return team.run(write)
+
+    def _check_uncopied(self) -> None:
         if changed := next((p for p, count in self._uncopied.items() if edit_count(p.view) != count), None):
             raise CheckpointError(
                 f"'{changed.name}' lies on the disk, and was changed while a background save was reading it, so "
                 "nothing was saved. Call booster.wait() before editing offloaded state."
             )
-        for plan, (path, scratch, body) in pairs:
-            if scratch is not None:
-                as_plain = self._draft.sets[plan.request].as_plain
-                arrange = partial(as_plain, body["content"]) if "content" in body else dict
-                receipts[path] = repack(scratch, path, arrange, self._team.tick)
-                local.remove(scratch)
-        return receipts
 
-    def _commit(self, by_rank: list[dict[Path, Receipt]]) -> list[None]:
-        written = {path: receipt for receipts in by_rank for path, receipt in receipts.items()}
-        documents = dict(self._draft.documents)
-        for number, tensors in enumerate(self._draft.sets):
+    def _indexes(self, publication: Publication, written: dict[Location, Receipt]) -> dict[Location, bytes]:
+        indexes = {}
+        for tensors, content, plans, paths in zip(
+            self._draft.sets, self._contents, self._plans, publication.files, strict=True
+        ):
             if tensors.target.shard_bytes is not None:
-                files = [
-                    (path.name, plan, written[path]) for path, plan in self._files.items() if plan.request == number
-                ]
-                documents[tensors.target.entry] = build_index(tensors.target.kind, self._contents[number], files)
-        if self._transaction is not None:
-            self._transaction.commit(documents, {path: written[path] for path in self._files}, self._manifest)
-        self._close()  # before the others hear of the commit, as they may go straight on to the next save
-        return [None] * self._team.size
+                files = [(path.name, plan, written[path]) for path, plan in zip(paths, plans, strict=True)]
+                indexes[tensors.target.entry] = build_index(tensors.target.kind, content, files)
+        return indexes
 
-    def _close(self) -> None:
-        transaction, self._transaction = self._transaction, None
-        if transaction is not None:
-            transaction.close()
+
+def _scratch(target: Target, task: FileTask, publication: Publication, cleanup: ExitStack) -> Path:
+    """Where the tensors of a file in torch's format are assembled: beside it, if that is an ordinary disk."""
+    final = target.entry if target.shard_bytes is None else task.path
+    beside = staged_path(final.with_name(final.name + SCRATCH), publication.save_id)
+    if isinstance(beside, Path) and not publication.in_order:
+        cleanup.callback(access.remove, beside)
+        return beside
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="booster-")), beside.name)

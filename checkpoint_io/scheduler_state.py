@@ -1,7 +1,6 @@
 """Learning-rate schedulers, as one JSON file or one torch file."""
 
 import inspect
-from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,6 +11,7 @@ from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, listing, mismatched
 from booster.checkpoint_io.load import Restore
 from booster.checkpoint_io.opening import check_kind
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.torch_format import serialise
 
 KIND = "lr_scheduler"
@@ -44,7 +44,7 @@ def serialise_scheduler(scheduler: Any, where: str, *, torch_format: bool = Fals
     return seal({"kind": KIND, "class": type(scheduler).__name__, "state": data}, indent=1)
 
 
-def read_scheduler(path: Path, document: dict[str, Any] | None = None) -> tuple[str, str | None, Any]:
+def read_scheduler(path: Location, document: dict[str, Any] | None = None) -> tuple[str, str | None, Any]:
     """The identity, class and state in one of Booster's JSON files."""
     document = read_object(path) if document is None else document
     body = unseal(document, path)
@@ -60,7 +60,7 @@ def _settings(state: dict[str, Any]) -> set[str]:
     return {key for key in map(str, state) if not key.startswith("_") and key != "verbose"}
 
 
-def prepare_scheduler(scheduler: Any, path: Path, identity: str, saved_class: str | None, state: Any) -> Restore:
+def prepare_scheduler(scheduler: Any, path: Location, identity: str, saved_class: str | None, state: Any) -> Restore:
     present, name = _state_of(scheduler), type(scheduler).__name__
     if not isinstance(state, dict) or (present and not present.keys() & state.keys()):
         problem = f"it holds none of the state of a {name}"

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from booster.checkpoint_io.errors import CheckpointError, listing
 from booster.checkpoint_io.naming import MANIFEST, RUN_LOCK
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.storage.url import Location
 
-Sources = bool | PathLike | Sequence[PathLike] | None
+Sources = bool | str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 MAX_FILE_BYTES, MAX_TOTAL_BYTES = 1 << 20, 64 << 20
 
@@ -36,13 +35,14 @@ _NOT_OURS = {"__pycache__", "node_modules", "site-packages", "wandb"}
 _SIGNS_OF_OTHER_FOLDERS = {MANIFEST, RUN_LOCK, "pyvenv.cfg", "conda-meta"}
 
 
-def archive_sources(source: Sources, checkpoint: Path) -> bytes | None:
+def archive_sources(source: Sources, checkpoint: Location) -> bytes | None:
     """A zip file of the given files and folders; for True, of the running script's folder."""
     if source is None or source is False:
         return None
     if source is True:
         source = Path(getattr(sys.modules["__main__"], "__file__", "./interactive")).absolute().parent
-    roots = [local.resolve(each) for each in ([source] if isinstance(source, str | os.PathLike) else source)]
+    given = [source] if isinstance(source, str | os.PathLike) else source
+    roots = [Path(os.fspath(each).removeprefix("file://")).expanduser().absolute() for each in given]
     if absent := [root for root in roots if not root.exists()]:
         raise CheckpointError(f"source names {listing(absent)}, which does not exist. Check the path.")
     base = Path(os.path.commonpath([root if root.is_dir() else root.parent for root in roots] or [Path()]))
@@ -64,7 +64,7 @@ def archive_sources(source: Sources, checkpoint: Path) -> bytes | None:
     return buffer.getvalue()
 
 
-def _candidates(root: Path, checkpoint: Path) -> Iterator[Path]:
+def _candidates(root: Path, checkpoint: Location) -> Iterator[Path]:
     if not root.is_dir():
         yield root
         return

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from booster.checkpoint_io.geometry import Box, Shape
 from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.workers import Job, Worker
 
 
@@ -32,13 +32,25 @@ class Mode(Enum):
     """Several ranks read them, and the page cache spares the disk all but one read for each host."""
     VERIFY = auto()
     """Check the bytes and change nothing. They stay in the page cache for the load that follows."""
+    SCAN = auto()
+    """The same, with no load to follow."""
+
+    @property
+    def fills(self) -> bool:
+        return self in (Mode.ALONE, Mode.SHARED)
 
 
 class Source(ABC):
     """Something that holds pieces under keys, usually a file."""
 
+    is_far = False
+    """Whether reading it takes requests over a network."""
+
     def check(self) -> None:  # noqa: B027
         """Raise if damage shows without reading, as that of a missing or truncated file does."""
+
+    def open(self) -> None:  # noqa: B027
+        """Read what `jobs` needs to know. Several sources may do so at once."""
 
     @abstractmethod
     def jobs(self, reads: Sequence[Read], mode: Mode) -> list[Job]:
@@ -89,7 +101,7 @@ class StoredTensor:
 
 @dataclass
 class Stored:
-    path: Path
+    path: Location
     identity: str
     """Equal on two ranks if they opened the same save."""
     tensors: dict[str, StoredTensor]

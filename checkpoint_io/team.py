@@ -21,41 +21,44 @@ _OBJECT_TAG = (1 << 31) - 1
 """Above every tag that the writer gives its windows."""
 
 
-class _Link:
+class Link:
     """This process's connection to the other ranks: a gloo group that training never uses.
 
     The group is not registered with torch.distributed, so it can be replaced after a failure, and a background save
     outlives `destroy_process_group`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.world = default_store()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.roll_call = RollCall(dist.PrefixStore("booster/checkpoints", self.world), self.rank, self.size)
+        self.roll_call = RollCall(dist.PrefixStore(f"booster/{name}", self.world), self.rank, self.size)
         self.group: Any = None
 
 
-_link: _Link | None = None
+def new_link(name: str) -> Link | None:
+    """A link carries one team at a time, so work that goes on beside saves needs its own. One rank needs none."""
+    return Link(name) if dist.is_initialized() and dist.get_world_size() > 1 else None
 
 
-def _current_link() -> _Link | None:
+_link: Link | None = None
+
+
+def current_link() -> Link | None:
     global _link
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return None
-    if _link is None or _link.world is not default_store():
-        _link = _Link()
+    if _link is None or not dist.is_initialized() or _link.world is not default_store():
+        _link = new_link("checkpoints")
     return _link
 
 
 class Team:
     """All ranks, for the length of one save or load. Every rank must make the same calls in the same order."""
 
-    def __init__(self, purpose: str, timeout: float, *, subject: str = "") -> None:
-        """Wait for the other ranks, which must name the same `purpose`. `subject` is only for messages."""
-        self._link = link = _current_link()
+    def __init__(self, link: Link | None, purpose: str, timeout: float, *, label: str | None = None) -> None:
+        """Wait for the other ranks, which must name the same `purpose`. Messages use the `label`, if there is one."""
+        self._link = link
         self.rank, self.size = (link.rank, link.size) if link else (0, 1)
         self.timeout = timeout
-        self._purpose = purpose + subject
+        self._purpose = label or purpose
         self._progress = 0
         self._patient = False
         if link is None:
@@ -116,6 +119,10 @@ class Team:
     def receive(self, data: torch.Tensor, rank: int, tag: int) -> None:
         with self._talking():
             self._group.recv([data], rank, tag).wait(timedelta(seconds=self.timeout))
+
+    def receive_any(self, data: torch.Tensor, tag: int) -> None:
+        """From whichever rank sends first. It may take as long as a load does."""
+        self._group.recv_anysource([data], tag).wait(timedelta(days=30))
 
     @property
     def _group(self) -> Any:

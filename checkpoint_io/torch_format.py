@@ -6,8 +6,10 @@ Booster's checksum goes into the comment of the zip archive, which `torch.load` 
 import mmap
 import pickle
 import re
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,8 +25,9 @@ from booster.checkpoint_io.geometry import range_boxes
 from booster.checkpoint_io.header import read_header
 from booster.checkpoint_io.index import Receipt, check_size
 from booster.checkpoint_io.pickles import load_torch
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access, local
 from booster.checkpoint_io.storage.paged import release_pages
+from booster.checkpoint_io.storage.url import Location, Url
 from booster.checkpoint_io.stored import Mode, Read, Source, StoredTensor, TensorSource
 from booster.checkpoint_io.trees import map_tree
 from booster.checkpoint_io.version import FORMAT_VERSION
@@ -88,9 +91,14 @@ def serialise(value: Any) -> bytes:
 
 
 def repack(
-    source: Path, target: Path, arrange: Callable[[dict[str, torch.Tensor]], Any], tick: Callable[[], None]
+    source: Path, target: Location, arrange: Callable[[dict[str, torch.Tensor]], Any], tick: Callable[[], None]
 ) -> Receipt:
     """Rewrite a safetensors file in torch's format, with about one tensor in memory at a time."""
+    if isinstance(target, Url):
+        with tempfile.TemporaryDirectory(prefix="booster-") as folder:
+            receipt = repack(source, packed := Path(folder, "packed"), arrange, tick)
+            access.copy(packed, target, tick)
+        return receipt
     header = read_header(source)
     with open(source, "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -110,14 +118,21 @@ def repack(
 
 
 class TorchFile(Source):
-    def __init__(self, path: Path, receipt: Receipt | None = None, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, path: Location, receipt: Receipt | None = None, tick: Callable[[], None] = lambda: None) -> None:
         self.path, self._receipt, self._tick = path, receipt, tick
         self._views: dict[str, torch.Tensor] = {}
         self._unreleased = 0
 
+    @cached_property
+    def _file(self) -> Path:
+        """torch maps a file, so one from a store is copied to this host for as long as this object lives."""
+        cleanup = ExitStack()
+        weakref.finalize(self, cleanup.close)
+        return cleanup.enter_context(access.local_copy(self.path, self._tick))
+
     @staticmethod
-    def is_ours(path: Path) -> bool:
-        tail = local.read_range(path, max(0, local.file_size(path) - _COMMENT_BYTES), _COMMENT_BYTES)
+    def is_ours(path: Location) -> bool:
+        tail = access.read_range(path, max(0, access.file_size(path) - _COMMENT_BYTES), _COMMENT_BYTES)
         return _COMMENT.fullmatch(tail) is not None
 
     def check(self) -> None:
@@ -127,8 +142,8 @@ class TorchFile(Source):
     def identity(self) -> str:
         """Verify the file, if Booster wrote it, and return something that tells it from other saves."""
         self.check()
-        size = local.file_size(self.path)
-        tail = local.read_range(self.path, max(0, size - 4096), 4096)
+        size = access.file_size(self._file)
+        tail = access.read_range(self._file, max(0, size - 4096), 4096)
         comment = _COMMENT.fullmatch(tail[-_COMMENT_BYTES:])
         if comment is None:
             if self._receipt is not None or (self._is_zip and not tail[-_ZIP_END_BYTES:].startswith(_ZIP_END)):
@@ -139,7 +154,7 @@ class TorchFile(Source):
         running = xxhash.xxh3_64()
         covered = size - len(comment[2])
         for at in range(0, covered, WINDOW):
-            running.update(local.read_range(self.path, at, min(WINDOW, covered - at)))
+            running.update(access.read_range(self._file, at, min(WINDOW, covered - at)))
             self._tick()
         digest = comment[2].decode()
         listed = self._receipt is None or self._receipt.checksum == digest
@@ -149,13 +164,13 @@ class TorchFile(Source):
 
     @property
     def _is_zip(self) -> bool:
-        return local.read_range(self.path, 0, 4) == _ZIP_START
+        return access.read_range(self._file, 0, 4) == _ZIP_START
 
     @cached_property
     def value(self) -> Any:
         _ = self.identity
         with unreadable(self.path):
-            return load_torch(self.path, self.path, mmap=self._is_zip)
+            return load_torch(self._file, self.path, mmap=self._is_zip)
 
     @cached_property
     def tree(self) -> Any:
@@ -212,14 +227,14 @@ class TorchFile(Source):
         )
         with suppress(OSError):
             lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-            spans = [line.split()[0].split("-") for line in lines if line.endswith(f" {self.path.resolve()}")]
+            spans = [line.split()[0].split("-") for line in lines if line.endswith(f" {self._file.resolve()}")]
             ranges = [(int(start, 16), int(stop, 16)) for start, stop in spans]
             return [(start, stop) for start, stop in ranges if any(start <= each < stop for each in addresses)]
         return []
 
 
 @contextmanager
-def unreadable(path: Path) -> Iterator[None]:
+def unreadable(path: Location) -> Iterator[None]:
     try:
         yield
     except CheckpointError:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cache, partial
 from importlib import metadata as packages
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from booster.checkpoint_io import huggingface, rng
 from booster.checkpoint_io.calls import Call, Calls
+from booster.checkpoint_io.disks import Disks
 from booster.checkpoint_io.documents import compact, parse_count, parse_object, parsing, unseal
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, damaged, listing, mismatched
@@ -32,16 +32,17 @@ from booster.checkpoint_io.object_state import (
 )
 from booster.checkpoint_io.opening import missing, open_index
 from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimizer
-from booster.checkpoint_io.parts import RANKS_SUFFIX, Part, find_parts
+from booster.checkpoint_io.parts import RANKS_SUFFIX, TENSORS_SUFFIX, Part, find_parts
 from booster.checkpoint_io.save import Content, Draft
 from booster.checkpoint_io.scheduler_state import prepare_scheduler, read_scheduler, serialise_scheduler
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.version import LIBRARY_VERSION
 
-Callback = Callable[[Path, dict[str, Any]], object]
+Callback = Callable[[Any, dict[str, Any]], object]
+"""Its first argument is a `Path`, or a `Url` for a checkpoint in a store."""
 
 
 class Callbacks(NamedTuple):
@@ -53,11 +54,14 @@ class Callbacks(NamedTuple):
 class Keeper(Protocol):
     """Looks after the folder around a checkpoint."""
 
-    def prepare(self) -> Callable[[], Content]:
-        """Check the arguments. The coordinator calls the result as writing begins, for more of the manifest."""
+    @property
+    def disks(self) -> Disks: ...
 
-    def committed(self, tick: Callable[[], None]) -> None:
-        """Runs on the coordinator."""
+    def prepare(self) -> Callable[[Team], Content]:
+        """Check the arguments. All ranks call the result as writing begins, for more of the manifest."""
+
+    def committed(self, team: Team) -> None:
+        """All ranks call it."""
 
 
 class WholeRuns:
@@ -65,7 +69,7 @@ class WholeRuns:
         self.calls = calls
         self.callbacks: list[Callbacks] = []
 
-    def _notify(self, team: Team, event: str, root: Path, metadata: dict[str, Any]) -> None:
+    def _notify(self, team: Team, event: str, root: Location, metadata: dict[str, Any]) -> None:
         for callbacks in list(self.callbacks):
             if (callback := getattr(callbacks, event)) is not None:
                 try:
@@ -84,12 +88,13 @@ class WholeRuns:
         state: Mapping[str, Any],
         metadata: object,
         use_async: bool,
-        sources: Callable[[], bytes | None],
+        sources: Callable[[Location], bytes | None],
         keeper: Keeper | None = None,
+        options: StorageOptions = None,
     ) -> None:
-        def describe(call: Call, draft: Draft) -> None:
+        def describe(call: Call, root: Location, draft: Draft) -> None:
             team, surroundings = call.team, call.layouts.surroundings()
-            draft.root = root = local.resolve(path)
+            draft.root = root
             values = simplify_metadata(metadata)
             self._notify(team, "before_save", root, values)
             draft.documents[root / METADATA] = serialise_metadata(values)
@@ -103,16 +108,17 @@ class WholeRuns:
                 "parts": {part.name: _add_part(call, draft, part, root) for part in find_parts(state)},
             }
             add_per_rank(draft, rng.capture(surroundings.device), "the random state", root / RNG, team.rank)
-            if team.is_coordinator and (archive := sources()) is not None:
+            if team.is_coordinator and (archive := sources(root)) is not None:
                 draft.documents[root / SOURCES] = archive
-            begin = keeper.prepare() if keeper else dict
-            draft.manifest = lambda: content | begin()
+            draft.manifest = lambda: content
             # The callback comes first: it may still want a checkpoint that is about to be pruned.
-            draft.afterwards.append(partial(self._notify, team, "after_commit", root, values))
+            draft.afterwards.append(partial(team.run, partial(self._notify, team, "after_commit", root, values)))
             if keeper is not None:
-                draft.afterwards.append(lambda: keeper.committed(team.tick) if team.is_coordinator else None)
+                begin, draft.disks = keeper.prepare(), keeper.disks
+                draft.manifest = lambda: content | begin(team)
+                draft.afterwards.append(partial(keeper.committed, team))
 
-        self.calls.save("save_checkpoint", path, describe, use_async)
+        self.calls.save("save_checkpoint", path, describe, use_async, options)
 
     def load(
         self,
@@ -123,30 +129,32 @@ class WholeRuns:
         restore_rng: bool = True,
         verify_first: bool = False,
         trust_pickle: bool = False,
+        options: StorageOptions = None,
     ) -> dict[str, Any]:
         metadata: dict[str, Any] = {}
 
-        def prepare(call: Call) -> list[Restore]:
-            root = local.resolve(path)
-            if root.name != MANIFEST and (contents := open_foreign(root, call.reader)) is not None:
+        def prepare(call: Call, where: Location) -> list[Restore]:
+            root, given = (each.parent if each.name == MANIFEST else each for each in (where, call.given or where))
+            notify = partial(self._notify, call.team, "after_load", given, metadata)
+            metadata.clear()
+            if not Manifest.exists(root):
+                if where != root or (contents := open_foreign(root, call.reader)) is None:
+                    raise missing(root, f"whole-run checkpoint ({MANIFEST})")
                 metadata.update(contents.metadata)
-                notify = partial(self._notify, call.team, "after_load", root, metadata)
                 restores = restore_contents(call, contents, find_parts(state), strict)
                 return [*restores, Restore(contents.identity, apply=notify)]
-            reader = _Reader(call, root.parent if root.name == MANIFEST else root)
-            metadata.update(
-                parse_metadata(reader.manifest.read_document(reader.root / METADATA), reader.root / METADATA)
-            )
+            reader = _Reader(call, root)
+            metadata.update(parse_metadata(reader.manifest.read_document(root / METADATA), root / METADATA))
             return [
-                *reader.restore_parts(find_parts(state), strict),
+                *reader.restore_parts(find_parts(state), strict, restore_rng),
                 reader.restore_loss_scale(),
                 *([reader.restore_rng()] if restore_rng and reader.has_rng else []),
-                Restore(
-                    reader.manifest.save_id, apply=partial(self._notify, call.team, "after_load", reader.root, metadata)
-                ),
+                Restore(reader.manifest.save_id, apply=notify),
             ]
 
-        self.calls.load("load_checkpoint", path, prepare, verify_first=verify_first, trust_pickle=trust_pickle)
+        self.calls.load(
+            "load_checkpoint", path, prepare, verify_first=verify_first, trust_pickle=trust_pickle, options=options
+        )
         return metadata
 
 
@@ -159,13 +167,13 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def _target(part: Part, root: Path) -> Target:
+def _target(part: Part, root: Location) -> Target:
     if part.kind == "per_rank":
         return state_target(root / (part.name + RANKS_SUFFIX))
     return Target.sharded(root / part.name, Naming(part.kind))
 
 
-def _add_part(call: Call, draft: Draft, part: Part, root: Path) -> Content:
+def _add_part(call: Call, draft: Draft, part: Part, root: Location) -> Content:
     """Returns what the manifest says of the part."""
     kind, more = type(part.value), {}
     if part.kind == "model":
@@ -187,11 +195,10 @@ def _add_part(call: Call, draft: Draft, part: Part, root: Path) -> Content:
 
 
 class _Reader:
-    def __init__(self, call: Call, root: Path) -> None:
-        if not (root / MANIFEST).exists():
-            raise missing(root, f"whole-run checkpoint ({MANIFEST})")
+    def __init__(self, call: Call, root: Location) -> None:
         self._call, self.root = call, root
         self.manifest = manifest = Manifest.read(root)
+        manifest.prefetch()
         with parsing(manifest.path):
             self._parts = {
                 name: (str(f["kind"]), bool(f.get("tensors"))) for name, f in manifest.content["parts"].items()
@@ -207,13 +214,15 @@ class _Reader:
         document = parse_object(self.manifest.read_document(target.entry), target.entry)
         return open_index(document, target.entry, target.kind, self._call.reader)
 
-    def restore_parts(self, parts: list[Part], strict: bool) -> list[Restore]:
+    def restore_parts(self, parts: list[Part], strict: bool, with_rng: bool) -> list[Restore]:
         problems = {part.name: problem for part in parts if (problem := self._misfit(part))}
         if problems and strict:
             fix = f"It holds: {listing(self._parts)}. Leave these out of state, or pass strict=False to skip them."
             raise mismatched(self.root, "state", problems.values(), fix)
         if problems:
             warnings.warn(f"Not loaded from {self.root}: {'; '.join(problems.values())}.", stacklevel=2)
+        names = [part.name + suffix for part in parts for suffix in ("", TENSORS_SUFFIX, RANKS_SUFFIX)]
+        self.manifest.check_hosts(self.root / name for name in names + [RNG] * with_rng)
         restores, mismatches = [], []
         for part in parts:
             if part.name not in problems:

@@ -5,15 +5,22 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
 from booster.checkpoint_io.buffers import Buffer, Mover, borrowed
-from booster.checkpoint_io.storage.direct import WindowReader
+from booster.checkpoint_io.storage.access import FileReader, open_reader
+from booster.checkpoint_io.storage.sequential import Abandoned
+from booster.checkpoint_io.storage.url import Location, Url
 
 THREADS = 4
+STORE_THREADS = 8
+"""More for a store, where each request waits for the network."""
 MAX_THREADS = 32
+
+
+def threads_for(path: Location) -> int:
+    return STORE_THREADS if isinstance(path, Url) else THREADS
 
 
 class Worker:
@@ -21,7 +28,8 @@ class Worker:
 
     def __init__(self, cleanup: ExitStack, pinned: bool) -> None:
         self._cleanup, self._pinned = cleanup, pinned
-        self._reader: WindowReader | None = None
+        self._reader: FileReader | None = None
+        self._path: Location | None = None
         self.mover = Mover()
         cleanup.callback(self._close_reader)
 
@@ -33,11 +41,11 @@ class Worker:
     def inbox(self) -> Buffer:
         return self._cleanup.enter_context(borrowed(pinned=False))
 
-    def reader(self, path: Path) -> WindowReader:
+    def reader(self, path: Location) -> FileReader:
         """An open file. Only the last is kept, as a checkpoint can have more files than a process has descriptors."""
-        if self._reader is None or self._reader.path != path:
+        if self._reader is None or self._path != path:
             self._close_reader()
-            self._reader = WindowReader(path)
+            self._reader, self._path = open_reader(path), path
         return self._reader
 
     def _close_reader(self) -> None:
@@ -46,7 +54,7 @@ class Worker:
             reader.close()
 
 
-Job = Callable[[Worker], None]
+Job = Callable[[Worker], object]
 
 
 def run_jobs(
@@ -95,4 +103,4 @@ def run_jobs(
             thread.join(1)
         raise
     if errors:
-        raise errors[0]
+        raise next((error for error in errors if not isinstance(error, Abandoned)), errors[0])

@@ -5,69 +5,111 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from booster.checkpoint_io.buffers import WINDOW, Buffer
+from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.fragments import Fragment, PieceKey, fragments_of, group_messages, pack
 from booster.checkpoint_io.header import DIGEST_BYTES, block_digests, block_size, build_header
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.plan import FilePlan
-from booster.checkpoint_io.storage.direct import WindowWriter, align
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.direct import align
 from booster.checkpoint_io.storage.paged import releasing
+from booster.checkpoint_io.storage.sequential import Abandoned
+from booster.checkpoint_io.storage.url import Location, Writer
 from booster.checkpoint_io.team import Team
-from booster.checkpoint_io.workers import Job, Worker, run_jobs
+from booster.checkpoint_io.workers import THREADS, Job, Worker, run_jobs, threads_for
 
 
 @dataclass
 class FileTask:
     plan: FilePlan
-    path: Path
+    path: Location
     body: dict[str, Any]
     """Booster's description in the header."""
+    digests: bytes | None = None
+    """Those of the data's blocks, once `hash_share` has found them."""
+
+    def header(self, digests: bytes) -> tuple[bytes, str]:
+        return build_header(self.plan.entries, self.body, block_size(self.plan.size), digests)
 
 
-class _OpenFile:
-    """A file in the making. The thread that writes its last window adds the header and makes it durable."""
+class _HashedFile:
+    """The checksums of a file that is not being written."""
 
     def __init__(self, task: FileTask) -> None:
-        self._task = task
+        self.task = task
         self._block = block_size(task.plan.size)
-        self._digests = bytearray(-(-task.plan.size // self._block) * DIGEST_BYTES)
-        self._data_start = len(self._header()[0])
-        self._windows_left = max(1, task.plan.windows)
-        self._lock = threading.Lock()
-        self._writer: WindowWriter | None = None
-        self.receipt: Receipt | None = None
-
-    def _header(self) -> tuple[bytes, str]:
-        return build_header(self._task.plan.entries, self._task.body, self._block, bytes(self._digests))
+        self.digests = bytearray(-(-task.plan.size // self._block) * DIGEST_BYTES)
 
     def write(self, number: int, buffer: Buffer) -> None:
-        size = self._data_start + self._task.plan.size
+        start = number * WINDOW
+        digests = block_digests(buffer.bytes[: min(WINDOW, self.task.plan.size - start)], self._block)
+        first = start // self._block * DIGEST_BYTES
+        self.digests[first : first + len(digests)] = digests
+
+    def abandon(self) -> None:
+        """A window will never come."""
+
+    def close(self) -> None:
+        """All threads have ended."""
+
+
+class _OpenFile(_HashedFile):
+    """A file in the making. The thread that writes its last window makes it durable.
+
+    The header holds the data's checksums, so it is written last, unless a pass before has found them.
+    """
+
+    def __init__(self, task: FileTask, *, in_order: bool) -> None:
+        super().__init__(task)
+        self._in_order = in_order
+        self._data_start = len(task.header(bytes(self.digests))[0])
+        self._windows_left = max(1, task.plan.windows)
+        self._lock = threading.Lock()
+        self._writer: Writer | None = None
+        self._abandoned = False
+        self.receipt: Receipt | None = None
+
+    def _open(self) -> Writer:
         with self._lock:
-            writer = self._writer = self._writer or WindowWriter(self._task.path, size)
-        start, block = number * WINDOW, self._block
-        data = buffer.bytes[: min(WINDOW, self._task.plan.size - start)]
-        digests = block_digests(data, block)
-        first = start // block * DIGEST_BYTES
-        self._digests[first : first + len(digests)] = digests
-        writer.write(self._data_start + start, buffer.bytes[: align(len(data))])
+            if self._abandoned:
+                raise Abandoned
+            if self._writer is None:
+                size = self._data_start + self.task.plan.size
+                self._writer = access.open_writer(self.task.path, size, in_order=self._in_order)
+                if self._in_order:
+                    self._writer.write(0, memoryview(self.task.header(self.task.digests or b"")[0]))
+            return self._writer
+
+    def write(self, number: int, buffer: Buffer) -> None:
+        writer, start, size = self._open(), number * WINDOW, self.task.plan.size
+        super().write(number, buffer)
+        writer.write(self._data_start + start, buffer.bytes[: align(min(WINDOW, size - start))])
         with self._lock:
             self._windows_left -= 1
             if self._windows_left:
                 return
-        header, digest = self._header()
-        for at in range(0, len(header), WINDOW):
+        header, digest = self.task.header(bytes(self.digests))
+        if self._in_order and bytes(self.digests) != self.task.digests:
+            raise CheckpointError(f"A tensor of {self.task.path} changed while it was being saved.")
+        for at in range(0, 0 if self._in_order else len(header), WINDOW):
             part = header[at : at + WINDOW]
             buffer.bytes[: len(part)] = part
             writer.write(at, buffer.bytes[: len(part)])
         writer.finish()
         self.close()
-        self.receipt = Receipt(size, digest)
+        self.receipt = Receipt(self._data_start + size, digest)
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._abandoned = True
+        if self._in_order:  # threads with later windows are waiting for that one
+            self.close()
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -120,32 +162,65 @@ class _Writing:
                 worker.mover.copy(target, view)
 
     def write(
-        self, file: _OpenFile | None, number: int, turn: int, sources: dict[int, list[Fragment]], worker: Worker
+        self, file: _HashedFile | None, number: int, turn: int, sources: dict[int, list[Fragment]], worker: Worker
     ) -> None:
-        for rank, fragments in sources.items():
-            if rank == self._team.rank:
-                targets = [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in fragments]
-                self.unless_failed(partial(self._stage, fragments, targets, worker))
-            else:
-                self._receive(fragments, rank, turn, worker)
-        if file is not None:
-            self.unless_failed(lambda: file.write(number, worker.buffer))
+        try:
+            for rank, fragments in sources.items():
+                if rank == self._team.rank:
+                    targets = [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in fragments]
+                    self.unless_failed(partial(self._stage, fragments, targets, worker))
+                else:
+                    self._receive(fragments, rank, turn, worker)
+            if file is not None:
+                self.unless_failed(lambda: file.write(number, worker.buffer))
+        except Exception as error:
+            self.errors.append(error)
+            raise
+        finally:
+            if self.errors and file is not None:
+                file.abandon()
+
+
+F = TypeVar("F", bound=_HashedFile)
+Pieces = Mapping[PieceKey, Piece]
+
+
+def hash_share(team: Team, tasks: Sequence[FileTask], owed: Sequence[FilePlan], pieces: Pieces) -> None:
+    """Find the checksums of this rank's files without writing them. All ranks take part, as in `write_share`."""
+    for file in _assemble(team, tasks, owed, pieces, _HashedFile, THREADS):
+        file.task.digests = bytes(file.digests)
 
 
 def write_share(
-    team: Team, tasks: Sequence[FileTask], owed: Sequence[FilePlan], pieces: Mapping[PieceKey, Piece]
-) -> dict[Path, Receipt]:
+    team: Team, tasks: Sequence[FileTask], owed: Sequence[FilePlan], pieces: Pieces, *, in_order: bool = False
+) -> dict[Location, Receipt]:
     """Write this rank's files durably, and send its pieces of the `owed` files to their owners.
 
-    Owners take their windows, and senders their messages, in the order of (turn, owner). Both sides of the earliest
-    unfinished message are therefore always at work on it, and the exchange cannot deadlock.
+    Writing `in_order` takes the checksums from `hash_share`.
+    """
+    threads = max((threads_for(task.path) for task in tasks), default=THREADS)
+    files = _assemble(team, tasks, owed, pieces, partial(_OpenFile, in_order=in_order), threads)
+    return {file.task.path: file.receipt for file in files if file.receipt is not None}
+
+
+def _assemble(
+    team: Team,
+    tasks: Sequence[FileTask],
+    owed: Sequence[FilePlan],
+    pieces: Pieces,
+    open_file: Callable[[FileTask], F],
+    threads: int,
+) -> list[F]:
+    """Owners take their windows, and senders their messages, in the order of (turn, owner).
+
+    Both sides of the earliest unfinished message are therefore always at work on it, and the exchange cannot deadlock.
     """
     writing = _Writing(team, pieces)
-    files: dict[Path, _OpenFile] = {}
+    files: dict[Location, F] = {}
     writes: list[Job] = []
     for task in sorted(tasks, key=lambda task: task.plan.first_turn):
         with writing.deferring_errors():
-            files[task.path] = _OpenFile(task)
+            files[task.path] = open_file(task)
         windows = fragments_of(task.plan)
         for number in range(max(1, task.plan.windows)):
             turn = task.plan.first_turn + number
@@ -159,11 +234,11 @@ def write_share(
     sends = [partial(writing.send, fragments, owner, turn) for turn, owner, fragments in messages]
     try:
         with releasing((piece.on_disk for piece in pieces.values()), team.tick) as tick:
-            run_jobs([writes, sends], (piece.view for piece in pieces.values()), tick)
+            run_jobs([writes, sends], (piece.view for piece in pieces.values()), tick, threads)
     finally:
         for file in files.values():
             with suppress(OSError):
                 file.close()
     if writing.errors:
         raise writing.errors[0]
-    return {path: file.receipt for path, file in files.items() if file.receipt is not None}
+    return list(files.values())

@@ -8,6 +8,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# No test may find real credentials, ask a cloud's metadata service for some, or fall back on Amazon's endpoint.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:0",
+}
 torch.set_num_threads(1)
 # Ranks inherit this. Without it, gloo's polling thread preempts the thread that it waits for, and spins.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -6,7 +6,8 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import reduce
+from typing import Any
 
 from rich.console import Console
 from rich.progress import DownloadColumn
@@ -15,19 +16,41 @@ from rich.progress import Progress as Bar
 from booster.checkpoint_io import CheckpointError
 from booster.checkpoint_io.encoding import encode
 from booster.checkpoint_io.pickles import trusting
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage.resolving import resolve_all
 from booster.checkpoint_io.tools.checking import Progress
 from booster.checkpoint_io.version import LIBRARY_VERSION
 from booster.cli import commands, display
 
+_PATHS = ("path", "first", "second", "source", "target", "config")
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
 _EXIT_CODES = "Exit status: 0 if all is well, 1 if verify finds damage or diff a difference, 2 on any other failure."
 
 
-def _path(text: str) -> Path:
-    try:
-        return local.resolve(text)
-    except CheckpointError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _storage_options(given: list[str]) -> dict[str, Any]:
+    """Each is a JSON object, or NAME=VALUE with dots for nested names. No message repeats one, as it may be secret."""
+    options: dict[str, Any] = {}
+    for text in map(str.strip, given):
+        name, equals, value = (each.strip() for each in text.partition("="))
+        if text.startswith("{"):
+            try:
+                options |= json.loads(text)
+            except ValueError as error:
+                raise CheckpointError(f"--storage-options is not valid JSON ({error}). Use double quotes.") from None
+        elif equals and re.fullmatch(r"[\w.-]+", name):
+            *outer, last = name.split(".")
+            table = reduce(lambda table, key: table.setdefault(key, {}), outer, options)
+            is_number = re.fullmatch(r"\d+", value) and re.search("port|timeout|size|max|retries", last)
+            table[last] = int(value) if is_number else _WORDS.get(value.lower(), value)
+        else:
+            raise CheckpointError("--storage-options takes NAME=VALUE, such as anon=true, or a JSON object.")
+    return options
+
+
+def _locate(args: argparse.Namespace) -> None:
+    """Turn the paths into locations. The options are for whichever of them are URLs."""
+    options = _storage_options(getattr(args, "storage_options", []))
+    paths = {name: text for name in _PATHS if (text := getattr(args, name, None)) is not None}
+    vars(args).update(zip(paths, resolve_all(list(paths.values()), options), strict=True))
 
 
 def _size(text: str) -> int:
@@ -46,10 +69,17 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, *paths: str) -> argparse.ArgumentParser:
         each = subparsers.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         for path in paths:
-            each.add_argument(path, type=_path)
+            each.add_argument(path)
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         if paths:
             each.add_argument("--trust-pickle", action="store_true", help="let the files run code when they are read")
+            each.add_argument(
+                "--storage-options",
+                action="append",
+                default=[],
+                metavar="NAME=VALUE",
+                help="an option of fsspec's for URLs, or several as a JSON object; it may be repeated",
+            )
         return each
 
     inspect = command("inspect", "show what a checkpoint holds, or the checkpoints of a run", "path")
@@ -63,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--shard-size", type=_size, help="the most in one file: 5GB, 500MiB, or a number of MiB")
     convert.add_argument("--dtype", help="hf: the type of the floating-point weights, such as bf16")
-    convert.add_argument("--config", type=_path, help="hf: config.json or its folder, if it is not beside the weights")
+    convert.add_argument("--config", help="hf: config.json or its folder, if it is not beside the weights")
     convert.add_argument("--part", help="hf: which model, if there are several")
     convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint at the target")
     command("plugins", "list the plugins, their options, and which are available here")
@@ -89,6 +119,7 @@ def _progress(label: str) -> Iterator[Progress]:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        _locate(args)
         with trusting(getattr(args, "trust_pickle", False)), _progress(args.command) as progress:
             result, status = getattr(commands, args.command)(args, progress)
     except Exception as error:  # any: a traceback would exit with 1, which means damage

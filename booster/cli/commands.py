@@ -1,7 +1,6 @@
 """What each command finds out or does. Each returns plain data and an exit status."""
 
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from booster.checkpoint_io import CheckpointError
@@ -11,7 +10,8 @@ from booster.checkpoint_io.dtypes import dtype_name
 from booster.checkpoint_io.manifest import Manifest
 from booster.checkpoint_io.retention import Retention
 from booster.checkpoint_io.run_folder import RunFolder, Survey
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.tools import checking, converting
 from booster.checkpoint_io.tools.checking import Progress
 from booster.checkpoint_io.tools.reading import open_any
@@ -20,13 +20,13 @@ from booster.plugins.registry import describe_plugins
 Outcome = tuple[dict[str, Any], int]
 
 
-def _run(path: Path) -> tuple[RunFolder, Survey] | None:
+def _run(path: Location) -> tuple[RunFolder, Survey] | None:
     folder = RunFolder(path, Retention(None, None, None, None, "min"))
     survey = folder.survey() if path.is_dir() else Survey([], {})
     return (folder, survey) if survey.records or survey.broken else None
 
 
-def _open(path: Path) -> Any:
+def _open(path: Location) -> Any:
     if (run := _run(path)) is not None and run[1].records:
         raise CheckpointError(
             f"{path} holds a run. Name one of its checkpoints, such as {run[0].path(run[1].records[0].step)}."
@@ -96,7 +96,7 @@ def convert(args: Namespace, progress: Progress) -> Outcome:
         )
     if source.resolve() == target.resolve():
         raise CheckpointError("The target is the source. Choose another path.")
-    if (target.is_file() or (target.is_dir() and local.names_in(target))) and not args.overwrite:
+    if (target.is_file() or (target.is_dir() and access.names_in(target))) and not args.overwrite:
         raise CheckpointError(f"{target} exists. Choose another path, or pass --overwrite.")
     contents, shard_bytes = _open(source), args.shard_size or DEFAULT_SHARD_MIB << 20
     if form == "hf":

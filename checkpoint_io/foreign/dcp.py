@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from booster.checkpoint_io.contents import Contents, Reader
@@ -11,26 +10,27 @@ from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.foreign.dicts import from_tree
 from booster.checkpoint_io.geometry import Box, covers_exactly
 from booster.checkpoint_io.pickles import load_pickle, load_torch
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import StoredPiece, StoredTensor, TensorSource
 from booster.checkpoint_io.torch_format import describe_tree, unreadable
 
 
-def read(path: Path, reader: Reader) -> Contents | None:
+def read(path: Location, reader: Reader) -> Contents | None:
     index = path if path.name == ".metadata" else path / ".metadata"
     if not index.is_file():
         return None
-    data = local.read_bytes(index, 1 << 32)
+    data = access.read_bytes(index, 1 << 32)
     with unreadable(index):
         metadata = load_pickle(data, index).state
-    blobs: dict[str, tuple[Path, int, int]] = {}
+    blobs: dict[str, tuple[Location, int, int]] = {}
     for key, place in metadata["storage_data"].items():
         if place.state.get("transform_descriptors"):
             raise CheckpointError(f"{index.parent} is compressed or encrypted. Save it again without extensions.")
         file = parse_member(index.parent, place.state["relative_path"])
         blobs[_key(key.state["fqn"], key.state.get("offset"))] = file, place.state["offset"], place.state["length"]
     for file, end in {file: start + length for file, start, length in sorted(blobs.values())}.items():
-        if local.file_size(file) < end:
+        if access.file_size(file) < end:
             raise damaged(file, "it is truncated")
     source, tree = TensorSource(partial(_load, blobs)), dict[Any, Any]()
     for name, entry in metadata["state_dict_metadata"].items():
@@ -55,10 +55,10 @@ def _key(name: str, offset: Any) -> str:
     return f"{name}@{tuple(offset or ())}"
 
 
-def _load(blobs: dict[str, tuple[Path, int, int]], key: str) -> Any:
+def _load(blobs: dict[str, tuple[Location, int, int]], key: str) -> Any:
     file, start, length = blobs[key]
     with unreadable(file):
-        return load_torch(local.read_range(file, start, length), file)
+        return load_torch(access.read_range(file, start, length), file)
 
 
 def _with_lists(tree: Any) -> Any:

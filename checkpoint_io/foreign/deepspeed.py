@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,8 @@ from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.foreign.dicts import from_tree
 from booster.checkpoint_io.geometry import Shape, covers_exactly
 from booster.checkpoint_io.pieces import flat_pieces
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import StoredPiece, StoredTensor
 from booster.checkpoint_io.torch_format import TorchFile
 
@@ -34,10 +34,10 @@ class _Span(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def read(path: Path, reader: Reader) -> Contents | None:
+def read(path: Location, reader: Reader) -> Contents | None:
     if (path / "latest").is_file():
-        path = parse_member(path, local.read_bytes(path / "latest", 4096).decode().strip())
-    names = local.names_in(path) if path.is_dir() else []
+        path = parse_member(path, access.read_bytes(path / "latest", 4096).decode().strip())
+    names = access.names_in(path) if path.is_dir() else []
     if not (first := next((name for name in _MODEL_FILES if name in names), None)):
         return None
     if odd := next((name for name in names if re.search(r"mp_rank_(?!00)|^layer_|expert", name)), None):

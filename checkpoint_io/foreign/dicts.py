@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from booster.checkpoint_io.contents import Contents, Item
@@ -12,6 +11,7 @@ from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layout import EXTRA_STATE, without_wrappers
 from booster.checkpoint_io.metadata import simplify
 from booster.checkpoint_io.optimizer_plain import optimizer_from_plain
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored, StoredTensor
 from booster.checkpoint_io.trees import read_tree, stored_in
 
@@ -23,7 +23,7 @@ _SMALL = 1024
 """The most elements in a tensor that counts as metadata."""
 
 
-def from_tree(tree: Any, path: Path, identity: str, form: str = "torch.save") -> Contents:
+def from_tree(tree: Any, path: Location, identity: str, form: str = "torch.save") -> Contents:
     if not isinstance(tree, dict):
         raise CheckpointError(
             f"{path} holds a {type(tree).__name__}, which is neither a state_dict nor a dict of them."
@@ -95,7 +95,7 @@ def _storable(values: dict[Any, Any]) -> dict[Any, Any]:
     return kept
 
 
-def model_from_plain(tree: dict[str, Any], path: Path, identity: str) -> Stored:
+def model_from_plain(tree: dict[str, Any], path: Location, identity: str) -> Stored:
     entries = dict(zip(without_wrappers(list(map(str, tree))), tree.values(), strict=True))
     tensors = {k: v for k, v in entries.items() if isinstance(v, StoredTensor) and not k.endswith(EXTRA_STATE)}
     extra = encode(read_tree({key: value for key, value in entries.items() if key not in tensors}), str(path))

@@ -3,10 +3,7 @@
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from safetensors import safe_open
 
 from booster.checkpoint_io.contents import Contents, Item, Reader
 from booster.checkpoint_io.documents import checksum, parse_member, parsing, read_object
@@ -15,14 +12,15 @@ from booster.checkpoint_io.foreign import dcp
 from booster.checkpoint_io.foreign.dicts import add_other, from_tree
 from booster.checkpoint_io.index import listed_files
 from booster.checkpoint_io.load import read_box
-from booster.checkpoint_io.manifest import current_version
+from booster.checkpoint_io.manifest import Manifest, current_version
 from booster.checkpoint_io.metadata import parse_metadata
-from booster.checkpoint_io.naming import MANIFEST, METADATA, RNG, Naming
+from booster.checkpoint_io.naming import METADATA, RNG, Naming
 from booster.checkpoint_io.opening import kind_of, open_tensors, sniff
 from booster.checkpoint_io.pickles import load_pickle
 from booster.checkpoint_io.read import SafetensorsFile
 from booster.checkpoint_io.scheduler_state import read_scheduler
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.torch_format import TorchFile
 
 _KINDS = ("model", "optimizer")
@@ -32,10 +30,10 @@ _MEMBER = re.compile(
 )
 
 
-def read(path: Path, reader: Reader) -> Contents | None:
+def read(path: Location, reader: Reader) -> Contents | None:
     if not path.is_dir():
-        return read_file(current_version(path), reader) if path.exists() else None
-    names = local.names_in(path)
+        return read_file(file, reader) if (file := current_version(path)).exists() else None
+    names = access.names_in(path)
     members = _members(path, names)
     found = {name: each for name, file in sorted(members.items()) if (each := _read_member(file, reader))}
     if not found:
@@ -58,18 +56,18 @@ def read(path: Path, reader: Reader) -> Contents | None:
     if "trainer_state.json" in names:
         contents.metadata |= {k: v for k, v in read_object(path / "trainer_state.json").items() if k != "log_history"}
     if METADATA in names:
-        contents.metadata |= parse_metadata(local.read_bytes(path / METADATA, 1 << 28), path / METADATA)
+        contents.metadata |= parse_metadata(access.read_bytes(path / METADATA, 1 << 28), path / METADATA)
     return contents
 
 
-def _members(folder: Path, names: list[str]) -> dict[str, Path]:
+def _members(folder: Location, names: list[str]) -> dict[str, Location]:
     """By the name of the object that each may hold."""
     members = {}
     for name in names:
         path, stem = folder / name, name.partition(".")[0]
         if match := _MEMBER.fullmatch(name):
             members[match[1] + match[2].replace("_fsdp", "")] = path
-        elif path.is_dir() and any(Naming.of_entry(kind, each) for kind in _KINDS for each in local.names_in(path)):
+        elif path.is_dir() and any(Naming.of_entry(kind, each) for kind in _KINDS for each in access.names_in(path)):
             # Not a Trainer's output folder with its `checkpoint-500`, which is another state of the same objects.
             members |= {} if re.search(r"\d", name) or name.startswith(".") else {name: path}
         elif (name.endswith(".safetensors") and not re.search(r"-\d{5}|^\.", name)) or name == "adapter_model.bin":
@@ -78,22 +76,24 @@ def _members(folder: Path, names: list[str]) -> dict[str, Path]:
         namings = {naming for name in names if (naming := Naming.of_entry(kind, name))} | {Naming(kind)}
         members = {name: file for name, file in members.items() if not Naming.of_entry(kind, file.name)}
         for naming in namings:
-            entries = (current_version(folder / name) for name in naming.entries())
-            if (entry := next((entry for entry in entries if entry.exists()), None)) is not None:
+            entries = (current_version(folder / name, names) for name in naming.entries())
+            if (
+                entry := next((entry for entry in entries if entry.name in names and entry.exists()), None)
+            ) is not None:
                 members[f"{kind}_{naming.prefix}" if naming.prefix else kind] = entry
     return members
 
 
-def _read_member(path: Path, reader: Reader) -> Contents | None:
-    if (path / MANIFEST).exists() or (path / RNG).exists():  # a whole run, which is no part of the folder around it
+def _read_member(path: Location, reader: Reader) -> Contents | None:
+    if Manifest.exists(path) or (path / RNG).exists():  # a whole run, which is no part of the folder around it
         return None
     contents = dcp.read(path, reader) or read(path, reader)
-    if contents is None and any(Naming(kind).is_shard(name) for kind in _KINDS for name in local.names_in(path)):
+    if contents is None and any(Naming(kind).is_shard(name) for kind in _KINDS for name in access.names_in(path)):
         raise damaged(path, "it has shards, but no index")
     return contents
 
 
-def read_file(path: Path, reader: Reader) -> Contents:
+def read_file(path: Location, reader: Reader) -> Contents:
     """A single file, or an index with its shards."""
     form = "json" if path.suffix == ".json" else sniff(path)
     if form == "torch":
@@ -112,14 +112,14 @@ def read_file(path: Path, reader: Reader) -> Contents:
     return Contents(path, form, stored.identity, {kind or "model": Item(kind or "model", stored)})
 
 
-def read_colossalai_optimizer(path: Path) -> Contents | None:
+def read_colossalai_optimizer(path: Location) -> Contents | None:
     """From its index, or the one safetensors file of a background save."""
     with parsing(path):
         tree = _colossalai_optimizer(path)
-        return tree and from_tree(tree, path, str(local.file_size(path)), "ColossalAI")
+        return tree and from_tree(tree, path, str(access.file_size(path)), "ColossalAI")
 
 
-def _colossalai_optimizer(path: Path) -> Any:
+def _colossalai_optimizer(path: Location) -> Any:
     if path.suffix != ".json" and sniff(path) == "safetensors":
         tree = (
             _nested(path)
@@ -137,11 +137,10 @@ def _colossalai_optimizer(path: Path) -> Any:
     return {"state": state, "param_groups": TorchFile(parse_member(path.parent, metadata["param_groups"])).tree}
 
 
-def _nested(path: Path) -> dict[str, Any]:
+def _nested(path: Location) -> dict[str, Any]:
     """A background save has flat keys, and pickles what is no tensor into bytes."""
-    tensors = SafetensorsFile(path).tensors()
-    with safe_open(path, "pt") as file:
-        pickled = json.loads((file.metadata() or {}).get("non_tensor_keys", "[]"))
+    file = SafetensorsFile(path)
+    tensors, pickled = file.tensors(), json.loads(file.header.metadata.get("non_tensor_keys", "[]"))
     tree: dict[str, Any] = {"state": {}}
     for key, tensor in tensors.items():
         value = load_pickle(read_box(tensor).numpy().tobytes(), path) if key in pickled else tensor

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from booster.checkpoint_io.contents import Contents, Reader
@@ -10,7 +9,8 @@ from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.foreign.dicts import from_tree
 from booster.checkpoint_io.geometry import Box
 from booster.checkpoint_io.load import read_box
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import StoredTensor
 from booster.checkpoint_io.torch_format import TorchFile
 
@@ -19,11 +19,11 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "step")
 """They may differ between ranks without being experts. Those of rank 0 count."""
 
 
-def read(path: Path, reader: Reader) -> Contents | None:
+def read(path: Location, reader: Reader) -> Contents | None:
     stem = _SUFFIX.sub("", path.name)
     if stem == path.name and path.exists():
         return None
-    matches = [_SUFFIX.fullmatch(name, len(stem)) for name in local.names_in(path.parent) if name.startswith(stem)]
+    matches = [_SUFFIX.fullmatch(name, len(stem)) for name in access.names_in(path.parent) if name.startswith(stem)]
     ranks = [int(match[2]) for match in matches if match and match[2]]
     if not ranks and path.suffix == ".master":
         raise damaged(path.with_name(f"{stem}.rank0"), "the file is missing")
@@ -46,7 +46,7 @@ def read(path: Path, reader: Reader) -> Contents | None:
     return contents
 
 
-def _merge(values: list[Any], key: str, path: Path, reader: Reader) -> Any:
+def _merge(values: list[Any], key: str, path: Location, reader: Reader) -> Any:
     """Nothing in the files marks the experts. What differs between ranks is one; what does not may be either."""
     first = values[0]
     if isinstance(first, dict):
@@ -59,7 +59,7 @@ def _merge(values: list[Any], key: str, path: Path, reader: Reader) -> Any:
     return replace(first, alternative=joined) if same else joined
 
 
-def _joined(tensors: list[StoredTensor], path: Path) -> StoredTensor:
+def _joined(tensors: list[StoredTensor], path: Location) -> StoredTensor:
     pieces, rows = [], 0
     for tensor in tensors:
         if tensor.shape[1:] != tensors[0].shape[1:] or not tensor.shape:

@@ -3,33 +3,34 @@
 import errno
 import fcntl
 import os
+import socket
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from booster.checkpoint_io.errors import CheckpointError, damaged
-
-PathLike = str | os.PathLike[str]
+from booster.checkpoint_io.storage.sequential import Append
+from booster.checkpoint_io.storage.url import Location, Status
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 """How a file system says that it lacks a feature."""
+REFUSED_BY_MOUNTS = UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.ESPIPE}
+
+_in_order: dict[int, bool] = {}
 
 
-def resolve(path: PathLike) -> Path:
-    """An absolute path, so that a change of directory cannot redirect a background save."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise CheckpointError(f"A checkpoint's path must be a non-empty string or Path, not {path!r:.80}.")
-    text = os.fspath(path).removeprefix("file://")
-    # Path() collapses the double slash of a URL.
-    scheme, separator, _ = text.partition(":/")
-    if separator and scheme.isalnum():
-        raise CheckpointError(f"{scheme}:// URLs are not supported. Use a local or mounted folder.")
-    return Path(text).expanduser().absolute()
+@cache
+def machine() -> str:
+    """Equal for the processes of one running host."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    return socket.gethostname()
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Location) -> Iterator[None]:
     """Attach the path to errors of calls that only know a descriptor."""
     try:
         yield
@@ -39,7 +40,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Report a listed file that is gone or unreadable as damage. Denied access is no damage."""
     try:
         with naming(path):
@@ -52,12 +53,20 @@ def reading(path: Path) -> Iterator[None]:
         raise
 
 
+def status(path: Path) -> Status | None:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Status(found.st_size, (found.st_ino, found.st_mtime_ns))
+
+
 def file_size(path: Path) -> int:
     with reading(path):
-        status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
+        found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode):
         raise damaged(path, "it is not a regular file")
-    return status.st_size
+    return found.st_size
 
 
 def read_range(path: Path, start: int, length: int) -> bytes:
@@ -66,18 +75,19 @@ def read_range(path: Path, start: int, length: int) -> bytes:
         return file.read(length)
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    size = file_size(path)
-    if size > limit:
-        raise damaged(path, f"it has {size} bytes, over the limit of {limit}")
-    return read_range(path, 0, size)
-
-
 def names_in(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def kinds_in(folder: Path) -> dict[str, bool]:
+    try:
+        with os.scandir(folder) as entries:
+            return {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
 
 
 def write_all(descriptor: int, data: memoryview, offset: int) -> None:
@@ -105,6 +115,40 @@ def creating(path: Path) -> Iterator[int]:
             flush(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[Append]:
+    """The same, for a file that is written from start to end."""
+    position = 0
+
+    def append(data: memoryview) -> None:
+        nonlocal position
+        with naming(path):
+            write_all(descriptor, data, position)
+        position += len(data)
+
+    with creating(path) as descriptor:
+        yield append
+
+
+def writes_in_order(probe: Path) -> bool:
+    """Whether a file system refuses a write that leaves a gap, as mounted buckets do. Each is tried once."""
+    device = os.stat(probe.parent).st_dev
+    if device not in _in_order:
+        try:
+            with creating(probe) as descriptor:
+                write_all(descriptor, memoryview(b"\0"), 4096)
+                os.ftruncate(descriptor, 1)
+            _in_order[device] = False
+        except OSError as error:
+            if error.errno not in REFUSED_BY_MOUNTS:
+                raise
+            _in_order[device] = True
+        finally:
+            with suppress(OSError):
+                os.unlink(probe)
+    return _in_order[device]
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -140,8 +184,15 @@ def make_folder(folder: Path) -> list[Path]:
     return [*created, folder]
 
 
-def rename(source: Path, target: Path) -> None:
-    os.replace(source, target)
+def rename(source: Path, target: Path) -> bool:
+    """Returns False if the file system does not rename."""
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno in REFUSED_BY_MOUNTS:
+            return False
+        raise
+    return True
 
 
 def remove(path: Path) -> None:

@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 _held: set["Lock"] = set()
@@ -17,9 +19,26 @@ class Lock:
         self.enforced = True
         """False once it is known that the file system has no locks."""
 
-    def acquire(self) -> bool:
-        """Take the lock, or return False at once if it is held."""
-        descriptor = os.open(self._path, os.O_RDONLY if self._path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    def acquire(self, tick: Callable[[], None] = lambda: None, patience: float = 2.0) -> bool:
+        """Returns False if another process keeps the lock. One that was just killed may hold it a moment longer."""
+        deadline = time.monotonic() + patience
+        while not self._try():
+            if time.monotonic() > deadline:
+                return False
+            tick()
+            time.sleep(0.05)
+        return True
+
+    def _open(self) -> int:
+        try:
+            return os.open(self._path, os.O_RDONLY if self._path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            if error.errno != errno.EPERM:  # a mounted bucket opens no existing file for writing
+                raise
+        return os.open(self._path, os.O_RDONLY)
+
+    def _try(self) -> bool:
+        descriptor = self._open()
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -30,6 +49,9 @@ class Lock:
         self._descriptor = descriptor
         _held.add(self)
         return True
+
+    def check(self) -> None:
+        """Unlike a lease, it cannot be lost."""
 
     def release(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

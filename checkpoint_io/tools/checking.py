@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ from booster.checkpoint_io.load import read_box
 from booster.checkpoint_io.manifest import Manifest, current_version
 from booster.checkpoint_io.naming import MANIFEST, RNG
 from booster.checkpoint_io.read import SafetensorsFile
+from booster.checkpoint_io.storage import access
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import StoredTensor
 from booster.checkpoint_io.tools.reading import named_tensors, open_any
 from booster.checkpoint_io.torch_format import TorchFile
 from booster.checkpoint_io.trees import read_tree, stored_in
-from booster.checkpoint_io.workers import Job, Worker, run_jobs
+from booster.checkpoint_io.workers import Job, Worker, run_jobs, threads_for
 
 Progress = Callable[[int, int], None]
 """Is told of bytes newly done, and of bytes newly known to be due."""
@@ -37,12 +39,12 @@ def slices_of(tensor: StoredTensor) -> Iterator[Box]:
 
 
 class Verification:
-    def __init__(self, path: Path, progress: Progress) -> None:
+    def __init__(self, path: Location, progress: Progress) -> None:
         self._progress, self._damage = progress, dict[str, None]()
         self.has_checksums = True
         path = path.parent if path.name == MANIFEST else path
         with self._noting():
-            if (path / MANIFEST).exists():
+            if Manifest.exists(path):
                 manifest = Manifest.read(path)
                 for document in manifest.documents:
                     with self._noting():
@@ -62,7 +64,7 @@ class Verification:
         except CheckpointDamagedError as error:
             self._damage[str(error).partition(". Load an earlier")[0]] = None
 
-    def _check_files(self, files: dict[Path, Receipt]) -> None:
+    def _check_files(self, files: dict[Location, Receipt]) -> None:
         def attempt(job: Job, share: int, worker: Worker) -> None:
             with self._noting():
                 job(worker)
@@ -75,13 +77,20 @@ class Verification:
                     _ = TorchFile(path, receipt).identity
                     continue
                 jobs = SafetensorsFile(path, receipt).checks()
-                run_jobs([[partial(attempt, job, receipt.size // len(jobs)) for job in jobs]], (), lambda: None)
+                run_jobs(
+                    [[partial(attempt, job, receipt.size // len(jobs)) for job in jobs]],
+                    (),
+                    lambda: None,
+                    threads_for(path),
+                )
 
-    def _check_other(self, path: Path) -> None:
+    def _check_other(self, path: Location) -> None:
         """Booster's separate saves by their checksums; other formats by reading them through."""
         if (path / RNG).exists():
             Manifest.read(path)
-        indexes = [*path.glob("*.index*.json"), *path.glob("*/*.index*.json")] if path.is_dir() else []
+        members = [path / name for name in access.names_in(path)]
+        members += [each / name for each in members if each.is_dir() for name in access.names_in(each)]
+        indexes = [each for each in members if fnmatchcase(each.name, "*.index*.json")]
         checked = set()
         for index in map(current_version, [path] if path.suffix == ".json" else indexes):
             with self._noting(), parsing(index):

@@ -1,7 +1,10 @@
 """Converting a checkpoint. Tensors pass through a file beside the result, so that memory stays bounded."""
 
+import errno
+import fnmatch
 import json
 import re
+import tempfile
 from collections.abc import Callable
 from datetime import datetime, timezone
 from itertools import accumulate
@@ -25,9 +28,10 @@ from booster.checkpoint_io.naming import METADATA, RNG, Naming, Target, part_nam
 from booster.checkpoint_io.optimizer_plain import as_plain
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.save import Content, Draft, TensorSet
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import access, local
 from booster.checkpoint_io.storage.direct import align
 from booster.checkpoint_io.storage.paged import OnDisk, PagedFile
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored, StoredTensor
 from booster.checkpoint_io.tools.checking import Progress
 from booster.checkpoint_io.trees import read_tree
@@ -44,19 +48,29 @@ _COMPANIONS = (
 _KINDS = ("model", "optimizer", "lr_scheduler")
 
 
-def _save(path: Path, describe: Callable[[Draft], None]) -> None:
-    def described(call: Call, draft: Draft) -> None:
+def _save(path: Location, describe: Callable[[Draft], None]) -> None:
+    def described(call: Call, _: Location, draft: Draft) -> None:
         describe(draft)
 
     Calls(PlainLayouts(), float("inf")).save("convert", path, described, use_async=False)
 
 
+def _room_for(target: Location, size: int) -> PagedFile:
+    if isinstance(target, Path):
+        try:
+            return PagedFile(target.parent, size)
+        except OSError as error:
+            if error.errno not in local.REFUSED_BY_MOUNTS | {errno.ENODEV}:
+                raise
+    return PagedFile(Path(tempfile.gettempdir()), size)
+
+
 def _stage(
-    tensors: dict[str, StoredTensor], target: Path, progress: Progress, dtype: torch.dtype | None = None
+    tensors: dict[str, StoredTensor], target: Location, progress: Progress, dtype: torch.dtype | None = None
 ) -> list[Piece]:
     *starts, size = accumulate((align(tensor.nbytes) for tensor in tensors.values()), initial=0)
     progress(0, sum(tensor.nbytes for tensor in tensors.values()))
-    file, pieces = PagedFile(target.parent, size), []
+    file, pieces = _room_for(target, size), []
     for (name, tensor), start in zip(tensors.items(), starts, strict=True):
         view = file.view(start, tensor.dtype, tensor.shape)
         pieces.append(Piece(name, tensor.shape, (0,) * len(tensor.shape), view, on_disk=OnDisk(file, lambda: None)))
@@ -94,7 +108,7 @@ def _named(contents: Contents) -> dict[str, Item]:
     return named
 
 
-def to_booster(contents: Contents, target: Path, shard_bytes: int, progress: Progress) -> list[str]:
+def to_booster(contents: Contents, target: Location, shard_bytes: int, progress: Progress) -> list[str]:
     """Returns the keys under which `load_checkpoint` finds the objects."""
     named = _named(contents)
 
@@ -129,14 +143,20 @@ def to_booster(contents: Contents, target: Path, shard_bytes: int, progress: Pro
     return list(named)
 
 
-def _companions(folder: Path) -> dict[str, bytes]:
+def _companions(folder: Location) -> dict[str, bytes]:
     if not (folder / "config.json").is_file():
         return {}
-    return {f.name: local.read_bytes(f, 1 << 28) for name in _COMPANIONS for f in folder.glob(name) if f.is_file()}
+    files = [folder / name for pattern in _COMPANIONS for name in fnmatch.filter(access.names_in(folder), pattern)]
+    return {file.name: access.read_bytes(file, 1 << 28) for file in files if file.is_file()}
 
 
 def to_huggingface(
-    stored: Stored, target: Path, config: Path | None, dtype: torch.dtype | None, shard_bytes: int, progress: Progress
+    stored: Stored,
+    target: Location,
+    config: Location | None,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+    progress: Progress,
 ) -> None:
     """`config` is a config.json, or its folder. By default, the one beside the weights."""
     config = config or stored.path.parent
@@ -159,7 +179,7 @@ def to_huggingface(
     _save(target, describe)
 
 
-def to_torch(contents: Contents, target: Path, progress: Progress) -> list[str]:
+def to_torch(contents: Contents, target: Location, progress: Progress) -> list[str]:
     """One `torch.save` dict of ordinary `state_dict`s, with the metadata beside them. Returns their keys."""
     named, tensors, contents_of = _named(contents), dict[str, StoredTensor](), {}
     for key, (kind, stored, _) in named.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import torch
 
@@ -19,14 +18,14 @@ from booster.checkpoint_io.object_state import state_target, tensors_target
 from booster.checkpoint_io.opening import missing, open_index
 from booster.checkpoint_io.parts import RANKS_SUFFIX
 from booster.checkpoint_io.pickles import trusting
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.local import PathLike
+from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, resolve
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored, StoredTensor
 
 
-def open_any(path: Path) -> Contents:
+def open_any(path: Location) -> Contents:
     root = path.parent if path.name == MANIFEST else path
-    if (root / MANIFEST).exists():
+    if Manifest.exists(root):
         return _open_own(Manifest.read(root))
     if (contents := open_foreign(path, Reader())) is None:
         raise missing(path, "checkpoint of a known format")
@@ -35,6 +34,7 @@ def open_any(path: Path) -> Contents:
 
 def _open_own(manifest: Manifest) -> Contents:
     root, content = manifest.root, manifest.content
+    manifest.prefetch()
 
     def tensors(target: Target) -> Stored:
         return open_index(
@@ -68,7 +68,12 @@ def named_tensors(stored: Stored) -> dict[str, StoredTensor]:
 
 
 def read_tensors(
-    path: PathLike, names: str | Iterable[str] | None = None, *, part: str | None = None, trust_pickle: bool = False
+    path: PathLike,
+    names: str | Iterable[str] | None = None,
+    *,
+    part: str | None = None,
+    trust_pickle: bool = False,
+    storage_options: StorageOptions = None,
 ) -> dict[str, torch.Tensor]:
     """Read whole tensors into host memory from a checkpoint of any known format. It needs no model and no other rank.
 
@@ -77,7 +82,7 @@ def read_tensors(
         part: which object to read from, such as "ema" or "optimizer". By default, the model.
     """
     with trusting(trust_pickle):
-        contents = open_any(local.resolve(path))
+        contents = open_any(resolve(path, storage_options))
     kinds = [item.kind for item in contents.items.values() if item.tensors is not None]
     exact = contents.items[part].kind if part in contents.items else None
     kind = exact or ("optimizer" if "optim" in (part or "") or set(kinds) == {"optimizer"} else "model")

@@ -72,7 +72,7 @@ def test_wrong_paths(booster, tmp_path, monkeypatch):
     ]:
         with pytest.raises(kind, match=words):
             booster.load_model(model, path)
-    for path, words in [("run/lr_scheduler/x", "is a file"), ("s3://bucket/x", "not supported"), ("", "path must be")]:
+    for path, words in [("run/lr_scheduler/x", "is a file"), ("s4://bucket/x", "knows no s4"), ("", "path must be")]:
         with pytest.raises(CheckpointError, match=words):
             booster.save_model(model, path, shard=True)
     with pytest.raises(CheckpointError, match="must be a Module, not a str"):
