@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,20 +32,25 @@ def marks(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[(slice(None, None, 37),) * tensor.ndim]
 
 
+def checked_load(contender: Contender, folder: Any, *, trim: bool) -> Sample:
+    expected = [marks(tensor).clone() for tensor in contender.tensors()]
+    for tensor in contender.tensors():
+        marks(tensor).fill_(7)
+    sample = measure(lambda: contender.load(folder), trim=trim)
+    for tensor, values in zip(contender.tensors(), expected, strict=True):
+        if not torch.equal(marks(tensor), values):
+            raise RuntimeError(f"{contender.name} did not restore what it saved.")
+    return sample
+
+
 def one_round(contender: Contender, parent: Path, *, trim: bool) -> dict[str, Sample]:
     with scratch(parent) as folder:
         samples = {"save": measure(lambda: contender.save(folder), trim=trim)}
         # Cold comes last, so that it starts from just-evicted pages for every contender. A virtual machine refills
         # those faster than long-idle ones, which would otherwise favour whoever writes through the page cache.
         for phase in ("warm load", "cold load"):
-            expected = [marks(tensor).clone() for tensor in contender.tensors()]
-            for tensor in contender.tensors():
-                marks(tensor).fill_(7)
             set_cache(folder, warm=phase == "warm load")
-            samples[phase] = measure(lambda: contender.load(folder), trim=trim)
-            for tensor, values in zip(contender.tensors(), expected, strict=True):
-                if not torch.equal(marks(tensor), values):
-                    raise RuntimeError(f"{contender.name} did not restore what it saved.")
+            samples[phase] = checked_load(contender, folder, trim=trim)
     return samples
 
 

@@ -133,9 +133,12 @@ class DCP(Contender):
         dcp.save(self.state(), storage_writer=dcp.FileSystemWriter(folder, sync_files=True))
         fsync(folder)
 
+    def reader(self, folder: Path) -> Any:
+        return dcp.FileSystemReader(folder)
+
     def load(self, folder: Path) -> None:
         state = self.state()
-        dcp.load(state, checkpoint_id=folder)
+        dcp.load(state, storage_reader=self.reader(folder))
         model, optimizer = self.subject.model.unwrap(), self.subject.optimizer.unwrap()
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
@@ -151,7 +154,7 @@ class DeepSpeed(Contender):
     @cached_property
     def engine(self) -> Any:
         ours = self.subject.model
-        model = Transformer(len(ours.layers), ours.embed.num_embeddings)
+        model = Transformer(len(ours.layers), ours.embed.num_embeddings, ours.embed.embedding_dim)
         engine = bare_deepspeed(model, self.subject.booster.plugin.stage)
         engine.backward(engine(torch.arange(8, device=engine.device).view(2, 4)).square().mean())
         engine.step()
@@ -197,7 +200,7 @@ class ColossalAI(Contender):
             get_accelerator().synchronize = lambda device=None: None  # its own raises
         booster, model = (
             Booster(device.type, plugin=TorchDDPPlugin()),
-            Transformer(len(ours.layers), ours.embed.num_embeddings),
+            Transformer(len(ours.layers), ours.embed.num_embeddings, ours.embed.embedding_dim),
         )
         model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
         booster.backward(model(torch.arange(8, device=device).view(2, 4)).square().mean(), optimizer)

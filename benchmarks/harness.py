@@ -83,7 +83,7 @@ def outline(elements: float, plugin: str = "") -> nn.Module:
     layers = int((elements - vocabulary * WIDTH) / (12 * WIDTH**2)) + 1
     with torch.device("meta"):
         if not plugin.startswith(("hybrid", "moe")):
-            return Transformer(layers, vocabulary)
+            return Transformer(layers, vocabulary, WIDTH)
         from transformers import AutoModel, LlamaConfig, MixtralConfig
 
         sizes = {"vocab_size": vocabulary, "hidden_size": WIDTH, "num_hidden_layers": max(2, layers)}
@@ -174,18 +174,22 @@ def measure(action: Callable[[], object], *, trim: bool = False, collect: bool =
     return Sample(*highest(time.perf_counter() - start, status("VmHWM") - before))
 
 
+def from_first_rank(value: Any) -> Any:
+    dist.broadcast_object_list(values := [value], device=torch.device("cpu"))
+    return values[0]
+
+
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
     """A new folder that all ranks share. Its removal is over before the next measurement starts."""
     parent.mkdir(parents=True, exist_ok=True)
-    names = [tempfile.mkdtemp(prefix="benchmark-", dir=parent) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(names, device=torch.device("cpu"))
+    name = from_first_rank(tempfile.mkdtemp(prefix="benchmark-", dir=parent) if dist.get_rank() == 0 else None)
     try:
-        yield Path(names[0])
+        yield Path(name)
         synchronise()
     finally:
         if dist.get_rank() == 0:
-            shutil.rmtree(names[0])
+            shutil.rmtree(name)
             os.sync()
 
 

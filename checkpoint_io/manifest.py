@@ -130,7 +130,7 @@ def _read_verified(path: Location, receipt: Receipt) -> bytes:
 def is_committed(staged: Location, save_id: str) -> bool:
     """Whether a staged file belongs to the current manifest of a checkpoint around it."""
     for folder in staged.parents:
-        if (folder / MANIFEST).is_file() or folder == staged.parent:
+        if (folder / MANIFEST).is_file() or staged_path(folder / MANIFEST, save_id).is_file():
             with suppress(CheckpointDamagedError):
                 if Manifest.read(folder).save_id == save_id:
                     return True

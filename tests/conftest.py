@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from booster.checkpoint_io.storage import retrying
+from tests import s3
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -25,3 +28,14 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def bucket():
+    return s3.Bucket(s3.proxy())
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Retries without their pauses."""
+    monkeypatch.setattr(retrying, "LONGEST_PAUSE", 0.001)

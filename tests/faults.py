@@ -2,11 +2,15 @@
 
 import contextlib
 import errno
+import fcntl
 import os
+import shutil
 import threading
 from unittest import mock
 
-CHANGES = ("open", "mkdir", "posix_fallocate", "pwrite", "ftruncate", "fsync", "replace", "unlink", "rmdir")
+from booster.checkpoint_io.storage import local
+
+CHANGES = ("open", "mkdir", "posix_fallocate", "pwrite", "ftruncate", "fsync", "replace", "unlink", "rmdir", "link")
 
 
 @contextlib.contextmanager
@@ -45,6 +49,65 @@ def at_operation(number, action):
                     action()
 
     return before(CHANGES, hook)
+
+
+@contextlib.contextmanager
+def photographing(folder, album):
+    """Before each file operation of any rank, copy the folder into the album: what a kill at that moment leaves.
+
+    A lock on the album keeps other ranks and threads from changing anything meanwhile.
+    """
+    lock, busy = threading.Lock(), threading.local()
+
+    def wrap(name, real):
+        def wrapped(*args, **kwargs):
+            if getattr(busy, "now", False) or (name == "open" and not args[1] & os.O_CREAT):
+                return real(*args, **kwargs)
+            busy.now = True
+            try:
+                with lock, open(album / "lock", "w") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    photograph(folder, album)
+                    return real(*args, **kwargs)
+            finally:
+                busy.now = False
+
+        return wrapped
+
+    album.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        for name in CHANGES:
+            stack.enter_context(mock.patch.object(os, name, wrap(name, getattr(os, name))))
+        yield
+
+
+def photographs(album):
+    return sorted(path for path in album.iterdir() if path.name != "lock")
+
+
+def photograph(folder, album):
+    """Unless nothing has changed since the last."""
+    taken = photographs(album)
+    if not taken or files_in(taken[-1]) != files_in(folder):
+        target = album / f"{len(taken):04d}"
+        shutil.copytree(folder, target) if folder.exists() else target.mkdir()
+
+
+@contextlib.contextmanager
+def mounted_bucket():
+    """As Mountpoint for S3 has it: new files only, written from start to end, and no renaming."""
+
+    def hook(name, *args):
+        if name == "open" and (args[1] & os.O_DIRECT or (args[1] & os.O_ACCMODE and os.path.exists(args[0]))):
+            raise OSError(errno.EINVAL if args[1] & os.O_DIRECT else errno.EPERM, "Refused")
+        if name == "pwrite" and args[2] != os.fstat(args[0]).st_size:
+            raise OSError(errno.EINVAL, "Out of order")
+        if name in ("replace", "link", "posix_fallocate", "ftruncate"):
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    names = ["open", "pwrite", "replace", "link", "posix_fallocate", "ftruncate"]
+    with mock.patch.dict(local._in_order, clear=True), before(names, hook):
+        yield
 
 
 def files_in(folder):

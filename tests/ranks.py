@@ -21,7 +21,9 @@ PRELOAD = [
     *(f"transformers.models.{name}.modeling_{name}" for name in MODELS.split()),
     "transformers.models.auto.modeling_auto",
     "peft",
-    "tests.preloaded",
+    "s3fs",
+    "hypothesis",
+    *(f"tests.{name}" for name in "faults splitting training checkpoint_io.test_huggingface preloaded".split()),
 ]
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(PRELOAD)

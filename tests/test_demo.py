@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from benchmarks import harness
 from examples.text_data import read_text
 from tests.ranks import run
 from tests.training import assert_same
@@ -49,28 +51,34 @@ def weights(folder):
     return {name: value for file in folder.glob("modeling/*.safetensors") for name, value in load_file(file).items()}
 
 
-def test_the_demo_survives_a_killed_rank_and_resumes_under_another_plugin(tmp_path):
-    straight = finish(launch(*TORCHRUN, *demo(tmp_path / "straight", 60)))
-    job = launch(*TORCHRUN, "--max-restarts=1", *demo(tmp_path / "killed", 60))
+def script(*command):
+    """Without a launcher's seconds of start-up."""
+    sys.argv, sys.path[0] = list(command), str(ROOT / "examples")
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / command[0]), run_name="__main__")
+    return output.getvalue()
+
+
+def test_the_demo_survives_a_kill_and_sigterm_and_resumes_under_another_plugin(tmp_path):
+    job = launch(*TORCHRUN, "--max-restarts=1", *demo(tmp_path / "killed", 10**6))
     wait_for(tmp_path / "killed/step-000000010/checkpoint.json", job)
     workers = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
     os.kill(int(workers[-1]), signal.SIGKILL)
-    assert re.search(r"zero3 from step [1-5]\d", finish(job))
-    final = weights(tmp_path / "straight/step-000000060")
-    assert_same(weights(tmp_path / "killed/step-000000060"), final)
-
-    resumed = finish(launch(*demo(tmp_path / "straight", 65, "--plugin=ddp")))
-    losses = [[float(loss) for loss in re.findall(r"validation loss ([\d.]+)", text)] for text in (straight, resumed)]
-    assert final and losses[0][-1] < losses[0][0] - 1 and losses[1][0] == pytest.approx(losses[0][-1], abs=2e-4)
-    assert all(words in resumed for words in ("MB/s", "from_pretrained", "The for statement"))
-
-
-def test_sigterm_to_torchrun_saves_and_stops(tmp_path):
-    job = launch(*TORCHRUN, *demo(tmp_path, 10**6))
-    wait_for(tmp_path / "step-000000010", job)
+    assert any(re.search(r"zero3 from step [1-9]\d", line) for line in job.stdout)
+    assert any(line.startswith("step ") for line in job.stdout)
     job.terminate()
-    step = int(re.search(r"Step (\d+) is saved", job.communicate(timeout=100)[0])[1])
-    assert json.loads((tmp_path / f"step-{step:09d}/running_states.json").read_text())["step"] == step
+    step = int(re.search(r"Step (\d+) is saved", job.stdout.read())[1])
+    job.wait(60)
+    assert json.loads((tmp_path / f"killed/step-{step:09d}/running_states.json").read_text())["step"] == step
+
+    straight = run(2, script, *demo(tmp_path / "straight", step))[0]
+    final = weights(tmp_path / f"straight/step-{step:09d}")
+    assert_same(weights(tmp_path / f"killed/step-{step:09d}"), final)
+
+    (resumed,) = run(1, script, *demo(tmp_path / "straight", step + 5, "--plugin=ddp"))
+    losses = [[float(loss) for loss in re.findall(r"validation loss ([\d.]+)", text)] for text in (straight, resumed)]
+    assert final and losses[0][-1] < losses[0][0] - 0.5 and losses[1][0] == pytest.approx(losses[0][-1], abs=2e-4)
+    assert all(words in resumed for words in ("MB/s", "from_pretrained", "The for statement"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -80,13 +88,13 @@ def test_text_files_as_people_save_them(tmp_path, encoding):
 
 
 def benchmark(module, options):
-    sys.argv = [module, *options]
+    sys.argv, harness.WIDTH = [module, *options], 96
     with contextlib.redirect_stdout(io.StringIO()) as output:
         importlib.import_module(f"benchmarks.{module}").main()
     return output.getvalue()
 
 
-SMALL = ["--gigabytes=0.01", "--rounds=1"]
+SMALL = ["--gigabytes=0.002", "--rounds=1"]
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,11 @@ def read(path: Location, reader: Reader) -> Contents | None:
     names = access.names_in(path)
     members = _members(path, names)
     found = {name: each for name, file in sorted(members.items()) if (each := _read_member(file, reader))}
-    if not found:
+    if not found:  # shards alone are what a first save leaves that did not finish
         return None
+    for name, folder in members.items():
+        if name not in found and not _is_whole_run(folder) and _has_shards(folder):
+            raise damaged(folder, "it has shards, but no index")
     if len(found) == 1 and len(names) > 1 and "state_dict" in found:  # Determined's, beside its own small files
         return found["state_dict"]
     form = "Accelerate" if "random_states_0.pkl" in names else "ColossalAI" if "modeling" in names else None
@@ -84,13 +87,17 @@ def _members(folder: Location, names: list[str]) -> dict[str, Location]:
     return members
 
 
+def _is_whole_run(path: Location) -> bool:
+    """That is no part of the folder around it."""
+    return Manifest.exists(path) or (path / RNG).exists()
+
+
+def _has_shards(folder: Location) -> bool:
+    return any(Naming(kind).is_shard(name) for kind in _KINDS for name in access.names_in(folder))
+
+
 def _read_member(path: Location, reader: Reader) -> Contents | None:
-    if Manifest.exists(path) or (path / RNG).exists():  # a whole run, which is no part of the folder around it
-        return None
-    contents = dcp.read(path, reader) or read(path, reader)
-    if contents is None and any(Naming(kind).is_shard(name) for kind in _KINDS for name in access.names_in(path)):
-        raise damaged(path, "it has shards, but no index")
-    return contents
+    return None if _is_whole_run(path) else dcp.read(path, reader) or read(path, reader)
 
 
 def read_file(path: Location, reader: Reader) -> Contents:

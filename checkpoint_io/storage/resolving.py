@@ -40,7 +40,7 @@ def resolve(path: PathLike, options: StorageOptions = None, defaults: StorageOpt
             warnings.warn(f"storage_options has no effect: {text} is a local path.", stacklevel=2)
         return Path(text).expanduser().absolute()
     address, rest = parsed
-    if address.scheme not in fsspec.available_protocols():
+    if address.scheme not in (*fsspec.available_protocols(), *fsspec.registry):
         raise CheckpointError(f"fsspec knows no {address.scheme}:// URLs. Check the spelling, or install its package.")
     is_s3 = address.scheme in S3_SCHEMES and not (address.before or address.after)
     return Url(S3Store(address) if is_s3 else FsspecStore(address), ()) / rest

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import total_ordering
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Protocol
@@ -91,15 +90,14 @@ class WritableStore(Store):
 
 
 @total_ordering
-@dataclass(frozen=True, eq=False, repr=False)
 class Url:
     """A file or folder in a store, with the part of `Path`'s interface that checkpoints need.
 
     It is not `os.PathLike`, so that code for local files fails on it rather than create a folder named "s3:".
     """
 
-    store: Store
-    parts: tuple[str, ...]
+    def __init__(self, store: Store, parts: tuple[str, ...]) -> None:
+        self.store, self.parts = store, parts
 
     def __str__(self) -> str:
         return self.store.show(self.parts)

@@ -4,12 +4,10 @@ import contextlib
 import errno
 import os
 import shutil
-import signal
-import time
+from functools import cache
 from itertools import count
 
 import pytest
-import torch.distributed as dist
 
 from booster import Booster, CheckpointError, CheckpointManager, CheckpointMissingError
 from tests import faults
@@ -17,33 +15,23 @@ from tests.checkpoint_io.test_huggingface import build, open_strictly
 from tests.ranks import run
 from tests.training import assert_same, rank, start, values_of
 
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+FILE_SYSTEMS = {"disk": contextlib.nullcontext, "mounted bucket": faults.mounted_bucket}
 
 
-def fail():
-    raise OSError(errno.EIO, os.strerror(errno.EIO))
+@cache
+def reference(step):
+    return start(None, seed=-100 * rank()).train(step).values()
 
 
-def save_step(plugin, folder, step, victim=None, operation=None, action=die):
-    """When a rank is killed, so is the job. The rank that is not the victim is slow."""
-    trained = start(plugin).train(step)
-    pids = [os.getpid()] * dist.get_world_size()
-    dist.all_gather_object(pids, os.getpid())
-    struck = []
+@cache
+def trained_alone(step):
+    return start("single").train(step)
 
-    def strike():
-        struck.append(True)
-        for pid in pids if action is die else ():
-            if pid != os.getpid():
-                os.kill(pid, signal.SIGKILL)
-        action()
 
-    slow = faults.before(["pwrite"], lambda *_: time.sleep(0.005))
-    with faults.at_operation(operation, strike) if rank() == victim else slow, contextlib.suppress(CheckpointError):
+def save_step(plugin, folder, step, album=None, system="disk"):
+    trained = trained_alone(step) if plugin == "single" else start(plugin).train(step)
+    with FILE_SYSTEMS[system](), faults.photographing(folder, album) if album else contextlib.nullcontext():
         trained.booster.save_checkpoint(folder, trained.state, metadata={"step": step})
-    return not struck
 
 
 def step_held_by(folder):
@@ -52,87 +40,108 @@ def step_held_by(folder):
         step = loaded.booster.load_checkpoint(folder, loaded.state)["step"]
     except CheckpointMissingError:
         return None
-    assert_same(loaded.values(), start(None).train(step).values(), 1e-5)
+    assert_same(loaded.values(), reference(step), 1e-5)
     assert_same(start("single", seed=8).load(folder).values(), loaded.values())  # part by part
     return step
 
 
+def step_after_a_crash(folder, system="disk"):
+    step = step_held_by(folder)
+    save_step("single", folder, 3, system=system)
+    assert step_held_by(folder) == 3 and len(faults.files_in(folder)) == 9, "something was left behind"
+    return step
+
+
+def assert_old_then_new(outcomes, old, new, at_least=5):
+    before = outcomes.count(old)
+    assert before >= at_least and outcomes[before:] == [new] * (len(outcomes) - before) != []
+
+
 @pytest.mark.parametrize(
-    ("plugin", "ranks", "victim", "existing", "action"),
+    ("plugin", "ranks", "existing", "system"),
     [
-        ("zero3", 2, 0, True, die),
-        ("zero3", 2, 1, True, die),
-        ("single", 1, 0, False, die),
-        ("single", 1, 0, True, fail),
+        ("zero3", 2, True, "disk"),
+        ("single", 1, False, "disk"),
+        ("single", 1, True, "mounted bucket"),
+        ("single", 1, False, "mounted bucket"),
     ],
 )
-def test_a_whole_run(tmp_path, plugin, ranks, victim, existing, action):
+def test_a_whole_run(tmp_path, plugin, ranks, existing, system):
+    folder, album = tmp_path / "c", tmp_path / "album"
+    if existing:
+        run(ranks, save_step, plugin, folder, 1)
+    run(ranks, save_step, plugin, folder, 2, album, system)
+    outcomes = [step_after_a_crash(each, system) for each in (*faults.photographs(album), folder)]
+    assert_old_then_new(outcomes, 1 if existing else None, 2, at_least=10)
+
+
+def test_an_error_at_each_operation(tmp_path):
+    def fail():
+        struck.append(True)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
     old, folder, outcomes = tmp_path / "old", tmp_path / "c", []
-    run(ranks, save_step, plugin, old, 1)
+    save_step("single", old, 1)
     for operation in count():
         shutil.rmtree(folder, ignore_errors=True)
-        if existing:
-            shutil.copytree(old, folder)
-        finished = run(ranks, save_step, plugin, folder, 2, victim, operation, action, may_die=True)[victim]
-        outcomes.append(step_held_by(folder))
-        trained = start("single").train(3)
-        trained.booster.save_checkpoint(folder, trained.state, metadata={"step": 3})
-        assert step_held_by(folder) == 3 and len(faults.files_in(folder)) == 9, "something was left behind"
-        if finished:
+        shutil.copytree(old, folder)
+        struck = []
+        with faults.at_operation(operation, fail), contextlib.suppress(CheckpointError):
+            save_step("single", folder, 2)
+        outcomes.append(step_after_a_crash(folder))
+        if not struck:
             break
-    before = outcomes.count(1 if existing else None)
-    assert before > 10 and outcomes[before:] == [2] * (len(outcomes) - before) != []
-
-
-def save_model(folder, options, operation):
-    with faults.at_operation(operation, die):
-        Booster("cpu").save_model(build("gpt2", 2), folder, **options)
-    return True
+    assert_old_then_new(outcomes, 1, 2, at_least=10)
 
 
 SHARDED, SINGLE, TORCH = {"shard": True, "size_per_shard": 0.02}, {}, {"shard": True, "use_safetensors": False}
 
 
-@pytest.mark.parametrize(("old", "new"), [(SHARDED, SHARDED), (SINGLE, SINGLE), (SINGLE, TORCH), (TORCH, SINGLE)])
-def test_a_model_here_and_in_transformers(tmp_path, old, new):
-    booster, loaded, outcomes = Booster("cpu"), build("gpt2"), []
+@pytest.mark.parametrize(
+    ("old", "new", "system"),
+    [
+        *((*pair, "disk") for pair in [(SHARDED, SHARDED), (SINGLE, SINGLE), (SINGLE, TORCH), (TORCH, SINGLE)]),
+        *((*pair, "mounted bucket") for pair in [(SINGLE, SINGLE), (SHARDED, SHARDED)]),
+    ],
+)
+def test_a_model_here_and_in_transformers(tmp_path, old, new, system):
+    booster, loaded, outcomes, folder = Booster("cpu"), build("gpt2"), [], tmp_path / "c"
     models = {seed: build("gpt2", seed) for seed in (1, 2)}
-    booster.save_model(models[1], tmp_path, **old)
-    clean = len(faults.files_in(tmp_path))
-    for operation in count():
-        (finished,) = run(1, save_model, tmp_path, new, operation, may_die=True)
-        booster.load_model(loaded, tmp_path)
+    folder.mkdir()
+    booster.save_model(models[1], folder, **old)
+    clean = len(faults.files_in(folder))
+    with FILE_SYSTEMS[system](), faults.photographing(folder, tmp_path / "album"):
+        booster.save_model(models[2], folder, **new)
+    for each in (*faults.photographs(tmp_path / "album"), folder):
+        booster.load_model(loaded, each)
         outcomes.append(1 if loaded.lm_head.weight.equal(models[1].lm_head.weight) else 2)
-        for reader in (loaded, open_strictly(tmp_path)):
+        # Without renaming, a file is absent or partial for a moment, and only Booster knows where to look then.
+        for reader in (loaded, *([open_strictly(each)] if system == "disk" else [])):
             assert_same(values_of(reader), values_of(models[outcomes[-1]]))
-        booster.save_model(models[1], tmp_path, **old)
-        assert len(faults.files_in(tmp_path)) == clean
-        if finished:
-            break
-    assert outcomes == sorted(outcomes) and outcomes[0] == 1 and outcomes[-1] == 2
+        with FILE_SYSTEMS[system]():
+            booster.save_model(models[1], each, **old)
+        assert len(faults.files_in(each)) == clean
+    assert_old_then_new(outcomes, 1, 2)
 
 
-def managed(root, step, operation=None):
+def managed(root, step, system, album=None):
     trained = start("single")
-    with CheckpointManager(trained.booster, root, trained.state, keep_last=1) as manager:
+    with FILE_SYSTEMS[system](), CheckpointManager(trained.booster, root, trained.state, keep_last=1) as manager:
         trained.step = resumed = manager.resume()
-        assert_same(trained.values(), start(None).train(resumed).values())
+        assert_same(trained.values(), reference(resumed))
         trained.train(step - resumed)
-        with faults.at_operation(operation, die):
+        with faults.photographing(root, album) if album else contextlib.nullcontext():
             manager.save(step)
             manager.wait()
     return resumed
 
 
-def test_the_manager_while_it_saves_and_prunes(tmp_path):
-    old, root, outcomes = tmp_path / "old", tmp_path / "run", []
-    managed(old, 1)
-    for operation in count():
-        shutil.rmtree(root, ignore_errors=True)
-        shutil.copytree(old, root)
-        (finished,) = run(1, managed, root, 2, operation, may_die=True)
-        outcomes.append(managed(root, 3))
-        assert {path.name for path in root.iterdir()} == {".booster-lock", "step-000000003"}
-        if finished:
-            break
+@pytest.mark.parametrize("system", FILE_SYSTEMS)
+def test_the_manager_while_it_saves_and_prunes(tmp_path, system):
+    root, album, outcomes = tmp_path / "run", tmp_path / "album", []
+    managed(root, 1, system)
+    managed(root, 2, system, album)
+    for each in faults.photographs(album):
+        outcomes.append(managed(each, 3, system))
+        assert {path.name for path in each.iterdir()} == {".booster-lock", "step-000000003"}
     assert outcomes == sorted(outcomes) and outcomes.count(1) > 20 and outcomes.count(2) > 10
