@@ -116,6 +116,8 @@ def trained_state(plugin: str, gigabytes: float) -> Subject:
     """fp32 weights and AdamW state of at least this size."""
     subject = boosted(plugin, outline(gigabytes * 1e9 / 12, plugin))
     train_step(subject, torch.arange(8).view(2, 4))
+    for tensor in tensors_of(subject)[len(tensors_of(subject, moments=False)) :]:
+        tensor.uniform_(0, 1e-3)  # one step leaves mostly zeros, which some stores compress
     return subject
 
 

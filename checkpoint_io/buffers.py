@@ -1,5 +1,6 @@
 """Host memory for staging, and the copies between it and tensors on any device."""
 
+import copy
 import ctypes
 import mmap
 import os
@@ -29,6 +30,13 @@ class Buffer:
                 self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self.bytes = self.tensor.numpy().data
         self.address = self.tensor.data_ptr()
+
+    def onward(self, position: int) -> "Buffer":
+        """The same memory, from a position on."""
+        rest = copy.copy(self)
+        rest.size, rest.address = self.size - position, self.address + position
+        rest.tensor, rest.bytes = self.tensor[position:], self.bytes[position:]
+        return rest
 
     def view(self, position: int, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
         count = torch.Size(shape).numel() * dtype.itemsize

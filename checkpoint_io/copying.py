@@ -14,7 +14,6 @@ from booster.checkpoint_io.naming import KINDS, Naming, Target
 from booster.checkpoint_io.publication import Publication
 from booster.checkpoint_io.read import SafetensorsFile
 from booster.checkpoint_io.storage import access
-from booster.checkpoint_io.storage.direct import align
 from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.workers import Worker, run_jobs, threads_for
@@ -85,11 +84,11 @@ def _copy_shard(file: SafetensorsFile, target: Location, team: Team, in_order: b
     def copy_window(position: int, worker: Worker) -> None:
         try:
             if position < start:
-                data = access.read_range(file.path, position, length := min(WINDOW, start - position))
-                worker.buffer.bytes[:length] = data
+                data = worker.buffer.bytes[: min(WINDOW, start - position)]
+                data[:] = access.read_range(file.path, position, len(data))
             else:
-                length = len(file.read_window(position - start, worker))
-            writer.write(position, worker.buffer.bytes[: align(length)])
+                data = file.read_window(position - start, worker)
+            writer.write(position, data)
         except BaseException:
             if in_order:  # threads with later windows are waiting for this one
                 writer.close()

@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
 from booster.checkpoint_io.buffers import Buffer, Mover, borrowed
-from booster.checkpoint_io.storage.access import FileReader, open_reader
+from booster.checkpoint_io.storage.direct import WindowReader
+from booster.checkpoint_io.storage.ranges import STRETCH
 from booster.checkpoint_io.storage.sequential import Abandoned
 from booster.checkpoint_io.storage.url import Location, Url
 
@@ -28,8 +30,7 @@ class Worker:
 
     def __init__(self, cleanup: ExitStack, pinned: bool) -> None:
         self._cleanup, self._pinned = cleanup, pinned
-        self._reader: FileReader | None = None
-        self._path: Location | None = None
+        self._reader: WindowReader | None = None
         self.mover = Mover()
         cleanup.callback(self._close_reader)
 
@@ -41,11 +42,16 @@ class Worker:
     def inbox(self) -> Buffer:
         return self._cleanup.enter_context(borrowed(pinned=False))
 
-    def reader(self, path: Location) -> FileReader:
+    @cached_property
+    def stretch(self) -> Buffer:
+        """Several windows in a row, for a file in a store."""
+        return Buffer(STRETCH, pinned=self._pinned)
+
+    def reader(self, path: Path) -> WindowReader:
         """An open file. Only the last is kept, as a checkpoint can have more files than a process has descriptors."""
-        if self._reader is None or self._path != path:
+        if self._reader is None or self._reader.path != path:
             self._close_reader()
-            self._reader, self._path = open_reader(path), path
+            self._reader = WindowReader(path)
         return self._reader
 
     def _close_reader(self) -> None:

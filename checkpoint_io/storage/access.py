@@ -5,12 +5,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.direct import WindowReader, WindowWriter
+from booster.checkpoint_io.storage.direct import WindowWriter
 from booster.checkpoint_io.storage.parallel import REQUESTS, in_parallel
 from booster.checkpoint_io.storage.sequential import SequentialWriter
 from booster.checkpoint_io.storage.url import Location, Status, Url, WritableStore, Writer
@@ -197,33 +197,3 @@ def open_writer(path: Location, size: int, *, in_order: bool) -> Writer:
     if isinstance(path, Url):
         return _store(path).writer(path, size)
     return SequentialWriter(local.appending(path), size) if in_order else WindowWriter(path, size)
-
-
-class FileReader(Protocol):
-    """An existing file, read by one thread. `WindowReader` describes the methods."""
-
-    def is_cached(self, offset: int) -> bool: ...
-
-    def read(self, offset: int, length: int, buffer: memoryview, *, direct: bool) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class _StoreReader:
-    def __init__(self, url: Url) -> None:
-        self._url = url
-
-    def is_cached(self, offset: int) -> bool:
-        return False
-
-    def read(self, offset: int, length: int, buffer: memoryview, *, direct: bool) -> None:
-        with local.reading(self._url):
-            if self._url.store.read_into(self._url, offset, buffer[:length]) < length:
-                raise damaged(self._url, "it is truncated")
-
-    def close(self) -> None:
-        """Each read is a request of its own."""
-
-
-def open_reader(path: Location) -> FileReader:
-    return WindowReader(path) if isinstance(path := nearest(path), Path) else _StoreReader(path)

@@ -74,7 +74,7 @@ class WindowWriter(_File):
             self._reserved = True
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Write an aligned buffer. Padding past the file's size is cut off by `finish`."""
+        """Write an aligned buffer, or the end of the file. Padding past the file's size is cut off by `finish`."""
         with local.naming(self.path):
             self._reserve()
             if self._direct is not None and not self._refused:

@@ -79,8 +79,12 @@ class MultipartWriter:
         self._part = part_size(size, PART)
         self._upload = Upload(client, url, size) if size > self._part else None
         self._parts: dict[int, bytearray] = {}
+        self._spare: list[bytearray] = []
         self._filled: dict[int, int] = {}
         self._lock = threading.Lock()
+
+    def _room(self, length: int) -> bytearray:
+        return self._spare.pop() if self._spare and length == self._part else bytearray(length)
 
     def write(self, offset: int, data: memoryview) -> None:
         data = data[: self._size - offset]
@@ -89,12 +93,13 @@ class MultipartWriter:
             length = min(self._part, self._size - number * self._part)
             count = min(len(data), length - at)
             with self._lock:
-                part = self._parts.get(number) or self._parts.setdefault(number, bytearray(length))
+                part = self._parts.get(number) or self._parts.setdefault(number, self._room(length))
             memoryview(part)[at : at + count] = data[:count]
             with self._lock:
                 self._filled[number] = filled = self._filled.get(number, 0) + count
             if filled == length and self._upload is not None:
                 self._upload.send(number, self._parts.pop(number))
+                self._spare += [part] * (length == self._part)
             offset, data = offset + count, data[count:]
 
     def finish(self) -> None:
@@ -107,5 +112,6 @@ class MultipartWriter:
 
     def close(self) -> None:
         self._parts.clear()
+        self._spare.clear()
         if self._upload is not None:
             self._upload.abort()
