@@ -15,7 +15,7 @@ from booster.checkpoint_io.naming import MANIFEST, Target, parse_staged, staged_
 from booster.checkpoint_io.staging import MARK, interrupted, publish
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.lock import Lock
-from booster.checkpoint_io.storage.url import Location
+from booster.checkpoint_io.storage.url import Location, Status
 
 SCRATCH = ".raw"
 
@@ -57,7 +57,8 @@ class Transaction:
         self._old_documents: list[Location] = []
         self._phases: list[list[Location]] = []
         self._unwritten: dict[Location, bytes] = {}
-        self._published = False
+        self._entries_before: dict[Location, Status | None] = {}
+        self._alone, self._published = True, False
 
     def _each(self, function: Callable[[Location], object], paths: Iterable[Location]) -> None:
         def do(path: Location) -> None:
@@ -91,6 +92,8 @@ class Transaction:
             if path.is_dir() if isinstance(path, Path) else self._listed[path.parent].get(path.name):
                 raise CheckpointError(f"{path} is a folder, where a file is to be saved. Choose another path.")
         self._sweep_staged()
+        self._alone = alone
+        self._entries_before = {} if alone else {each.entry: access.status(each.entry) for each in self._targets}
         for target in self._targets:
             self._survey(target, tidy=alone)
         if self._root is not None and self._was_there(self._root / MANIFEST):
@@ -188,7 +191,9 @@ class Transaction:
         # A single file is on the disk of rank 0 alone.
         self._fixed = [path for path in self._fixed if path in documents or staged_path(path, self._id) in files]
         self.new_files = [*files, *(staged_path(path, self._id) for path in documents)]
-        if not self._manifests or not any(map(self._was_there, (*self._manifests, *self._fixed))):
+        # Even if this disk is empty, another may hold a checkpoint that the new documents must not be mixed with.
+        empty = self._alone and not any(map(self._was_there, (*self._manifests, *self._fixed)))
+        if empty or not self._manifests:
             self._phases = [self._fixed, self._manifests]
         else:
             self._phases = [self._manifests, self._fixed]
@@ -223,7 +228,9 @@ class Transaction:
         for target in self._targets:
             # Readers take the first entry that exists. Going from the last, they see the old one until they see ours.
             for entry in reversed(_entries(target) or [target.entry]):
-                if entry not in keep and self._was_there(entry):
+                # If this disk is that of rank 0 after all, the entry may be the one that was just published.
+                replaced = entry in self._entries_before and self._entries_before[entry] != access.status(entry)
+                if entry not in keep and self._was_there(entry) and not replaced:
                     access.remove(entry)
                     access.sync_folder(target.folder)
         obsolete = [path for path in dict.fromkeys(self._old_documents + self._old_shards) if path not in keep]

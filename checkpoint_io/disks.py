@@ -18,6 +18,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _PROBE = ".booster-probe-"
+_STALE_SECONDS = 24 * 3600
 
 
 class Sight(NamedTuple):
@@ -125,8 +126,9 @@ def _probe(team: Team, folder: Path, token: str, probing: bool) -> int:
     def look_for_others() -> int:
         names = [name for name in local.names_in(folder) if name.startswith(_PROBE)]
         for name in names:
-            if not name.startswith(prefix):  # a killed job's
-                local.remove(folder / name)
+            with suppress(OSError):  # a recent one may be that of a live job which saves another file here
+                if (folder / name).stat().st_mtime < made[0].stat().st_mtime - _STALE_SECONDS:
+                    local.remove(folder / name)
         return min(int(name.removeprefix(prefix)) for name in (*names, made[0].name) if name.startswith(prefix))
 
     try:

@@ -23,6 +23,10 @@ class CheckpointTimeoutError(CheckpointError):
     """A rank did not take part in time."""
 
 
+class Denied(CheckpointError):
+    """A store does not accept the credentials for this request."""
+
+
 def damaged(path: object, why: str) -> CheckpointDamagedError:
     return CheckpointDamagedError(f"{path} is damaged ({why}). Load an earlier checkpoint, or restore the file.")
 

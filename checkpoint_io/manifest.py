@@ -19,7 +19,7 @@ from booster.checkpoint_io.documents import (
     seal,
     unseal,
 )
-from booster.checkpoint_io.errors import CheckpointDamagedError, damaged
+from booster.checkpoint_io.errors import CheckpointDamagedError, Denied, damaged
 from booster.checkpoint_io.index import Receipt, compare_size
 from booster.checkpoint_io.naming import MANIFEST, parse_staged, staged_path
 from booster.checkpoint_io.staging import interrupted
@@ -130,10 +130,15 @@ def _read_verified(path: Location, receipt: Receipt) -> bytes:
 def is_committed(staged: Location, save_id: str) -> bool:
     """Whether a staged file belongs to the current manifest of a checkpoint around it."""
     for folder in staged.parents:
-        if (folder / MANIFEST).is_file() or staged_path(folder / MANIFEST, save_id).is_file():
-            with suppress(CheckpointDamagedError):
-                if Manifest.read(folder).save_id == save_id:
-                    return True
+        try:
+            there = (folder / MANIFEST).is_file() or staged_path(folder / MANIFEST, save_id).is_file()
+        except Denied:
+            if folder == staged.parent:
+                raise
+            break  # the credentials are for a prefix, and this is above it
+        with suppress(CheckpointDamagedError):
+            if there and Manifest.read(folder).save_id == save_id:
+                return True
     return False
 
 

@@ -6,14 +6,14 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from booster.checkpoint_io.disks import Sight, differing_paths, first_alike
-from booster.checkpoint_io.documents import checksum
-from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.naming import MANIFEST
+from booster.checkpoint_io.documents import checksum, read_object, unseal
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
+from booster.checkpoint_io.naming import KINDS, MANIFEST, Naming
 from booster.checkpoint_io.peer_reads import PeerReads
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.url import Location, Status, Store, Url
@@ -21,6 +21,8 @@ from booster.checkpoint_io.team import Team
 
 MAX_FILES = 1_000_000
 _SAMPLE = 4096
+_ABOVE = ("",) * 4
+"""Stands for the folders around the path, whose names may differ between hosts. One of them may have its manifest."""
 
 Parts = tuple[str, ...]
 
@@ -31,6 +33,8 @@ class _Copy(NamedTuple):
     size: int
     fingerprint: str
     """Of its first and last bytes, where Booster's files have their checksums."""
+    sound: bool
+    """False for a document that fails its own checksum."""
     time: float
 
 
@@ -63,19 +67,36 @@ def pool_disks(team: Team, path: Location) -> "Pool | None":
         return None
     found = team.run(lambda: dict(_take_stock(checkpoint, team)) if first else None)
     catalogue = team.lead(found, lambda stocks: [_merge(stocks, disks)] * team.size)
-    return catalogue and Pool(team, checkpoint.parent, path.parts[len(checkpoint.parent.parts) :], catalogue)
+    return catalogue and Pool(team, checkpoint.parent, _ABOVE + path.parts[len(checkpoint.parent.parts) :], catalogue)
+
+
+def _locate(base: Path, parts: Parts) -> Path:
+    depth = parts.count("")
+    folders = [base, *base.parents]
+    return folders[min(len(_ABOVE) - depth, len(folders) - 1)].joinpath(*parts[depth:])
 
 
 def _take_stock(path: Path, team: Team) -> Iterator[tuple[Parts, _Copy]]:
     """All below a folder. For a file, all beside it, as it may be an index."""
     below = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
     beside = (path.parent / name for name in local.names_in(path.parent))
-    for file in islice(below if path.is_dir() else beside, MAX_FILES):
+    members = (_ABOVE + file.parts[len(path.parent.parts) :] for file in (below if path.is_dir() else beside))
+    manifests = ((*_ABOVE[:depth], MANIFEST) for depth in range(len(_ABOVE) + 1))
+    for parts in chain(manifests, islice(members, MAX_FILES)):
         team.tick()
         with suppress(OSError, CheckpointError):  # a folder, or a file that is of no use here
-            size = local.file_size(file)
+            size = local.file_size(file := _locate(path.parent, parts))
             ends = local.read_range(file, 0, _SAMPLE) + local.read_range(file, max(0, size - _SAMPLE), _SAMPLE)
-            yield file.parts[len(path.parent.parts) :], _Copy(size, checksum(ends), file.stat().st_mtime)
+            yield parts, _Copy(size, checksum(ends), _is_sound(file), file.stat().st_mtime)
+
+
+def _is_sound(file: Path) -> bool:
+    try:
+        if file.suffix in (".json", ""):
+            unseal(read_object(file), file)
+    except CheckpointDamagedError:
+        return False
+    return True
 
 
 def _merge(stocks: list[dict[Parts, _Copy] | None], disks: list[int]) -> _Catalogue | None:
@@ -84,13 +105,23 @@ def _merge(stocks: list[dict[Parts, _Copy] | None], disks: list[int]) -> _Catalo
     for rank, stock in enumerate(stocks):
         for parts, copy in (stock or {}).items():
             copies[parts][rank] = copy
-    files = {}
+    files, entries = {}, defaultdict(list)
     for parts, held in copies.items():
-        newest = max(held.values(), key=lambda copy: copy.time)
-        holders = [rank for rank, copy in held.items() if copy[:2] == newest[:2]]
+        newest = max(held.values(), key=lambda copy: (copy.sound, copy.time))
+        holders = [rank for rank, copy in held.items() if copy[:3] == newest[:3]]
         files[parts] = _File(newest.size, holders, len(holders) < len(held))
+        for naming in filter(None, (Naming.of_entry(kind, parts[-1]) for kind in KINDS)):
+            entries[parts[:-1], naming].append((newest.time, parts))
     count = len(set(disks))
-    return None if all(len(file.holders) == count for file in files.values()) else _Catalogue(files, disks)
+    if all(len(file.holders) == count for file in files.values()):
+        return None
+    for rivals in entries.values():  # a single file and an index, say, from different saves
+        latest = max(rivals)[1]
+        for _, parts in rivals:
+            if set(files[parts].holders).isdisjoint(files[latest].holders):
+                del files[parts]
+                files[latest] = files[latest]._replace(contested=True)
+    return _Catalogue(files, disks)
 
 
 class Pool(Store):
@@ -101,7 +132,7 @@ class Pool(Store):
         for rank, disk in enumerate(catalogue.disks):
             self._ranks[disk].append(rank)
         self._numbers = {parts: number for number, parts in enumerate(self._files)}
-        self._peers = PeerReads(team, [base.joinpath(*parts) for parts in self._files])
+        self._peers = PeerReads(team, [_locate(base, parts) for parts in self._files])
         self._folders: dict[Parts, dict[str, Status | None]] = defaultdict(dict)
         for name, file in self._files.items():
             for depth in range(len(name)):
@@ -111,7 +142,8 @@ class Pool(Store):
     @contextmanager
     def serving(self) -> Iterator[None]:
         """All ranks enter and leave it together."""
-        names = [parts for parts, file in self._files.items() if file.contested and parts[0] == self.path.parts[0]]
+        own = self.path.parts[: len(_ABOVE) + 1]
+        names = [parts for parts, file in self._files.items() if file.contested and parts[: len(own)] == own]
         if names and self._team.is_coordinator:
             warnings.warn(
                 f"The hosts hold different versions of {self.show(min(names, key=len))}. The newest is loaded.",
@@ -121,7 +153,7 @@ class Pool(Store):
             yield
 
     def show(self, parts: Parts) -> str:
-        return str(self._base.joinpath(*parts))
+        return str(_locate(self._base, parts))
 
     def status(self, url: Url) -> Status | None:
         return Status(self._files[url.parts].size) if url.parts in self._files else None
@@ -131,7 +163,7 @@ class Pool(Store):
 
     def local(self, url: Url) -> Path | None:
         here = url.parts in self._files and self._disk in self._files[url.parts].holders
-        return self._base.joinpath(*url.parts) if here else None
+        return _locate(self._base, url.parts) if here else None
 
     def read_into(self, url: Url, start: int, buffer: memoryview) -> int:
         if (file := self._files.get(url.parts)) is None:

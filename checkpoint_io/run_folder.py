@@ -198,6 +198,7 @@ def _finish(files: list[Location], ids: frozenset[str], tick: Tick) -> bool:
     """Publish the staged files of committed saves, a manifest first. Returns whether there were any."""
     staged = [(path.with_name(each[0]), each[1]) for path in files if (each := parse_staged(path.name))]
     copying = {(path, save_id) for path, save_id in staged if (path.with_name(path.name + MARK), save_id) in staged}
+    ids |= {save_id for path, save_id in copying if path.name == MANIFEST}
     due = [pair for pair in staged if pair in copying or (pair[1] in ids and not pair[0].name.endswith(MARK))]
     for path, save_id in sorted(due, key=lambda pair: pair[0].name != MANIFEST):
         publish(path, save_id, tick)

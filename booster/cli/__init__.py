@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
                 action="append",
                 default=[],
                 metavar="NAME=VALUE",
-                help="an option of fsspec's for URLs, or several as a JSON object; it may be repeated",
+                help="fsspec's options for URLs: one or more NAME=VALUE, or a JSON object",
             )
         return each
 
@@ -117,7 +117,12 @@ def _progress(label: str) -> Iterator[Progress]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args, rest = (parser := _parser()).parse_known_args(argv)
+    if getattr(args, "storage_options", None):  # several may follow one flag
+        args.storage_options += [each for each in rest if re.match(r"\w[\w.-]*=", each)]
+        rest = [each if each.startswith("-") else "..." for each in rest if each not in args.storage_options]
+    if rest:  # without values, which may be secrets
+        parser.error(f"unrecognized arguments: {' '.join(re.sub('=.*', '=...', each) for each in rest)}")
     try:
         _locate(args)
         with trusting(getattr(args, "trust_pickle", False)), _progress(args.command) as progress:

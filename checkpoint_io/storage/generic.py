@@ -11,7 +11,7 @@ import fsspec
 from fsspec.spec import AbstractBufferedFile
 
 from booster.checkpoint_io.buffers import WINDOW
-from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.errors import CheckpointError, Denied
 from booster.checkpoint_io.storage.address import Address
 from booster.checkpoint_io.storage.retrying import retrying
 from booster.checkpoint_io.storage.sequential import Append, SequentialWriter
@@ -55,7 +55,10 @@ class FsspecStore(WritableStore):
         if isinstance(error, NotImplementedError):
             return CheckpointError(f"{url} is on a file system that cannot do this. It may be read-only.")
         cause = self._address.scrub(f"{type(error).__name__}: {error}")[:500]
-        return CheckpointError(f"Cannot use {url} ({cause}). Check the URL, the credentials and storage_options.")
+        denied = isinstance(error, PermissionError) or _http_status(error) in (401, 403)
+        return (Denied if denied else CheckpointError)(
+            f"Cannot use {url} ({cause}). Check the URL, the credentials and storage_options."
+        )
 
     def _info(self, url: Url) -> dict[str, Any]:
         try:
@@ -147,10 +150,13 @@ def _status(info: dict[str, Any]) -> Status | None:
     return Status(int(info.get("size") or 0), next((info[name] for name in _STAMPS if info.get(name)), None))
 
 
+def _http_status(error: Exception) -> object:
+    return getattr(error, "status", None) or getattr(error, "status_code", None) or getattr(error, "code", None)
+
+
 def _is_passing(error: Exception) -> bool:
-    status = getattr(error, "status", None) or getattr(error, "status_code", None) or getattr(error, "code", None)
     return (
         isinstance(error, ConnectionError | TimeoutError | fsspec.FSTimeoutError)
         or any(kind.__name__ in ("ClientConnectionError", "ClientPayloadError") for kind in type(error).__mro__)
-        or status in (408, 429, 500, 502, 503, 504)
+        or _http_status(error) in (408, 429, 500, 502, 503, 504)
     )

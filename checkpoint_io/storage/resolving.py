@@ -42,6 +42,8 @@ def resolve(path: PathLike, options: StorageOptions = None, defaults: StorageOpt
     address, rest = parsed
     if address.scheme not in (*fsspec.available_protocols(), *fsspec.registry):
         raise CheckpointError(f"fsspec knows no {address.scheme}:// URLs. Check the spelling, or install its package.")
+    if cache := re.search(r"(?:^|::)(\w*cached?)::", address.before + address.after):
+        raise CheckpointError(f"{cache[1]}:: would go on serving a checkpoint that has been replaced. Leave it out.")
     is_s3 = address.scheme in S3_SCHEMES and not (address.before or address.after)
     return Url(S3Store(address) if is_s3 else FsspecStore(address), ()) / rest
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.errors import CheckpointError, Denied
 from booster.checkpoint_io.storage.address import Address
 from booster.checkpoint_io.storage.multipart import MultipartWriter, Upload, part_size
 from booster.checkpoint_io.storage.parallel import in_parallel
@@ -119,7 +119,7 @@ class S3Store(WritableStore):
             self._client.call("abort_multipart_upload", folder, Key=upload["Key"], UploadId=upload["UploadId"])
 
         page: dict[str, str] = {}
-        with suppress(Refusal, FileNotFoundError):  # listing them takes a permission that saving does not
+        with suppress(Denied, Refusal, FileNotFoundError):  # listing them takes a permission that saving does not
             while True:
                 reply = self._client.call("list_multipart_uploads", folder, Prefix=_prefix(folder), **page)
                 uploads = (each for each in reply.get("Uploads", ()) if each["Key"].startswith(_prefix(folder)))

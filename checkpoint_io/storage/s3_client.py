@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.asyn import sync
 
-from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.errors import CheckpointError, Denied
 from booster.checkpoint_io.storage.address import Address
 from booster.checkpoint_io.storage.retrying import retrying
 from booster.checkpoint_io.storage.url import Url
@@ -94,7 +94,7 @@ class Client:
         if code == "NoSuchBucket":
             text = f"The bucket '{self.bucket}' of {url} does not exist. Create it, or check its name and the endpoint."
         elif status in (401, 403) or code in _REFUSED or "Credential" in type(error).__name__:
-            text = (
+            return Denied(
                 f"Access to {url} was refused ({method}: {cause}). Check the credentials, and that they may list, "
                 f"read, write and delete in the bucket '{self.bucket}'."
             )

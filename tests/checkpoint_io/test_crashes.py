@@ -145,3 +145,11 @@ def test_the_manager_while_it_saves_and_prunes(tmp_path, system):
         outcomes.append(managed(each, 3, system))
         assert {path.name for path in each.iterdir()} == {".booster-lock", "step-000000003"}
     assert outcomes == sorted(outcomes) and outcomes.count(1) > 20 and outcomes.count(2) > 10
+
+
+def test_the_manager_while_it_saves_a_step_again_on_a_mounted_bucket(tmp_path):
+    root, album = tmp_path / "run", tmp_path / "album"
+    managed(root, 1, "mounted bucket")
+    managed(root, 1, "mounted bucket", album)
+    committing = [each for each in faults.photographs(album) if list(each.glob("*/.*.commit.*"))]
+    assert len(committing) > 3 and {managed(each, 2, "mounted bucket") for each in committing} == {1}

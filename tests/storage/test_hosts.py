@@ -111,18 +111,44 @@ def test_a_host_that_missed_a_save_does_not_bring_back_the_old_one(tmp_path):
     assert_same(on("abc", load, tmp_path, "ddp")[0], newest)
 
 
+def save_or_load_model(base, hosts, seed, shard=None):
+    booster, model = Booster("cpu"), large(seed, 4)
+    if shard is None:
+        with warnings.catch_warnings(record=True) as caught:
+            booster.load_model(model, disk(base, hosts))
+        return values_of(model), [str(each.message) for each in caught]
+    booster.save_model(model, f"{disk(base, hosts)}/", shard)
+
+
+def test_nor_does_its_file_in_another_form(tmp_path):
+    on("a", save_or_load_model, tmp_path, 1, False)
+    on("b", save_or_load_model, tmp_path, 2, True)
+    values, (warning,) = on("ab", save_or_load_model, tmp_path, 3)[0]
+    assert_same(values, values_of(large(2, 4)))
+    assert "different versions" in warning
+
+
+def test_a_damaged_document_is_taken_from_another_host(tmp_path):
+    saved = on("ab", save, tmp_path, "ddp", 1)[0]
+    (tmp_path / "b/c/checkpoint.json").write_bytes(b"")
+    flip(tmp_path / "a/c/lr_scheduler", 60)
+    assert_same(on("ab", load, tmp_path, "ddp")[1], saved)
+
+
 def steps_held(album, hosts):
-    loaded, steps = start("zero3", seed=3), []
+    loaded, parts, steps = start("ddp", seed=3), start("ddp", seed=4), []
     trained = start("ddp").train(3)
     for each in faults.photographs(album):
         steps.append(loaded.booster.load_checkpoint(disk(each, hosts), loaded.state)["step"])
         assert_same(loaded.values(), reference(steps[-1]), 1e-5)
+        assert_same(parts.load(disk(each, hosts)).values(), loaded.values())
         trained.booster.save_checkpoint(disk(each, hosts), trained.state)
     return steps
 
 
-def test_a_kill_at_every_operation_of_any_host_leaves_all_old_or_all_new(tmp_path):
-    on("ab", save, tmp_path / "disks", "ddp", 1)
+@pytest.mark.parametrize("before", ["ab", "a"])
+def test_a_kill_at_every_operation_of_any_host_leaves_all_old_or_all_new(tmp_path, before):
+    on(before, save, tmp_path / "disks", "ddp", 1)
     on("ab", save, tmp_path / "disks", "ddp", 2, tmp_path / "album")
     assert_old_then_new(on("ba", steps_held, tmp_path / "album")[0], 1, 2, at_least=20)
     assert {len(faults.files_in(each)) for each in faults.photographs(tmp_path / "album")} == {18}
@@ -211,6 +237,22 @@ def test_a_shared_folder_is_detected_between_machines(tmp_path, paths, disks):
     manifest = (tmp_path / "s/c/checkpoint.json").read_text()
     assert manifest.count("with rank") == (disks > 1) * disks and not list(tmp_path.rglob("*probe*"))
     assert ("pass one path on all hosts" in warned) == (disks > 1)
+
+
+def beside_another_job(base, hosts):
+    def another_job(_, path, *args):  # its probe is made while ours are there
+        if ".booster-probe-" in str(path) and "other" not in str(path) and rank() == 0:
+            (base / ".booster-probe-other-0").touch()
+
+    local.machine = lambda: hosts[rank()]
+    with faults.before(["open"], another_job):
+        for _ in range(2):
+            Booster("cpu").save_model(torch.nn.Linear(2, 2), base / "m.safetensors")
+
+
+def test_the_probe_of_a_live_job_is_left_alone(tmp_path):
+    on("ab", beside_another_job, tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"m.safetensors", ".booster-probe-other-0"}
 
 
 def one_node(base):

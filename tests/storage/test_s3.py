@@ -356,8 +356,8 @@ def test_a_second_job_is_kept_out_and_a_dead_ones_lease_expires(bucket, monkeypa
 
 def test_the_command_line(bucket, tmp_path, capsys):
     def booster(*arguments):
-        options = [f"--storage-options={name}={value}" for name, value in bucket.options.items()]
-        return main([*map(str, arguments), *options])
+        options = [f"{name}={value}" for name, value in bucket.options.items()]
+        return main([*map(str, arguments), "--storage-options", *options])
 
     Booster("cpu").save_checkpoint(tmp_path / "c", {"model": build("gpt2", 1)})
     url = f"{bucket.url}/run/step-000000001"
@@ -369,7 +369,18 @@ def test_the_command_line(bucket, tmp_path, capsys):
     bucket.delete("run/step-000000001/modeling/config.json")
     assert booster("verify", f"{bucket.url}/run") == 1 and f"{url}/modeling/config.json" in capsys.readouterr().out
     assert main(["inspect", url, "--storage-options", f"{{secret: {SECRET}}}"]) == 2
+    for wrong in (["--storage-options", "secret", SECRET], [f"--secret={SECRET}"]):
+        with pytest.raises(SystemExit):
+            main(["inspect", url, *wrong])
     assert SECRET not in "".join(capsys.readouterr())
+
+
+def test_credentials_for_a_prefix_can_clear_up_after_a_kill(bucket):
+    booster, url = Booster("cpu", storage_options=bucket.options), f"{bucket.url}/team/a/m.safetensors"
+    bucket.rule = lambda r: None if (r.key or r.query["prefix"][0]).startswith("team/") else (403, "AccessDenied")
+    bucket.put("team/a/.m.safetensors.0123456789abcdef.tmp", b"")
+    booster.save_model(torch.nn.Linear(2, 2), url)
+    assert list(bucket.files()) == ["team/a/m.safetensors"]
 
 
 def test_without_s3fs(monkeypatch):

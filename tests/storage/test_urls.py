@@ -31,7 +31,6 @@ from tests.training import assert_same, rank, start, values_of
         ("sftp://host:22/a@b", "sftp://host:22/a@b"),
         ("abfs://container@account/a", "abfs://container@account/a"),
         ("https://token@host/a?signature=secret", "https://host/a"),
-        ("simplecache::gs://bucket/a", "simplecache::gs://bucket/a"),
         ("zip://a::ftp://me:password@host/b.zip", "zip://a::ftp://host/b.zip"),
         ("file:///data/a", "/data/a"),
         ("/data/12:00://a", "/data/12:00:/a"),
@@ -47,6 +46,8 @@ def test_options_that_cannot_work(tmp_path):
         booster.save_model(model, tmp_path / "m", storage_options={"anon": True})
     with pytest.raises(CheckpointError, match="must be a dict, not a str"):
         booster.load_model(model, "memory://m", storage_options="secret")
+    with pytest.raises(CheckpointError, match="simplecache:: would go on serving"):
+        booster.load_model(model, "simplecache::memory://m")
 
 
 def test_memory(tmp_path):
