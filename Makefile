@@ -28,11 +28,8 @@ demo: $(VENV)/.ready
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 --max-restarts 1 $(DEMO) --plugin zero3 --steps 20
 	$(BIN)/python $(DEMO) --plugin ddp --steps 30
 
-benchmark: $(VENV)/.ready
-	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
-	$(BIN)/python -m benchmarks.background $(ARGS)
-	$(BIN)/python -m benchmarks.step $(ARGS)
-	$(BIN)/python -m benchmarks.offload
+benchmark: $(VENV)/.ready $(COLOSSALAI)/.ready
+	$(BIN)/python -m benchmarks --colossalai $(COLOSSALAI)/bin/python $(ARGS)
 
 soak: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks import harness
 from benchmarks.contenders import DCP
-from benchmarks.harness import Subject, measure, scratch, tensors_of
+from benchmarks.harness import Subject, measure, scratch
 from booster.checkpoint_io.background import BACKGROUND
 
 Start = Callable[[Path], Callable[[], object]]
@@ -26,21 +27,16 @@ def contenders(subject: Subject) -> dict[str, Start]:
     group = dist.new_group(backend="gloo")  # DCP's thread must not share a group with training
     stager = DefaultStager(StagingOptions(booster.device.type != "cpu", False, False, False))
 
-    def ours(folder: Path) -> Callable[[], object]:
-        booster.save_checkpoint(folder, {"model": subject.model, "optimizer": subject.optimizer}, use_async=True)
+    def ours(use_async: Any, folder: Path) -> Callable[[], object]:
+        booster.save_checkpoint(folder, {"model": subject.model, "optimizer": subject.optimizer}, use_async=use_async)
         return booster.wait
 
     def theirs(**options: object) -> Start:
         return lambda folder: dcp.async_save(peer.state(), checkpoint_id=folder, process_group=group, **options).result
 
-    def copy_only(folder: Path) -> Callable[[], object]:
-        for room, tensor in zip(rooms, tensors_of(subject), strict=True):
-            room.copy_(tensor)
-        return lambda: None
-
-    rooms = [torch.empty_like(tensor, device="cpu") for tensor in tensors_of(subject)]
     peers = {"dcp": theirs(), "dcp, reused stager": theirs(async_stager=stager)}
-    return {"booster": ours, **(peers if peer.applies() else {}), "a bare copy of all a rank holds": copy_only}
+    own = {"booster, overlap": partial(ours, "overlap"), "booster": partial(ours, True)}
+    return own | (peers if peer.applies() else {})
 
 
 def one_round(start: Start, step: Callable[[], None], parent: Path, steps: int) -> dict[str, float]:
@@ -58,7 +54,7 @@ def one_round(start: Start, step: Callable[[], None], parent: Path, steps: int) 
 
 
 def main() -> None:
-    parser = harness.make_parser(__doc__, rounds=7)
+    parser = harness.make_parser(__doc__, rounds=5)
     harness.add_state_options(parser)
     parser.add_argument("--steps", type=int, default=2, help="training steps to run beside each save")
     args = parser.parse_args()
@@ -76,23 +72,23 @@ def main() -> None:
         rows = []
         for name in starts:
             first, *rounds = samples[name]
-            ours, alone = samples["booster"][1:], median(r["alone"] for r in rounds)
+            ours, alone = samples["booster, overlap"][1:], median(r["alone"] for r in rounds)
             rows.append(
                 [
                     name,
                     f"{median(r['stall'] for r in rounds):.3f} s",
-                    f"{median(o['stall'] / r['stall'] for o, r in zip(ours, rounds, strict=True)):.2f}",
+                    f"{harness.ratio((o['stall'] for o in ours), (r['stall'] for r in rounds)):.2f}",
                     f"{first['stall']:.2f} s",
-                    f"{median(r['beside'] - r['alone'] for r in rounds):+.2f} s on {alone:.2f} s",
+                    f"{median(r['stall'] + r['beside'] - r['alone'] for r in rounds):.2f} s on {alone:.2f} s",
                     f"{median(r['late'] for r in rounds):.2f} s",
                 ]
             )
         header = [
             "",
             "stall",
-            "Booster's / this",
+            "overlap's / this",
             "first stall",
-            f"{args.steps} steps beside it",
+            f"added to {args.steps} steps in all",
             "still writing after",
         ]
         harness.print_table(

@@ -64,7 +64,7 @@ def compare(subject: Subject, options: dict[str, Any], rounds: int) -> dict[str,
 def report(title: str, samples: dict[str, dict[str, list[Sample]]]) -> None:
     def cells(name: str, phase: str) -> list[str]:
         ours, theirs = ([sample.seconds for sample in samples[each][phase][1:]] for each in ("booster", name))
-        ratio = median(b / a for a, b in zip(ours, theirs, strict=True))
+        ratio = harness.ratio(theirs, ours)
         return [f"{median(theirs):.2f} s ({ratio:.2f}x)", f"{max(each.extra_mib for each in samples[name][phase]):.0f}"]
 
     rows = ([name, *cells(name, "save"), *cells(name, "load")] for name in samples)

@@ -1,5 +1,6 @@
 """Durable save, cold load, warm load and extra memory: Booster and its peers, interleaved in one run."""
 
+import argparse
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -43,12 +44,12 @@ def checked_load(contender: Contender, folder: Any, *, trim: bool) -> Sample:
     return sample
 
 
-def one_round(contender: Contender, parent: Path, *, trim: bool) -> dict[str, Sample]:
+def one_round(contender: Contender, parent: Path, *, trim: bool, warm: bool) -> dict[str, Sample]:
     with scratch(parent) as folder:
         samples = {"save": measure(lambda: contender.save(folder), trim=trim)}
         # Cold comes last, so that it starts from just-evicted pages for every contender. A virtual machine refills
         # those faster than long-idle ones, which would otherwise favour whoever writes through the page cache.
-        for phase in ("warm load", "cold load"):
+        for phase in ("warm load", "cold load")[not warm :]:
             set_cache(folder, warm=phase == "warm load")
             samples[phase] = checked_load(contender, folder, trim=trim)
     return samples
@@ -59,11 +60,12 @@ def report(plugin: str, subject: Subject, samples: dict[str, dict[str, list[Samp
         return [sample.seconds for sample in samples[name][phase][1:]]
 
     def cell(name: str, phase: str) -> str:
+        if not samples[name][phase]:
+            return ""
         text = f"{median(seconds(name, phase)):.2f} s"
         if name == "booster" or "booster" not in samples:
             return text
-        ratios = [theirs / ours for theirs, ours in zip(seconds(name, phase), seconds("booster", phase), strict=True)]
-        return f"{text} ({median(ratios):.2f}x)"
+        return f"{text} ({harness.ratio(seconds(name, phase), seconds('booster', phase)):.2f}x)"
 
     def memory(name: str, *phases: str) -> str:
         return f"{max(sample.extra_mib for phase in phases for sample in samples[name][phase]):.0f}"
@@ -77,24 +79,29 @@ def report(plugin: str, subject: Subject, samples: dict[str, dict[str, list[Samp
 
 
 def main() -> None:
-    parser = harness.make_parser(__doc__, rounds=7)
+    parser = harness.make_parser(__doc__, rounds=5)
     harness.add_state_options(parser)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument(
+        "--small-tensors", type=int, help="a state of this many tensors of 4 KiB, in place of --gigabytes"
+    )
+    parser.add_argument("--warm", action=argparse.BooleanOptionalAction, default=True, help="also load from the cache")
     others = ["deepspeed:stage=2", "deepspeed:stage=3", "gemini:offload_disk_frac=1"]
     parser.set_defaults(plugins=["ddp", "zero3", *others, "hybrid:tp_size=2", "hybrid:pp_size=2", "moe:ep_size=2"])
     args = parser.parse_args()
     harness.become_ranks("benchmarks.checkpoint", args.ranks)
     results = {}
     for plugin in args.plugins:
-        subject = harness.trained_state(plugin, args.gigabytes)
+        model = harness.Fragments(args.small_tensors) if args.small_tensors else None
+        subject = harness.trained_state(plugin, args.gigabytes, model)
         contenders = [each for name in args.contenders if (each := CONTENDERS[name](subject)).applies()]
         results[plugin] = samples = {contender.name: defaultdict(list) for contender in contenders}
         for turn in range(args.rounds + 1):
             for contender in harness.rotated(contenders, turn):
-                for phase, sample in one_round(contender, args.folder, trim=turn == 0).items():
+                for phase, sample in one_round(contender, args.folder, trim=turn == 0, warm=args.warm).items():
                     samples[contender.name][phase].append(sample)
         report(plugin, subject, samples)
-        del subject, contenders, contender
+        del model, subject, contenders, contender
     harness.write_json(args.json, results)
 
 

@@ -25,6 +25,12 @@ def fsync(path: Path) -> None:
     os.close(descriptor)
 
 
+def sync_all(folder: Path, pattern: str) -> None:
+    """For a library whose first rank writes, and does not fsync."""
+    for path in [*folder.glob(pattern), folder] if dist.get_rank() == 0 else ():
+        fsync(path)
+
+
 class Contender:
     name: str
 
@@ -56,20 +62,6 @@ class Ours(Contender):
 
     def load(self, folder: Path) -> None:
         self.subject.booster.load_checkpoint(folder, self.state())
-
-
-class OursByParts(Contender):
-    name = "booster-parts"
-
-    def save(self, folder: Path) -> None:
-        booster, model, optimizer, _ = self.subject
-        booster.save_model(model, folder / "modeling", shard=True)
-        booster.save_optimizer(optimizer, folder / "optimizer", shard=True)
-
-    def load(self, folder: Path) -> None:
-        booster, model, optimizer, _ = self.subject
-        booster.load_model(model, folder / "modeling")
-        booster.load_optimizer(optimizer, folder / "optimizer")
 
 
 class Disk(Contender):
@@ -125,7 +117,7 @@ class DCP(Contender):
     def applies(self) -> bool:
         return self.subject.booster.plugin.label() in ("single", "ddp", "zero2", "zero3")  # it cannot read the others
 
-    def state(self) -> dict[str, object]:
+    def state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.subject.model.unwrap(), self.subject.optimizer.unwrap())
         return {"model": model, "optimizer": optimizer}
 
@@ -139,8 +131,30 @@ class DCP(Contender):
     def load(self, folder: Path) -> None:
         state = self.state()
         dcp.load(state, storage_reader=self.reader(folder))
+        self.install(state)
+
+    def install(self, state: dict[str, Any]) -> None:
         model, optimizer = self.subject.model.unwrap(), self.subject.optimizer.unwrap()
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+
+class ConsolidatedDCP(DCP):
+    """With the weights in whole safetensors files, which transformers opens, as Booster's are."""
+
+    name = "dcp+hf"
+
+    def save(self, folder: Path) -> None:
+        state = self.state()
+        writer = dcp.HuggingFaceStorageWriter(str(folder / "model"), save_distributed=True, enable_consolidation=True)
+        dcp.save(state["model"], storage_writer=writer)
+        dcp.save({"optimizer": state["optimizer"]}, storage_writer=dcp.FileSystemWriter(folder / "optimizer"))
+        sync_all(folder / "model", "*.*")
+
+    def load(self, folder: Path) -> None:
+        state = self.state()
+        dcp.load(state["model"], storage_reader=dcp.HuggingFaceStorageReader(str(folder / "model")))
+        dcp.load({"optimizer": state["optimizer"]}, checkpoint_id=folder / "optimizer")
+        self.install(state)
 
 
 class DeepSpeed(Contender):
@@ -181,7 +195,51 @@ def bare_deepspeed(model: torch.nn.Module, stage: int) -> Any:
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
 
 
-class ColossalAI(Contender):
+class OwnCopy(Contender):
+    """A library that must wrap a model and an optimizer of its own."""
+
+    theirs: Any
+    """Its main object, the model and the optimizer."""
+
+    def plain(self) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+        ours = self.subject.model
+        model = Transformer(len(ours.layers), ours.embed.num_embeddings, ours.embed.embedding_dim)
+        return model, torch.optim.AdamW(model.parameters())
+
+    def tensors(self) -> list[torch.Tensor]:
+        _, model, optimizer = self.theirs
+        state = (optimizer.unwrap() if hasattr(optimizer, "unwrap") else optimizer).state
+        return [t.detach() for p in model.parameters() for t in (p, state[p]["exp_avg"], state[p]["exp_avg_sq"])]
+
+
+class Accelerate(OwnCopy):
+    """`save_state` and `load_state` under its DDP."""
+
+    name = "accelerate"
+
+    def applies(self) -> bool:
+        return self.subject.booster.plugin.label() == "ddp" and hasattr(self.subject.model, "layers")
+
+    @cached_property
+    def theirs(self) -> tuple[Any, Any, Any]:
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(cpu=self.subject.booster.device.type == "cpu")
+        model, optimizer = accelerator.prepare(*self.plain())
+        accelerator.backward(model(torch.arange(8, device=accelerator.device).view(2, 4)).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+        return accelerator, model, optimizer
+
+    def save(self, folder: Path) -> None:
+        self.theirs[0].save_state(folder)
+        sync_all(folder, "*")
+
+    def load(self, folder: Path) -> None:
+        self.theirs[0].load_state(folder, map_location="cpu")
+
+
+class ColossalAI(OwnCopy):
     """Its sharded save and load under its DDP plugin. Run the benchmark in its environment to include it."""
 
     name = "colossalai"
@@ -195,31 +253,20 @@ class ColossalAI(Contender):
         from colossalai.booster import Booster
         from colossalai.booster.plugin import TorchDDPPlugin
 
-        device, ours = self.subject.booster.device, self.subject.model
-        if device.type == "cpu":
+        if (device := self.subject.booster.device).type == "cpu":
             get_accelerator().synchronize = lambda device=None: None  # its own raises
-        booster, model = (
-            Booster(device.type, plugin=TorchDDPPlugin()),
-            Transformer(len(ours.layers), ours.embed.num_embeddings, ours.embed.embedding_dim),
-        )
-        model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
+        booster = Booster(device.type, plugin=TorchDDPPlugin())
+        model, optimizer, *_ = booster.boost(*self.plain())
         booster.backward(model(torch.arange(8, device=device).view(2, 4)).square().mean(), optimizer)
         optimizer.step()
         optimizer.zero_grad()
         return booster, model, optimizer
 
-    def tensors(self) -> list[torch.Tensor]:
-        state = self.theirs[2].unwrap().state
-        return [
-            t.detach() for p in self.theirs[1].parameters() for t in (p, state[p]["exp_avg"], state[p]["exp_avg_sq"])
-        ]
-
     def save(self, folder: Path) -> None:
         booster, model, optimizer = self.theirs
         booster.save_model(model, str(folder / "modeling"), shard=True)
         booster.save_optimizer(optimizer, str(folder / "optimizer"), shard=True)
-        for path in [*folder.rglob("*"), folder] if dist.get_rank() == 0 else ():
-            fsync(path)
+        sync_all(folder, "**/*")
 
     def load(self, folder: Path) -> None:
         booster, model, optimizer = self.theirs
@@ -297,4 +344,7 @@ class Safetensors(FilePerRank):
         return safetensors.torch.load_file(path)
 
 
-CONTENDERS = {kind.name: kind for kind in (Ours, OursByParts, Disk, DCP, DeepSpeed, ColossalAI, TorchSave, Safetensors)}
+CONTENDERS = {
+    kind.name: kind
+    for kind in (Ours, Disk, DCP, ConsolidatedDCP, DeepSpeed, ColossalAI, Accelerate, TorchSave, Safetensors)
+}

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,17 @@ class Transformer(nn.Module):
         return x
 
 
+class Fragments(nn.Module):
+    """So many small parameters that they and their moments make this number of tensors."""
+
+    def __init__(self, tensors: int) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.empty(32, 32) for _ in range(-(-tensors // 3)))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return torch.stack(list(self.weights))
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
@@ -112,9 +124,9 @@ def train_step(subject: Subject, tokens: torch.Tensor) -> None:
     optimizer.zero_grad()
 
 
-def trained_state(plugin: str, gigabytes: float) -> Subject:
+def trained_state(plugin: str, gigabytes: float, model: nn.Module | None = None) -> Subject:
     """fp32 weights and AdamW state of at least this size."""
-    subject = boosted(plugin, outline(gigabytes * 1e9 / 12, plugin))
+    subject = boosted(plugin, outline(gigabytes * 1e9 / 12, plugin) if model is None else model)
     train_step(subject, torch.arange(8).view(2, 4))
     for tensor in tensors_of(subject)[len(tensors_of(subject, moments=False)) :]:
         tensor.uniform_(0, 1e-3)  # one step leaves mostly zeros, which some stores compress
@@ -201,14 +213,24 @@ def rotated(items: list[Any], turn: int) -> list[Any]:
     return order[::-1] if turn % 2 else order
 
 
+def ratio(these: Iterable[float], those: Iterable[float]) -> float:
+    """The median over the rounds."""
+    return median(a / b for a, b in zip(these, those, strict=True))
+
+
+def is_first() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
 def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     table = [list(header), *map(list, rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in table]
-    DistCoordinator().print_on_master("\n".join(["", title, *lines]))
+    if is_first():
+        print("\n".join(["", title, *lines]), flush=True)
 
 
 def write_json(path: Path | None, results: object) -> None:
-    if path is not None and DistCoordinator().is_master():
+    if path is not None and is_first():
         path.write_text(json.dumps({"torch": torch.__version__, "cpus": os.cpu_count(), "results": results}, indent=1))

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from booster.checkpoint_io.adapters import with_lora
-from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
+from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB, Async
 from booster.checkpoint_io.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.model_state import IncompatibleKeys
 from booster.checkpoint_io.sources import Sources
@@ -163,7 +163,7 @@ class Booster:
         prefix: str | None = None,
         size_per_shard: float = DEFAULT_SHARD_MIB,
         use_safetensors: bool | None = None,
-        use_async: bool = False,
+        use_async: Async = False,
         *,
         dtype: torch.dtype | str | None = None,
         storage_options: StorageOptions = None,
@@ -176,7 +176,8 @@ class Booster:
             gather_dtensor: accepted for ColossalAI scripts; weights are always whole.
             prefix: keeps several models apart in one folder. transformers calls it `variant`.
             use_safetensors: False, or a file named .pt, .pth or .bin, selects the format of `torch.save`.
-            use_async: return once the values are copied, and write in the background. See `wait`.
+            use_async: return once the values are copied, and write in the background. See `wait`. With "overlap",
+                weights and optimizer state are copied in the background too, and the next step waits for that.
             dtype: store floating-point tensors as this type.
         """
         self.checkpoint_io.save_model(
@@ -228,7 +229,7 @@ class Booster:
         gather_dtensor: bool = True,
         prefix: str | None = None,
         size_per_shard: float = DEFAULT_SHARD_MIB,
-        use_async: bool = False,
+        use_async: Async = False,
         *,
         use_safetensors: bool | None = None,
         storage_options: StorageOptions = None,
@@ -293,7 +294,7 @@ class Booster:
         state: Mapping[str, Any],
         *,
         metadata: Mapping[str, Any] | None = None,
-        use_async: bool = False,
+        use_async: Async = False,
         source: Sources = None,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -306,7 +307,8 @@ class Booster:
             state: models, optimizers, schedulers, loaders, tensors and anything with `state_dict` and
                 `load_state_dict`, in nested dicts and lists. Wrap what differs between ranks in `PerRank`.
             metadata: plain values for `running_states.json`. Rank 0's count.
-            use_async: return once the values are copied, and write in the background. See `wait`.
+            use_async: return once the values are copied, and write in the background. See `wait`. With "overlap",
+                weights and optimizer state are copied in the background too, and the next step waits for that.
             source: files or folders of source code to store too; True for the script's folder.
         """
         self.checkpoint_io.save_checkpoint(

@@ -20,12 +20,14 @@ from booster.checkpoint_io import (
     CheckpointMissingError,
     CheckpointTimeoutError,
 )
+from booster.checkpoint_io.arguments import Async, overlaps
 from booster.checkpoint_io.background import BACKGROUND
 from booster.checkpoint_io.keeper import RunKeeper
 from booster.checkpoint_io.metadata import simplify, simplify_metadata
 from booster.checkpoint_io.mirror import Mirror
 from booster.checkpoint_io.parts import find_parts
 from booster.checkpoint_io.retention import Record, Retention
+from booster.checkpoint_io.reuse import History
 from booster.checkpoint_io.run_folder import RunFolder
 from booster.checkpoint_io.sources import Sources, archive_sources
 from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, resolve_all
@@ -49,7 +51,8 @@ class CheckpointManager:
         keep_best: also keep this many with the best `best_metric`; 1 if only the metric is named.
         best_metric: a key of the `metrics` passed to `save`.
         best_mode: "min" or "max".
-        use_async: write in the background.
+        use_async: write in the background. With "overlap", copying overlaps the next forward and backward pass too.
+        reuse_unchanged: share files of unchanged, untrained weights between checkpoints, rather than write them again.
         source: files or folders of source code to store with each checkpoint, as they were at the first save.
         mirror: a URL or folder of durable storage, to which checkpoints are copied in the background.
         mirror_every: copy every Nth checkpoint; by default, each.
@@ -67,7 +70,7 @@ class CheckpointManager:
         *,
         every_steps: int | None = None,
         keep_last: int | None = None,
-        use_async: bool = True,
+        use_async: Async = True,
         every_seconds: float | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
@@ -77,6 +80,7 @@ class CheckpointManager:
         mirror: PathLike | None = None,
         mirror_every: int | None = None,
         mirror_keep_last: int | None = None,
+        reuse_unchanged: bool = True,
         storage_options: StorageOptions = None,
     ) -> None:
         counts = {"every_steps": every_steps, "keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
@@ -92,6 +96,7 @@ class CheckpointManager:
             raise ValueError(f"best_mode must be 'min' or 'max', not {best_mode!r}.")
         if keep_best is not None and not best_metric:
             raise ValueError("keep_best needs best_metric, the name of a value in save(metrics=...).")
+        overlaps(use_async)
         find_parts(state)  # now, rather than at the first save, hours from now
         self._io, self._state, self._use_async = booster.checkpoint_io, state, use_async
         self._calls = self._io.runs.calls
@@ -103,6 +108,7 @@ class CheckpointManager:
         policies = [retention, replace(retention, keep_last=mirror_keep_last or keep_last)]
         self._folders = list(map(RunFolder, roots, policies))
         self._folder, self._mirror_every = self._folders[0], mirror_every or 1
+        self._history = History() if reuse_unchanged else None
         self._tiers: list[Tier] = []
         self._mirror: Mirror | None = None
         self._sources = cache(partial(archive_sources, source, self._folder.root))
@@ -138,7 +144,9 @@ class CheckpointManager:
         self._tiers = [Tier(self._folder, self._calls.team("CheckpointManager", f"CheckpointManager({root})"))]
         if len(self._folders) > 1:
             try:
-                self._mirror = Mirror(self._tiers[0], self._folders[1], self._mirror_every, self._calls)
+                self._mirror = Mirror(
+                    self._tiers[0], self._folders[1], self._mirror_every, self._calls, reuse=self._history is not None
+                )
             except BaseException:
                 _release(self._folders, self._stop)
                 raise
@@ -219,7 +227,7 @@ class CheckpointManager:
             self._mirror.settle()
         if metrics is None and step == self._saved_step:  # the same weights, so the same scores
             metrics = self._saved_metrics
-        keeper = RunKeeper(self, self._tiers[0], self._mirror, step, metrics, mirror)
+        keeper = RunKeeper(self, self._tiers[0], self._mirror, step, metrics, mirror, self._history)
         self._saved_step = None
         self._io.runs.save(
             self._folder.path(step), self._state, metadata, self._use_async, lambda _: self._sources(), keeper

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.draft import Draft, TensorSet
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layout import ModelLayout
 from booster.checkpoint_io.naming import Target
-from booster.checkpoint_io.save import Draft, TensorSet
 from booster.checkpoint_io.storage.url import Location
 
 

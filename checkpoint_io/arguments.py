@@ -2,6 +2,7 @@
 
 import warnings
 from numbers import Real
+from typing import Literal
 
 import torch
 
@@ -13,6 +14,8 @@ from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.workers import MAX_THREADS, threads_for
 
 DEFAULT_SHARD_MIB = 1024
+
+Async = bool | Literal["overlap"]
 
 
 def no_effect(option: str, reason: str) -> None:
@@ -53,6 +56,12 @@ def choose_target(
 
 def wants_torch_format(path: Location) -> bool:
     return path.suffix in TORCH_SUFFIXES
+
+
+def overlaps(use_async: Async) -> bool:
+    if isinstance(use_async, str) and use_async != "overlap":
+        raise ValueError(f"use_async must be False, True or 'overlap', not {use_async!r}.")
+    return use_async == "overlap"
 
 
 def choose_dtype(value: torch.dtype | str | None) -> torch.dtype | None:

@@ -9,14 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import arguments
+from booster.checkpoint_io.arguments import Async
 from booster.checkpoint_io.background import BACKGROUND
 from booster.checkpoint_io.contents import Reader
+from booster.checkpoint_io.draft import Draft
 from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError
 from booster.checkpoint_io.layout import Layouts, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.load import Load, Restore
 from booster.checkpoint_io.pickles import trusting
 from booster.checkpoint_io.pooling import pool_disks
-from booster.checkpoint_io.save import Draft, Save
+from booster.checkpoint_io.save import Save
 from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, resolve
 from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.team import Team, current_link
@@ -62,18 +64,19 @@ class Calls:
         name: str,
         path: PathLike,
         describe: Callable[[Call, Location, Draft], None],
-        use_async: bool,
+        use_async: Async,
         options: StorageOptions = None,
     ) -> None:
-        where, rest = _for_messages(path), ", use_async=True" * bool(use_async)
+        overlap = arguments.overlaps(use_async)
+        where, rest = _for_messages(path), f", use_async={use_async if overlap else True!r}" * bool(use_async)
         # Each node may keep the checkpoint in a folder of its own. `find_disks` compares the rest of the path.
         purpose = f"{name}({f'.../{where.name}' if isinstance(where, Path) else where}{rest})"
         with Call(self._layouts, self.team(purpose, f"{name}({where}{rest})")) as call:
-            save = Save(call.team, lambda draft: describe(call, self.locate(path, options), draft))
+            save = Save(call.team, lambda draft: describe(call, self.locate(path, options), draft), overlap=overlap)
             if not use_async:
                 return save.finish()
-            save.snapshot(BACKGROUND.arena, self._layouts.surroundings().snapshot_folder)
-        BACKGROUND.start(save.finish)
+            rest_of_it = save.snapshot(BACKGROUND.arena, self._layouts.surroundings().snapshot_folder)
+        BACKGROUND.start(rest_of_it)
 
     def load(
         self,

@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io import arguments
 from booster.checkpoint_io.adapters import add_adapter
-from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB
+from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB, Async
 from booster.checkpoint_io.background import BACKGROUND
 from booster.checkpoint_io.calls import Call, Calls
+from booster.checkpoint_io.draft import Draft
 from booster.checkpoint_io.finding import find_scheduler, find_tensors
 from booster.checkpoint_io.layout import Layouts, PlainLayouts
 from booster.checkpoint_io.load import Restore
 from booster.checkpoint_io.model_state import IncompatibleKeys, add_model, restore_model
 from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimizer
-from booster.checkpoint_io.save import Draft
 from booster.checkpoint_io.scheduler_state import prepare_scheduler, serialise_scheduler
 from booster.checkpoint_io.sources import Sources, archive_sources
 from booster.checkpoint_io.storage import access
@@ -56,7 +56,7 @@ class CheckpointIO:
         prefix: str | None = None,
         size_per_shard: float = DEFAULT_SHARD_MIB,
         use_safetensors: bool | None = None,
-        use_async: bool = False,
+        use_async: Async = False,
         *,
         dtype: torch.dtype | str | None = None,
         storage_options: StorageOptions = None,
@@ -124,7 +124,7 @@ class CheckpointIO:
         gather_dtensor: bool = True,
         prefix: str | None = None,
         size_per_shard: float = DEFAULT_SHARD_MIB,
-        use_async: bool = False,
+        use_async: Async = False,
         *,
         use_safetensors: bool | None = None,
         storage_options: StorageOptions = None,
@@ -193,7 +193,7 @@ class CheckpointIO:
         state: Mapping[str, Any],
         *,
         metadata: Mapping[str, Any] | None = None,
-        use_async: bool = False,
+        use_async: Async = False,
         source: Sources = None,
         storage_options: StorageOptions = None,
     ) -> None:

@@ -1,26 +1,33 @@
 """Copying a whole-run checkpoint as one transaction. Ranks share the work, and verify every byte on its way."""
 
-from collections import Counter, defaultdict
-from contextlib import closing
+import heapq
+from collections import defaultdict
+from contextlib import closing, suppress
 from functools import partial
 
 from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.disks import Disks
 from booster.checkpoint_io.documents import parse_object, seal
-from booster.checkpoint_io.errors import damaged
+from booster.checkpoint_io.errors import CheckpointDamagedError, damaged
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.manifest import Manifest
 from booster.checkpoint_io.naming import KINDS, Naming, Target
 from booster.checkpoint_io.publication import Publication
 from booster.checkpoint_io.read import SafetensorsFile
+from booster.checkpoint_io.reuse import FINGERPRINTS, link_if_intact
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.workers import Worker, run_jobs, threads_for
 
 
-def copy_checkpoint(team: Team, source: Location, source_disks: Disks, root: Location, disks: Disks) -> None:
-    """Every rank calls it. Each disk of the source must have the manifest."""
+def copy_checkpoint(
+    team: Team, source: Location, source_disks: Disks, root: Location, disks: Disks, earlier: Location | None
+) -> None:
+    """Every rank calls it. Each disk of the source must have the manifest.
+
+    Unchanged weights are shared with the `earlier` checkpoint beside the target.
+    """
     manifest = team.run(lambda: Manifest.read(source))
     indexes = {
         path: Target.sharded(root / relative(path.parent, source), Naming(kind))
@@ -30,6 +37,8 @@ def copy_checkpoint(team: Team, source: Location, source_disks: Disks, root: Loc
     }
     groups = [[shard for shard in manifest.shards if shard.parent == index.parent] for index in indexes]
     shards = [shard for group in groups for shard in group]
+
+    still = manifest.content.get(FINGERPRINTS, {})
 
     def read_documents() -> dict[Location, bytes]:
         return {path: manifest.read_document(path) for path in manifest.documents if team.is_coordinator}
@@ -46,8 +55,15 @@ def copy_checkpoint(team: Team, source: Location, source_disks: Disks, root: Loc
 
     def copy_own(targets: list[Location], in_order: bool) -> dict[Location, Receipt]:
         own = dict(zip(targets, (shard for shard in shards if owner_of[shard] == team.rank), strict=True))
+        known: dict[Receipt, Location] = {}
+        with suppress(CheckpointDamagedError):
+            if earlier is not None and any(relative(shard, source) in still for shard in own.values()):
+                known = {receipt: path for path, receipt in Manifest.read(earlier).shards.items()}
         for target, shard in own.items():
-            _copy_shard(SafetensorsFile(shard, manifest.shards[shard]), target, team, in_order)
+            receipt = manifest.shards[shard]
+            old = known.get(receipt) if relative(shard, source) in still else None
+            if old is None or not link_if_intact(old, target, receipt, team.tick):
+                _copy_shard(SafetensorsFile(shard, receipt), target, team, in_order)
         return {target: manifest.shards[shard] for target, shard in own.items()}
 
     def rename_in_indexes(files: list[list[Location]], _: object) -> dict[Location, bytes]:
@@ -59,22 +75,21 @@ def copy_checkpoint(team: Team, source: Location, source_disks: Disks, root: Loc
     with closing(Publication(team, list(indexes.values()), others, root, disks)) as publication:
         targets = publication.begin([[owner_of[shard] for shard in group] for group in groups])
         receipts = team.run(lambda: copy_own(targets, publication.in_order))
-        content = {key: value for key, value in manifest.content.items() if key != "hosts"}
+        content = {key: value for key, value in manifest.content.items() if key not in ("hosts", FINGERPRINTS)}
         publication.commit(receipts, partial(rename_in_indexes, publication.files), content)
 
 
 def _share_out(manifest: Manifest, shards: list[Location], held: list[list[bool]], disks: Disks) -> list[int]:
     """For each shard, the least busy of the ranks whose disk has it."""
-    ranks, loads = defaultdict(list), Counter[int]()
+    loads: dict[int, list[tuple[int, int]]] = defaultdict(list)  # for each disk, a heap of its ranks
     for rank, leader in enumerate(disks.leaders):
-        ranks[leader].append(rank)
+        loads[leader].append((0, rank))
     owners = [0] * len(shards)
     for number, shard in sorted(enumerate(shards), key=lambda pair: -manifest.shards[pair[1]].size):
-        able = [rank for leader in ranks if held[leader][number] for rank in ranks[leader]]
-        if not able:
+        if not (able := [heap for leader, heap in loads.items() if held[leader][number]]):
             raise damaged(shard, "the file is missing")
-        owners[number] = min(able, key=loads.__getitem__)
-        loads[owners[number]] += manifest.shards[shard].size
+        load, owners[number] = (heap := min(able, key=lambda heap: heap[0]))[0]
+        heapq.heapreplace(heap, (load + manifest.shards[shard].size, owners[number]))
     return owners
 
 

@@ -12,7 +12,7 @@ from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
 from booster.checkpoint_io.geometry import Shape
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.url import Location
-from booster.checkpoint_io.version import FORMAT_VERSION, LIBRARY_VERSION
+from booster.checkpoint_io.version import BASE_FORMAT, FORMAT_VERSION, LIBRARY_VERSION
 
 MAX_DOCUMENT_BYTES = 1 << 30
 MAX_DIMENSIONS = 16
@@ -46,7 +46,7 @@ def seal(body: dict[str, Any], *, beside: dict[str, Any] | None = None, indent: 
 
     The checksum covers the parsed values, so it survives a change of line endings or indentation.
     """
-    document = {**(beside or {}), "booster": {"format": FORMAT_VERSION, **body}}
+    document = {**(beside or {}), "booster": {"format": BASE_FORMAT, **body}}
     document["booster_checksum"] = checksum(compact(document).encode())
     return (json.dumps(document, indent=indent) if indent else compact(document)).encode()
 

@@ -10,10 +10,7 @@ from booster.checkpoint_io.buffers import WINDOW, Buffer, is_raw
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.geometry import Box, Cut, range_boxes, window_cuts
 from booster.checkpoint_io.pieces import Piece
-from booster.checkpoint_io.plan import FilePlan
-
-PieceKey = tuple[int, str, Box]
-"""A piece's request, name and box."""
+from booster.checkpoint_io.shares import FilePlan, PieceKey
 
 _OWN_MESSAGE = 256 << 10
 """From this many bytes on, a message of its own costs a fragment less than being packed with others."""
@@ -49,6 +46,13 @@ class Fragment(NamedTuple):
 
 def fragments_of(plan: FilePlan) -> dict[int, dict[int, list[Fragment]]]:
     """By window, then by rank."""
+    if "fragments" not in plan.derived:
+        plan.derived["fragments"] = _cut_up(plan)
+    windows: dict[int, dict[int, list[Fragment]]] = plan.derived["fragments"]
+    return windows
+
+
+def _cut_up(plan: FilePlan) -> dict[int, dict[int, list[Fragment]]]:
     windows: dict[int, dict[int, list[Fragment]]] = defaultdict(lambda: defaultdict(list))
     for entry in plan.entries:
         dtype = DTYPES[entry.dtype]

@@ -22,11 +22,11 @@ from booster.checkpoint_io.documents import (
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.geometry import Shape
-from booster.checkpoint_io.plan import Entry
+from booster.checkpoint_io.shares import Entry
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.direct import ALIGNMENT
 from booster.checkpoint_io.storage.url import Location
-from booster.checkpoint_io.version import FORMAT_VERSION
+from booster.checkpoint_io.version import BASE_FORMAT
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 DIGEST_BYTES = 8
@@ -60,7 +60,7 @@ def build_header(entries: Sequence[Entry], body: dict[str, Any], block: int, dig
 
     The length does not depend on the digests' values, so the data can be written first.
     """
-    description = compact({"format": FORMAT_VERSION, "block_size": block, **body})
+    description = compact({"format": BASE_FORMAT, "block_size": block, **body})
     metadata = {"booster_checksum": _BLANK, "format": "pt", "booster": description, "booster_blocks": digests.hex()}
     table: dict[str, Any] = {"__metadata__": metadata}
     for entry in entries:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from booster.checkpoint_io.disks import Disks
+from booster.checkpoint_io.draft import Content
 from booster.checkpoint_io.encoding import encode
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.metadata import simplify
 from booster.checkpoint_io.mirror import Mirror
-from booster.checkpoint_io.save import Content
+from booster.checkpoint_io.reuse import History
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.tier import Tier
 
@@ -24,10 +26,14 @@ class RunKeeper:
     step: int
     metrics: Mapping[str, Any] | None
     must_mirror: bool
+    history: History | None
 
     @property
     def disks(self) -> Disks:
         return self.tier.disks
+
+    def earlier(self) -> Location | None:
+        return self.tier.newest()
 
     def prepare(self) -> Callable[[Team], Content]:
         metrics = encode(_metric_values(self.metrics, self.tier.folder.retention.best_metric), "metrics")

@@ -35,10 +35,8 @@ class Restore:
 def _jobs(fills: Iterable[Fill], *modes: Mode) -> list[list[Job]]:
     reads: dict[Source, list[Read]] = defaultdict(list)
     for tensor, target in fills:
-        wanted = target.box
-        for box, source, key in tensor.pieces:
-            if box.intersect(wanted) is not None:
-                reads[source].append(Read(key, tensor.dtype, box, target))
+        for box, source, key in tensor.overlapping(target.box):
+            reads[source].append(Read(key, tensor.dtype, box, target))
     in_parallel(lambda source: source.open(), [source for source in reads if source.is_far])
     return [[job for source, wanted in reads.items() for job in source.jobs(wanted, mode)] for mode in modes]
 

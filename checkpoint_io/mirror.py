@@ -20,8 +20,8 @@ _numbers = count()
 class Mirror:
     """All ranks construct it together."""
 
-    def __init__(self, source: Tier, folder: RunFolder, every: int, calls: Calls) -> None:
-        self._source, self._every, self._calls = source, every, calls
+    def __init__(self, source: Tier, folder: RunFolder, every: int, calls: Calls, *, reuse: bool) -> None:
+        self._source, self._every, self._calls, self._reuse = source, every, calls, reuse
         self._link = new_link(f"mirror-{next(_numbers)}")
         self.tier = Tier(folder, team := self._team("opening the mirror"))
         self.sequence = max((record.sequence for record in self.tier.survey(team).records), default=0)
@@ -67,7 +67,8 @@ class Mirror:
         try:
             team = self._team(f"mirroring step {step}")
             self.tier.begin(team, step)
-            copy_checkpoint(team, source, self._source.disks, target, self.tier.disks)
+            earlier = self.tier.newest() if self._reuse else None
+            copy_checkpoint(team, source, self._source.disks, target, self.tier.disks, earlier)
             self.tier.committed(team, step)
             self._failures.clear()
         except Exception as error:

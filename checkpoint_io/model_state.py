@@ -10,6 +10,7 @@ import torch
 from booster.checkpoint_io import huggingface
 from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.documents import parse_object, parsing, read_object
+from booster.checkpoint_io.draft import Content, Draft, TensorSet
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, listing, mismatched
 from booster.checkpoint_io.geometry import range_boxes
@@ -17,7 +18,6 @@ from booster.checkpoint_io.layout import ModelLayout, portable_name, without_wra
 from booster.checkpoint_io.load import Restore, read_box
 from booster.checkpoint_io.naming import Naming, Target
 from booster.checkpoint_io.pieces import Piece
-from booster.checkpoint_io.save import Content, Draft, TensorSet
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.stored import Stored, StoredTensor
 
@@ -49,7 +49,12 @@ def add_model(
     if dtype is not None:
         check_range(pieces, dtype)
     content = {"aliases": aliases, "extra": encode(layout.extra, "the model's state_dict()")}
-    draft.sets.append(TensorSet(target, pieces, content, whole=True, float_dtype=dtype, as_plain=model_as_plain))
+    stepped: dict[str, torch.Tensor] = {
+        name: t for name, t in layout.tensors.items() if isinstance(t, torch.nn.Parameter)
+    }
+    draft.sets.append(
+        TensorSet(target, pieces, content, whole=True, float_dtype=dtype, as_plain=model_as_plain, stepped=stepped)
+    )
 
 
 def _check_shared_config(target: Target, config: bytes) -> None:

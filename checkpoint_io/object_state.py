@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from booster.checkpoint_io.documents import checksum, compact, parse_object, parsing, seal
+from booster.checkpoint_io.draft import Draft, TensorSet
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, mismatched
 from booster.checkpoint_io.layout import is_first_rank
@@ -20,7 +21,6 @@ from booster.checkpoint_io.load import Fill, Restore, read_box
 from booster.checkpoint_io.naming import Naming, Target
 from booster.checkpoint_io.parts import TENSORS_SUFFIX, Part
 from booster.checkpoint_io.pieces import Piece, tensor_pieces
-from booster.checkpoint_io.save import Draft, TensorSet
 from booster.checkpoint_io.stateful import Stateful
 from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored

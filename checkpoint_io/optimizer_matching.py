@@ -6,12 +6,12 @@ Such state may name its parameters only by position, and records neither their s
 from dataclasses import replace
 from typing import Any
 
+from booster.checkpoint_io.draft import Content
 from booster.checkpoint_io.dtypes import dtype_name
 from booster.checkpoint_io.encoding import decode
 from booster.checkpoint_io.errors import mismatched
 from booster.checkpoint_io.layout import OptimizerLayout
 from booster.checkpoint_io.optimizer_plain import IMPLEMENTATION_FLAGS, POSITION
-from booster.checkpoint_io.save import Content
 from booster.checkpoint_io.stored import Stored
 
 _MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from booster.checkpoint_io.documents import parsing
+from booster.checkpoint_io.draft import Content
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layout import without_wrappers
-from booster.checkpoint_io.save import Content
 from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.stored import Stored, StoredTensor
 from booster.checkpoint_io.torch_format import describe_tree

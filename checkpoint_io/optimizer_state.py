@@ -9,17 +9,18 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from booster.checkpoint_io.documents import parsing
+from booster.checkpoint_io.draft import Content, Draft, Merging, TensorSet
 from booster.checkpoint_io.dtypes import dtype_name, parse_dtype
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, listing, mismatched
 from booster.checkpoint_io.geometry import Box
-from booster.checkpoint_io.layout import OptimizerLayout
+from booster.checkpoint_io.layout import OptimizerLayout, is_first_rank
 from booster.checkpoint_io.load import Fill, Restore
 from booster.checkpoint_io.naming import Target
 from booster.checkpoint_io.optimizer_matching import fit
 from booster.checkpoint_io.optimizer_plain import IMPLEMENTATION_FLAGS, as_plain, settings_of
 from booster.checkpoint_io.pieces import Piece, tensor_pieces
-from booster.checkpoint_io.save import Content, Draft, TensorSet
+from booster.checkpoint_io.planning import digest
 from booster.checkpoint_io.stored import Stored
 from booster.checkpoint_io.torch_internals import run_load_hooks
 
@@ -28,9 +29,12 @@ def add_optimizer(draft: Draft, layout: OptimizerLayout, target: Target) -> None
     layout.before_save()
     optimizer = layout.optimizer
     pieces: list[Piece] = []
-    parameters = {}
+    parameters, stepped = {}, dict[str, torch.Tensor]()
     for name, parameter in layout.parameters.items():
         state = layout.state(name) if layout.holds_state(name) else {}
+        if not state and not is_first_rank():  # under ZeRO-1, that is most of them
+            continue
+        stepped |= {f"{name}/{key}": value for key, value in state.items() if isinstance(value, torch.Tensor)}
         parameters[name] = {
             "shape": list(parameter.shape),
             "dtype": dtype_name(parameter.dtype),
@@ -50,7 +54,10 @@ def add_optimizer(draft: Draft, layout: OptimizerLayout, target: Target) -> None
         "shared": encode(shared, "optimizer.state"),
         "extra": encode(extra, "optimizer.state_dict()"),
     }
-    draft.sets.append(TensorSet(target, pieces, content, _merge, as_plain=as_plain))
+    if not is_first_rank():
+        content = {"members": digest(layout.groups), "parameters": parameters}
+    merging = Merging(_gist, _merge, _has_no_shards)
+    draft.sets.append(TensorSet(target, pieces, content, merging, as_plain=as_plain, stepped=stepped))
 
 
 def _key(name: str, key: object) -> str:
@@ -86,15 +93,30 @@ def _describe(layout: OptimizerLayout, name: str, key: str, value: Any, pieces: 
     return {"value": data} if shard is None else {"by_shard": {_box_key(shard): data}}
 
 
+def _gist(content: Content) -> object:
+    """Without the shards' boxes, so that ranks whose step counts are equal say the same."""
+    return content.get("members"), [
+        (name, key, list(spec["by_shard"].values()) if "by_shard" in spec else spec)
+        for name, fields in content["parameters"].items()
+        for key, spec in fields["state"].items()
+    ]
+
+
+def _has_no_shards(merged: Content) -> bool:
+    """Values that differ between shards are listed by box, and that takes every rank's."""
+    return not any("by_shard" in spec for fields in merged["parameters"].values() for spec in fields["state"].values())
+
+
 def _merge(contents: list[Content]) -> Content:
     parameters: dict[str, Content] = {}
+    members = digest([group["params"] for group in contents[0]["groups"]])
     for content in contents:
-        if [group["params"] for group in content["groups"]] != [group["params"] for group in contents[0]["groups"]]:
+        if content.get("members", members) != members:
             raise CheckpointError("Ranks disagree about the optimizer's parameters. Build it alike on every rank.")
         for name, fields in content["parameters"].items():
             state = parameters.setdefault(name, {**fields, "state": {}})["state"]
             for key, spec in fields["state"].items():
-                merged = state.setdefault(key, spec)
+                merged = state.setdefault(key, {"by_shard": {}} if "by_shard" in spec else spec)
                 for box, data in spec.get("by_shard", {}).items():
                     merged["by_shard"].setdefault(box, data)
     for fields in parameters.values():

@@ -1,192 +1,186 @@
-"""Who writes what: a pure function from the pieces that ranks hold to files with one writer each."""
+"""Who writes what: a pure function from the pieces that ranks hold to files with one writer each.
 
-from collections import defaultdict
+The plan speaks of tensors and tilings, not of each piece. `shares` turns it into one rank's files.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from functools import cache
+from math import prod
 from typing import NamedTuple
+
+import numpy as np
 
 from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.dtypes import DTYPES
-from booster.checkpoint_io.errors import CheckpointError, name_ranks
-from booster.checkpoint_io.geometry import Box, Shape, covers_exactly
+from booster.checkpoint_io.tilings import Holding, Integers, Tensor, Tiling, Tilings
 
-
-class Offer(NamedTuple):
-    """A piece without its memory. `dtype` is the type to store it as."""
-
-    name: str
-    dtype: str
-    shape: Shape
-    box: Box
+MIN_STILL_BYTES = 64 << 10
+"""Fewer are not worth files of their own."""
 
 
 class Request(NamedTuple):
     """One set of tensors to store."""
 
-    offers: Sequence[Sequence[Offer]]
-    """What each rank holds."""
+    holdings: Sequence[Holding]
+    """That of each rank."""
     whole: bool
     """Assemble each tensor in one file, instead of leaving pieces with the ranks that hold them."""
     shard_bytes: int | None
     """The size at which a rank starts another file, or None for a single file from the coordinator."""
 
 
-class Entry(NamedTuple):
-    """One tensor of a safetensors file: `box` of the tensor `name`, from byte `start` of the file's data."""
-
-    key: str
-    name: str
-    dtype: str
-    shape: Shape
-    box: Box
-    start: int
-    sources: tuple[tuple[int, Box], ...]
-    """The ranks that supply it, each with its piece."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.box.numel * DTYPES[self.dtype].itemsize
-
-
-@dataclass
-class FilePlan:
-    request: int
+class FileSpec(NamedTuple):
     owner: int
-    entries: list[Entry]
+    group: int
     size: int
     """Bytes of tensor data."""
-    first_turn: int = 0
-    """How many windows the owner writes before this file. Senders and receivers order their messages by turn."""
-
-    @property
-    def windows(self) -> int:
-        return -(-self.size // WINDOW)
-
-    @property
-    def needs_exchange(self) -> bool:
-        return any(rank != self.owner for entry in self.entries for rank, _ in entry.sources)
+    still: bool = False
+    first_turn: int | None = None
+    """If other ranks send to it: how many windows the owner writes before it. Messages are ordered by turn."""
 
 
-@dataclass
-class _Tensor:
-    dtype: str
-    shape: Shape
-    holders: dict[Box, list[int]] = field(default_factory=lambda: defaultdict(list))
+class SetPlan(NamedTuple):
+    whole: bool
+    tensors: list[Tensor]
+    choices: list[int]
+    """For each tensor: if it is stored whole, its owner; else the row of its tiling's holders that writes it."""
+    groups: list[int]
+    """For each tensor. A file has one group's tensors, or its owner's pieces of them."""
+    files: list[FileSpec]
+    """In naming order."""
 
 
-class _Item(NamedTuple):
-    request: int
-    entry: Entry
-    holders: dict[Box, list[int]]
-    candidates: Sequence[int]
+class Plan(NamedTuple):
+    tilings: list[Tiling]
+    sets: list[SetPlan]
 
 
-def plan_files(requests: Sequence[Request], world_size: int) -> list[FilePlan]:
-    """Give every box one writer, balancing bytes over ranks and over all requests. Files come in naming order."""
-    items = [item for number, request in enumerate(requests) for item in _items(number, request)]
-    sizes = [item.entry.nbytes for item in items]
-    loads = [0] * world_size
-    owners = [0] * len(items)
-    # Boxes that have only one holder go first, so that the others can fill the gaps, largest first.
-    for index in sorted(range(len(items)), key=lambda i: (len(items[i].candidates) > 1, -sizes[i])):
-        owners[index] = owner = min(items[index].candidates, key=loads.__getitem__)
-        loads[owner] += sizes[index]
-
-    shares: dict[tuple[int, int], list[Entry]] = defaultdict(list)
-    for number, request in enumerate(requests):
-        if request.shard_bytes is None:
-            shares[number, 0] = []  # the single file exists even without tensors
-    for index, (item, owner) in enumerate(zip(items, owners, strict=True)):
-        sources = tuple(
-            (owner if owner in ranks else ranks[index % len(ranks)], box) for box, ranks in item.holders.items()
-        )
-        shares[item.request, owner].append(item.entry._replace(sources=sources))
-    files = [
-        _lay_out(number, owner, group)
-        for (number, owner), entries in sorted(shares.items())
-        for group in _split(entries, requests[number].shard_bytes)
-    ]
-
-    turns = [0] * world_size
-    # Exchanged files go first: their senders are waiting, and local files keep the disk busy afterwards.
-    for file in sorted(files, key=lambda file: not file.needs_exchange):
-        file.first_turn = turns[file.owner]
-        turns[file.owner] += file.windows
-    return files
+def nbytes(tensor: Tensor) -> int:
+    return prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
-def _items(number: int, request: Request) -> list[_Item]:
-    items = []
-    for name, tensor in _collect(request.offers).items():
-        whole = Box.whole(tensor.shape)
-        single = request.shard_bytes is None
-        if request.whole or single or not whole.numel:
-            holders = sorted({rank for ranks in tensor.holders.values() for rank in ranks})
-            entry = Entry(name, name, tensor.dtype, tensor.shape, whole, 0, ())
-            items.append(_Item(number, entry, tensor.holders, [0] if single else holders))
-            continue
-        for box, ranks in tensor.holders.items():
-            if box.numel:
-                key = name if box == whole else f"{name}@{','.join(map(str, box.offset))}"
-                items.append(
-                    _Item(number, Entry(key, name, tensor.dtype, tensor.shape, box, 0, ()), {box: ranks}, ranks)
-                )
-    return items
+def make_plan(requests: Sequence[Request], world_size: int) -> Plan:
+    """Give every box one writer, balancing bytes over ranks and over all requests."""
+    tilings, sets = Tilings(), []
+    for request in requests:
+        tensors, whole = tilings.collect(request.holdings), request.whole or request.shard_bytes is None
+        if not whole or request.shard_bytes is None or sum(nbytes(t) for t in tensors if t.still) < MIN_STILL_BYTES:
+            tensors = [tensor._replace(still=False) if tensor.still else tensor for tensor in tensors]
+        sets.append(SetPlan(whole, tensors, [0] * len(tensors), [0] * len(tensors), []))
+    planner = _Planner(tilings.all, world_size)
+    planner.choose(sets, [request.shard_bytes is None for request in requests])
+    for each, request in zip(sets, requests, strict=True):
+        if each.whole:
+            planner.file_wholes(each, request.shard_bytes)
+        elif request.shard_bytes is not None:
+            planner.file_pieces(each, request.shard_bytes)
+    return Plan(tilings.all, sets)
 
 
-def _collect(offers: Sequence[Sequence[Offer]]) -> dict[str, _Tensor]:
-    tensors: dict[str, _Tensor] = {}
-    for rank, held in enumerate(offers):
-        for name, dtype, shape, box in held:
-            tensor = tensors.get(name) or tensors.setdefault(name, _Tensor(dtype, shape))
-            if (tensor.dtype, tensor.shape) != (dtype, shape):
-                first = next(iter(tensor.holders.values()))[0]
-                raise CheckpointError(
-                    f"Ranks disagree about '{name}': it is {tensor.dtype} {list(tensor.shape)} on rank {first} and "
-                    f"{dtype} {list(shape)} on rank {rank}. Every rank must pass the same object."
-                )
-            tensor.holders[box].append(rank)
-    for name, tensor in tensors.items():
-        if not covers_exactly(tensor.shape, tuple(tensor.holders)):
-            ranks = {rank for ranks in tensor.holders.values() for rank in ranks}
-            raise CheckpointError(
-                f"The pieces of '{name}' on {name_ranks(ranks)} overlap or leave gaps in its shape "
-                f"{list(tensor.shape)}, so nothing was saved. The plugin's layout is wrong."
-            )
-    return tensors
+class _Planner:
+    def __init__(self, tilings: list[Tiling], world_size: int) -> None:
+        self._tilings, self._size = tilings, world_size
+        self._elements = [tiling.elements() for tiling in tilings]
+        self._turns = [0] * world_size
+        self._ranks = cache(lambda number: np.unique(tilings[number].holders))
+        self._holds_all = cache(lambda number, rank: bool((tilings[number].holders == rank).any(axis=0).all()))
+        self._written = cache(self._count_written)
 
+    def _count_written(self, number: int, row: int) -> tuple[Integers, Integers]:
+        """The ranks in a row of a tiling's holders, and how many elements each has there."""
+        ranks, places = np.unique(self._tilings[number].holders[row], return_inverse=True)
+        elements = np.zeros(len(ranks), np.int64)
+        np.add.at(elements, places, self._elements[number])
+        return ranks, elements
 
-def _split(entries: list[Entry], limit: int | None) -> list[list[Entry]]:
-    """Consecutive groups within the limit. A larger tensor has a file to itself."""
-    groups: list[list[Entry]] = [[]]
-    size = 0
-    for entry in entries:
-        if limit is not None and groups[-1] and size + entry.nbytes > limit:
-            groups.append([])
-            size = 0
-        groups[-1].append(entry)
-        size += entry.nbytes
-    return groups
+    def _add(self, loads: Integers, tensor: Tensor, row: int, times: int = 1) -> None:
+        ranks, elements = self._written(tensor.tiling, row)
+        loads[ranks] += elements * (DTYPES[tensor.dtype].itemsize * times)
 
+    def choose(self, sets: list[SetPlan], single: list[bool]) -> None:
+        """What only one rank can write is counted first, so that the rest can fill the gaps, largest first."""
+        loads, free = np.zeros(self._size, np.int64), []
+        fixed: dict[tuple[int, str], list[Tensor]] = defaultdict(list)
+        for each, is_single in zip(sets, single, strict=True):
+            still = []
+            for number, tensor in enumerate(each.tensors):
+                if is_single:
+                    loads[0] += nbytes(tensor)
+                elif tensor.still:
+                    still.append((each, number))
+                elif len(self._ranks(tensor.tiling) if each.whole else self._tilings[tensor.tiling].holders) > 1:
+                    free.append((each, number))
+                else:
+                    each.choices[number] = int(self._ranks(tensor.tiling)[0]) if each.whole else 0
+                    fixed[tensor.tiling, tensor.dtype].append(tensor)
+            # Still tensors are balanced among themselves, so that their files stay alike whatever else is saved.
+            loads += self._spread(still, np.zeros_like(loads))
+        for tensors in fixed.values():
+            self._add(loads, tensors[0], 0, len(tensors))
+        self._spread(free, loads)
 
-def _lay_out(request: int, owner: int, entries: list[Entry]) -> FilePlan:
-    placed, start = [], 0
-    # safetensors allows no padding, so only this order keeps every element aligned.
-    for entry in sorted(entries, key=lambda entry: -DTYPES[entry.dtype].itemsize):
-        placed.append(entry._replace(start=start))
-        start += entry.nbytes
-    return FilePlan(request, owner, placed, start)
+    def _spread(self, items: list[tuple[SetPlan, int]], loads: Integers) -> Integers:
+        def burden(item: tuple[SetPlan, int]) -> int:
+            tensor = item[0].tensors[item[1]]
+            return nbytes(tensor) // (1 if item[0].whole else len(self._elements[tensor.tiling]))
 
+        for each, number in sorted(items, key=burden, reverse=True):
+            tensor = each.tensors[number]
+            if each.whole:
+                ranks = self._ranks(tensor.tiling)
+                each.choices[number] = owner = int(ranks[loads[ranks].argmin()])
+                loads[owner] += nbytes(tensor)
+            else:
+                sizes = self._elements[tensor.tiling] * DTYPES[tensor.dtype].itemsize
+                after = loads[self._tilings[tensor.tiling].holders] + sizes
+                each.choices[number] = row = int(after.max(axis=1).argmin())
+                self._add(loads, tensor, row)
+        return loads
 
-def contributions(files: Sequence[FilePlan], world_size: int) -> list[list[FilePlan]]:
-    """For each rank, the files of other ranks, reduced to what this rank must send."""
-    result: list[list[FilePlan]] = [[] for _ in range(world_size)]
-    for file in files:
-        by_sender: dict[int, list[Entry]] = defaultdict(list)
-        for entry in file.entries:
-            for source in entry.sources:
-                if source[0] != file.owner:
-                    by_sender[source[0]].append(entry._replace(sources=(source,)))
-        for rank, entries in by_sender.items():
-            result[rank].append(replace(file, entries=entries))
-    return result
+    def file_wholes(self, plan: SetPlan, limit: int | None) -> None:
+        """Each owner's tensors, in consecutive groups within the limit. A larger tensor has a file to itself."""
+        owned: dict[tuple[int, bool], list[int]] = defaultdict(list, {(0, False): []} if limit is None else {})
+        for number, (tensor, owner) in enumerate(zip(plan.tensors, plan.choices, strict=True)):
+            owned[owner, tensor.still].append(number)
+        for (owner, still), numbers in sorted(owned.items()):
+            groups, sizes = [list[int]()], [0]
+            for number in numbers:
+                if limit is not None and groups[-1] and sizes[-1] + nbytes(plan.tensors[number]) > limit:
+                    groups, sizes = [*groups, []], [*sizes, 0]
+                groups[-1].append(number)
+                sizes[-1] += nbytes(plan.tensors[number])
+            for group, size in zip(groups, sizes, strict=True):
+                for number in group:
+                    plan.groups[number] = len(plan.files)
+                turn = None
+                # Exchanged files go first: their senders are waiting, and local files keep the disk busy afterwards.
+                if not all(self._holds_all(plan.tensors[number].tiling, owner) for number in group):
+                    turn, self._turns[owner] = self._turns[owner], self._turns[owner] + -(-size // WINDOW)
+                plan.files.append(FileSpec(owner, len(plan.files), size, still, turn))
+
+    def file_pieces(self, plan: SetPlan, limit: int) -> None:
+        """All ranks begin a new file where any must, so that an index need not say where each rank does."""
+        filled, used, group = np.zeros(self._size, np.int64), np.zeros(self._size, bool), 0
+
+        def close() -> None:
+            plan.files.extend(FileSpec(rank, group, int(filled[rank])) for rank in np.flatnonzero(used).tolist())
+            filled[:], used[:] = 0, False
+
+        kinds = Counter((t.tiling, t.dtype, row) for t, row in zip(plan.tensors, plan.choices, strict=True))
+        for (tiling, dtype, row), times in kinds.items():
+            ranks, elements = self._written(tiling, row)
+            filled[ranks] += elements * (DTYPES[dtype].itemsize * times)
+            used[ranks] = True
+        if filled.max() > limit:
+            filled[:], used[:] = 0, False
+            for number, (tensor, row) in enumerate(zip(plan.tensors, plan.choices, strict=True)):
+                ranks, elements = self._written(tensor.tiling, row)
+                more = elements * DTYPES[tensor.dtype].itemsize
+                if (used[ranks] & (filled[ranks] + more > limit)).any():
+                    close()
+                    group += 1
+                filled[ranks] += more
+                used[ranks], plan.groups[number] = True, group
+        close()
+        plan.files.sort()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from booster.checkpoint_io.disks import Sight, differing_paths, first_alike
 from booster.checkpoint_io.documents import checksum, read_object, unseal
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
-from booster.checkpoint_io.naming import KINDS, MANIFEST, Naming
+from booster.checkpoint_io.naming import KINDS, MANIFEST, Naming, parse_staged
 from booster.checkpoint_io.peer_reads import PeerReads
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.url import Location, Status, Store, Url
@@ -144,6 +144,7 @@ class Pool(Store):
         """All ranks enter and leave it together."""
         own = self.path.parts[: len(_ABOVE) + 1]
         names = [parts for parts, file in self._files.items() if file.contested and parts[: len(own)] == own]
+        names = [parts for parts in names if not parse_staged(parts[-1])]
         if names and self._team.is_coordinator:
             warnings.warn(
                 f"The hosts hold different versions of {self.show(min(names, key=len))}. The newest is loaded.",

@@ -117,7 +117,7 @@ class SafetensorsFile(Source):
 
     def _read_window(self, file: Path, origin: int, items: list[_Span | _Copy], mode: Mode, worker: Worker) -> None:
         reader, base, runs = worker.reader(file), self.header.data_start + origin, self._runs(origin, items)
-        direct = mode in (Mode.ALONE, Mode.SCAN) and not reader.is_cached(base + runs[0][0])
+        direct = mode is Mode.SCAN or (mode is Mode.ALONE and not reader.is_cached(base + runs[0][0]))
         if not direct and mode.fills:
             items = [rest for item in items for rest in self._read_straight(reader, origin, item)]
             runs = self._runs(origin, items)

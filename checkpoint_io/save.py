@@ -1,191 +1,130 @@
 """A save from start to end: describe, plan, write, commit."""
 
 import tempfile
-import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
 
 from booster.checkpoint_io.commit import SCRATCH
-from booster.checkpoint_io.disks import Disks
-from booster.checkpoint_io.dtypes import DTYPE_NAMES
+from booster.checkpoint_io.draft import Content, Draft
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.fragments import PieceKey
 from booster.checkpoint_io.index import Receipt, build_index
 from booster.checkpoint_io.naming import Target, staged_path
+from booster.checkpoint_io.overlap import Window
 from booster.checkpoint_io.pieces import Piece
-from booster.checkpoint_io.plan import FilePlan, Offer, Request, contributions, plan_files
+from booster.checkpoint_io.planning import Agreed, agree_on_plan, gather_contents
 from booster.checkpoint_io.publication import Publication
+from booster.checkpoint_io.reuse import FINGERPRINTS, Reuse
+from booster.checkpoint_io.shares import FileKey, FilePlan, PieceKey
 from booster.checkpoint_io.snapshot import Arena
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.team import Team
+from booster.checkpoint_io.tilings import Holding
 from booster.checkpoint_io.torch_format import repack
 from booster.checkpoint_io.torch_internals import edit_count
 from booster.checkpoint_io.write import FileTask, hash_share, write_share
 
-Content = dict[str, Any]
-
-
-@dataclass
-class TensorSet:
-    """One rank's view of the tensors that go under one index or into one file."""
-
-    target: Target
-    pieces: list[Piece]
-    content: Content = field(default_factory=dict)
-    """What this rank knows besides the tensors, as JSON data."""
-    merge: Callable[[list[Content]], Content] = lambda contents: contents[0]
-    whole: bool = False
-    float_dtype: torch.dtype | None = None
-    """The type to store floating-point tensors as."""
-    as_plain: Callable[[Content, dict[str, torch.Tensor]], Any] = lambda content, tensors: tensors
-    """The object that a single file in torch's format holds."""
-
-    def offers(self) -> list[Offer]:
-        if len({(piece.name, piece.box) for piece in self.pieces}) != len(self.pieces):
-            names = Counter((piece.name, piece.box) for piece in self.pieces)
-            raise CheckpointError(f"Two tensors would be stored as '{names.most_common(1)[0][0][0]}'. Rename one.")
-        offers = []
-        for piece in self.pieces:
-            dtype = self.float_dtype if self.float_dtype and piece.view.is_floating_point() else piece.view.dtype
-            if dtype not in DTYPE_NAMES:
-                raise CheckpointError(f"'{piece.name}' is {dtype}, which safetensors cannot hold. Convert it.")
-            if piece.authoritative:
-                offers.append(Offer(piece.name, DTYPE_NAMES[dtype], piece.global_shape, piece.box))
-        return offers
-
-
-@dataclass
-class Draft:
-    """All that one save stores. Only the coordinator's `documents` and `manifest` are used."""
-
-    sets: list[TensorSet] = field(default_factory=list)
-    documents: dict[Location, bytes] = field(default_factory=dict)
-    root: Location | None = None
-    """The folder of a whole-run checkpoint, which gets a manifest."""
-    manifest: Callable[[], Content] = dict
-    """Gives the manifest's content. All ranks call it, just before the first file is touched."""
-    disks: Disks | None = None
-    """Which ranks share the folder, if that is known."""
-    fingerprints: dict[str, str] = field(default_factory=dict)
-    """Of the objects that should be the same on all ranks."""
-    afterwards: list[Callable[[], object]] = field(default_factory=list)
-    """All ranks call these once the checkpoint is committed."""
-
-
-class _Description(NamedTuple):
-    entries: list[str]
-    offers: list[list[Offer]]
-    contents: list[Content]
-    fingerprints: dict[str, str]
-
-
-class _Share(NamedTuple):
-    """One rank's part of the plan."""
-
-    own: list[FilePlan]
-    owed: list[FilePlan]
-
 
 class Save:
-    """Construct it on the training thread. After `snapshot`, `finish` may run on another."""
+    """Construct it on the training thread. After `snapshot`, or with `overlap`, `finish` may run on another."""
 
-    def __init__(self, team: Team, describe: Callable[[Draft], None]) -> None:
+    def __init__(self, team: Team, describe: Callable[[Draft], None], *, overlap: bool = False) -> None:
         self._team, self._draft = team, Draft()
-        self._description = team.run(lambda: self._describe(describe))
-        self._pieces: dict[PieceKey, Piece] = {
-            (number, piece.name, piece.box): piece
-            for number, tensors in enumerate(self._draft.sets)
-            for piece in tensors.pieces
-        }
-        self._draft.sets = [replace(tensors, pieces=[]) for tensors in self._draft.sets]
-        self._share: _Share | None = None
+        self._pieces: dict[PieceKey, Piece] = {}
         self._uncopied: dict[Piece, int] = {}
-        # The rest is the coordinator's alone.
-        self._plans: list[list[FilePlan]] = []
+        self._window: Window | None = None
         self._contents: list[Content] = []
+        team.run(lambda: self._describe(describe, overlap))
 
-    def _describe(self, describe: Callable[[Draft], None]) -> _Description:
+    def _describe(self, describe: Callable[[Draft], None], overlap: bool) -> None:
         describe(self._draft)
         sets = self._draft.sets
-        return _Description(
-            [relative(each.target.entry, self._draft.root or each.target.folder) for each in sets],
-            [tensors.offers() for tensors in sets],
-            [tensors.content for tensors in sets],
-            self._draft.fingerprints,
-        )
+        self._pieces = {
+            (number, each.name, each.box): each for number, tensors in enumerate(sets) for each in tensors.pieces
+        }
+        if overlap:
+            self._window = Window(sets, self._pieces)
+            self._pieces = self._window.pieces
+        else:
+            _ = self._holdings
 
-    def snapshot(self, arena: Arena, folder: Path | None) -> None:
-        """Copy the pieces that this rank will write or send, so that training can go on."""
-        team, sets = self._team, self._draft.sets
-        question = (team.rank, team.size, self._description.offers, [(s.whole, s.target.shard_bytes) for s in sets])
-        # The plan is a pure function of this on all ranks. If none has changed, making it can wait for the background.
-        if not team.lead(arena.question == question, lambda same: [all(same)] * team.size):
-            arena.question = None
-            share = self._plan()
-            arena.needed = [
-                (plan.request, entry.name, box)
-                for plan in (*share.own, *share.owed)
-                for entry in plan.entries
-                for rank, box in entry.sources
-                if rank == team.rank
-            ]
-            arena.question = question
-        needed = {key: self._pieces[key] for key in arena.needed}
-        self._uncopied = {piece: edit_count(piece.view) for piece in needed.values() if piece.on_disk}
-        self._pieces = team.run(lambda: arena.snapshot(needed, team.tick, folder))
+    @cached_property
+    def _holdings(self) -> list[Holding]:
+        holdings = [tensors.holding() for tensors in self._draft.sets]
+        self._draft.sets = [replace(tensors, pieces=[], stepped={}) for tensors in self._draft.sets]
+        return holdings
+
+    @cached_property
+    def _agreed(self) -> Agreed:
+        return agree_on_plan(self._team, self._draft, self._holdings)
+
+    def _freeze(self, pieces: Iterable[Piece]) -> None:
+        """State on a disk is not copied. Its keeper leaves it as it is instead."""
+        for piece in pieces:
+            if piece.on_disk is not None:
+                piece.on_disk.freeze()
+                self._uncopied[piece] = edit_count(piece.view)
+
+    def snapshot(self, arena: Arena, folder: Path | None) -> Callable[[], None]:
+        """See to it that training can go on. Returns the rest of the save, for another thread."""
+        team, window = self._team, self._window
+        if window is None:
+            needed = {key: self._pieces[key] for key in self._agreed.share.needed}
+            team.run(lambda: self._copy(needed, arena, folder))
+            return self.finish
+        self._freeze(self._pieces.values())
+        window.open()
+
+        def copy_and_finish() -> None:
+            with closing(window):
+                try:
+                    team.run(lambda: self._holdings)
+                    needed = {key: self._pieces[key] for key in self._agreed.share.needed if key in window.deferred}
+                    team.run(lambda: window.compare(self._copy(needed, arena, folder)))
+                finally:
+                    window.release()
+                self.finish()
+
+        return copy_and_finish
+
+    def _copy(self, needed: dict[PieceKey, Piece], arena: Arena, folder: Path | None) -> dict[PieceKey, Piece]:
+        if self._window is None:
+            self._freeze(needed.values())
+            self._pieces = {}
+        self._pieces |= (copies := arena.snapshot(needed, self._team.tick, folder))
+        return copies
 
     def finish(self) -> None:
         """Write and commit. When it returns, the checkpoint is durable."""
-        team, draft, share = self._team, self._draft, self._plan()
-        manifest = draft.manifest()
-        targets = [tensors.target for tensors in draft.sets]
+        team, draft, (_, plan, share) = self._team, self._draft, self._agreed
+        self._contents = gather_contents(team, draft)
+        manifest, targets = draft.manifest(), [tensors.target for tensors in draft.sets]
         with closing(Publication(team, targets, draft.documents, draft.root, draft.disks)) as publication:
-            paths = publication.begin([[plan.owner for plan in plans] for plans in self._plans])
-            receipts = self._write(publication, share, paths)
+            own = publication.begin([[file.owner for file in each.files] for each in plan.sets if team.is_coordinator])
+            paths = {file.key: path for file, path in zip(share.own, own, strict=True)}
+            receipts, linked = self._link(publication, paths, manifest)
+            receipts |= self._write(publication, paths, linked)
             publication.commit(receipts, partial(self._indexes, publication), manifest)
         for step in draft.afterwards:
             step()
 
-    def _plan(self) -> _Share:
-        if self._share is None:
-            self._share = self._team.lead(self._description, self._make_shares)
-        return self._share
-
-    def _make_shares(self, descriptions: list[_Description]) -> list[_Share]:
-        first, size = descriptions[0], self._team.size
-        for rank, other in enumerate(descriptions):
-            if other.entries != first.entries:
-                odd = min({*other.entries} ^ {*first.entries} or first.entries)
-                raise CheckpointError(
-                    f"Ranks 0 and {rank} disagree about saving {odd}. Pass the same arguments on every rank."
-                )
-        for name, fingerprint in first.fingerprints.items():
-            if any(other.fingerprints.get(name) != fingerprint for other in descriptions):
-                warnings.warn(
-                    f"{name} differs between ranks, and only that of rank 0 is saved. Wrap it in booster.PerRank to "
-                    "keep each rank's.",
-                    stacklevel=1,
-                )
-        requests = []
-        for number, tensors in enumerate(self._draft.sets):
-            requests.append(
-                Request([d.offers[number] for d in descriptions], tensors.whole, tensors.target.shard_bytes)
-            )
-            self._contents.append(tensors.merge([d.contents[number] for d in descriptions]))
-        plans = plan_files(requests, size)
-        self._plans = [[plan for plan in plans if plan.request == number] for number in range(len(requests))]
-        shares = [_Share([], owed) for owed in contributions(plans, size)]
-        for plan in plans:
-            shares[plan.owner].own.append(plan)
-        return shares
+    def _link(
+        self, publication: Publication, paths: dict[FileKey, Location], manifest: Content
+    ) -> tuple[dict[Location, Receipt], set[FileKey]]:
+        draft, (_, plan, share) = self._draft, self._agreed
+        if draft.history is None or draft.root is None or not any(f.still for each in plan.sets for f in each.files):
+            return {}, set()
+        folders = [relative(tensors.target.folder, draft.root) for tensors in draft.sets]
+        reuse = Reuse(self._team, draft.history, folders, draft.earlier())
+        outcome = reuse.link(share, self._pieces, paths)
+        manifest[FINGERPRINTS] = {
+            relative(publication.files[request][number], draft.root): fingerprint
+            for (request, number), fingerprint in sorted(reuse.fingerprints.items())
+        }
+        return outcome
 
     def _body(self, plan: FilePlan) -> Content:
         """A single file has no index, and is the coordinator's to write."""
@@ -193,9 +132,12 @@ class Save:
         single = target.shard_bytes is None
         return {"kind": target.kind, "content": self._contents[plan.request]} if single else {"kind": "shard"}
 
-    def _write(self, publication: Publication, share: _Share, paths: list[Location]) -> dict[Location, Receipt]:
-        team, sets, in_order = self._team, self._draft.sets, publication.in_order
-        tasks = [FileTask(plan, path, self._body(plan)) for plan, path in zip(share.own, paths, strict=True)]
+    def _write(
+        self, publication: Publication, paths: dict[FileKey, Location], linked: set[FileKey]
+    ) -> dict[Location, Receipt]:
+        team, sets, in_order, share = self._team, self._draft.sets, publication.in_order, self._agreed.share
+        tasks = [FileTask(plan, paths[plan.key], self._body(plan)) for plan in share.own if plan.key not in linked]
+        owed = [plan for plan in share.owed if plan.key not in linked]
 
         def write() -> dict[Location, Receipt]:
             with ExitStack() as cleanup:
@@ -205,20 +147,22 @@ class Save:
                     if sets[task.plan.request].target.torch_format
                 }
                 todo = [packed.get(task.path, task) for task in tasks]
-                receipts = write_share(team, todo, share.owed, self._pieces, in_order=in_order)
-                self._check_uncopied()
+                receipts = write_share(team, todo, owed, self._pieces, in_order=in_order)
+                self._check_unchanged()
                 for path, task in packed.items():
                     as_plain = sets[task.plan.request].as_plain
                     arrange = partial(as_plain, task.body["content"]) if "content" in task.body else dict
                     receipts[path] = repack(Path(str(task.path)), path, arrange, team.tick)
                     access.remove(task.path)
-            return {path: receipts[path] for path in paths}
+            return {task.path: receipts[task.path] for task in tasks}
 
         if in_order:
-            team.run(lambda: hash_share(team, tasks, share.owed, self._pieces))
+            team.run(lambda: hash_share(team, tasks, owed, self._pieces))
         return team.run(write)
 
-    def _check_uncopied(self) -> None:
+    def _check_unchanged(self) -> None:
+        if self._window is not None:
+            self._window.check()
         if changed := next((p for p, count in self._uncopied.items() if edit_count(p.view) != count), None):
             raise CheckpointError(
                 f"'{changed.name}' lies on the disk, and was changed while a background save was reading it, so "
@@ -226,13 +170,13 @@ class Save:
             )
 
     def _indexes(self, publication: Publication, written: dict[Location, Receipt]) -> dict[Location, bytes]:
-        indexes = {}
-        for tensors, content, plans, paths in zip(
-            self._draft.sets, self._contents, self._plans, publication.files, strict=True
+        plan, indexes = self._agreed.plan, {}
+        for tensors, content, each, paths in zip(
+            self._draft.sets, self._contents, plan.sets, publication.files, strict=True
         ):
             if tensors.target.shard_bytes is not None:
-                files = [(path.name, plan, written[path]) for path, plan in zip(paths, plans, strict=True)]
-                indexes[tensors.target.entry] = build_index(tensors.target.kind, content, files)
+                files = [(path.name, written[path]) for path in paths]
+                indexes[tensors.target.entry] = build_index(tensors.target.kind, content, each, plan.tilings, files)
         return indexes
 
 

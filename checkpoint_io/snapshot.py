@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from booster.checkpoint_io.buffers import WINDOW, Buffer
-from booster.checkpoint_io.fragments import PieceKey
 from booster.checkpoint_io.geometry import range_boxes
 from booster.checkpoint_io.pieces import Piece
+from booster.checkpoint_io.shares import PieceKey
 from booster.checkpoint_io.storage.paged import OnDisk, PagedFile, releasing
 from booster.checkpoint_io.workers import Job, Worker, run_jobs
 
@@ -24,19 +24,12 @@ class Arena:
     def __init__(self) -> None:
         self._slabs: list[Buffer] = []
         self._file: PagedFile | None = None
-        self.question: object = None
-        """What the last background save was planned from."""
-        self.needed: list[PieceKey] = []
-        """The pieces which that plan has this rank write or send."""
 
     def snapshot(
         self, everything: Mapping[PieceKey, Piece], tick: Callable[[], None], folder: Path | None
     ) -> dict[PieceKey, Piece]:
         """Copy the pieces that are in memory, to a file in `folder` if given. This overwrites the snapshot before."""
         pieces = {key: piece for key, piece in everything.items() if piece.on_disk is None}
-        for piece in everything.values():
-            if piece.on_disk is not None:
-                piece.on_disk.freeze()
         tensors = [piece.view for piece in pieces.values()]
         views, place = (self._allocate(tensors), None) if folder is None else self._allocate_file(tensors, folder)
         copies = {

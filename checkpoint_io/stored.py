@@ -1,7 +1,7 @@
 """What a saved set of tensors holds, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -33,7 +33,7 @@ class Mode(Enum):
     VERIFY = auto()
     """Check the bytes and change nothing. They stay in the page cache for the load that follows."""
     SCAN = auto()
-    """The same, with no load to follow."""
+    """Check the bytes that the disk has, and not those in the page cache."""
 
     @property
     def fills(self) -> bool:
@@ -83,13 +83,16 @@ class StoredPiece(NamedTuple):
 class StoredTensor:
     dtype: torch.dtype
     shape: Shape
-    pieces: list[StoredPiece]
+    pieces: Iterable[StoredPiece]
     alternative: "StoredTensor | None" = None
     """Another reading of the same files, if they leave the shape open."""
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    def overlapping(self, box: Box) -> list[StoredPiece]:
+        return [piece for piece in self.pieces if piece.box.intersect(box) is not None]
 
     def as_shape(self, shape: Shape) -> "StoredTensor":
         return self.alternative if self.alternative is not None and self.alternative.shape == shape else self

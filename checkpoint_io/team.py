@@ -209,18 +209,26 @@ class Team:
         kind, message = self._scatter([_summarise(reports)] * self.size if self.is_coordinator else ())
         raise kind(message) from (failure and failure.__cause__)
 
+    def _branches(self) -> list[int]:
+        """How far this rank's children lie in a binomial tree, so that a round takes log2(size) hops."""
+        reach = self.rank & -self.rank or self.size
+        return [1 << level for level in range((reach - 1).bit_length()) if self.rank + (1 << level) < self.size]
+
     def _gather(self, value: T) -> list[T]:
-        if not self.is_coordinator:
-            self._send_object(value, 0)
-            return []
-        return [value, *(self._receive_object(rank) for rank in range(1, self.size))]
+        values = [value]
+        for step in self._branches():
+            values += self._receive_object(self.rank + step)
+        if self.is_coordinator:
+            return values
+        self._send_object(values, self.rank & (self.rank - 1))
+        return []
 
     def _scatter(self, values: Sequence[T]) -> T:
+        """An object that several ranks get is sent once to each branch."""
         if not self.is_coordinator:
-            received: T = self._receive_object(0)
-            return received
-        for rank in range(1, self.size):
-            self._send_object(values[rank], rank)
+            values = self._receive_object(self.rank & (self.rank - 1))
+        for step in reversed(self._branches()):
+            self._send_object(values[step : 2 * step], self.rank + step)
         return values[0]
 
     def _send_object(self, value: object, rank: int) -> None:

@@ -3,6 +3,7 @@
 from booster.checkpoint_io.disks import Disks, find_disks
 from booster.checkpoint_io.retention import Record
 from booster.checkpoint_io.run_folder import RunFolder, Survey
+from booster.checkpoint_io.storage.url import Location
 from booster.checkpoint_io.team import Team
 
 
@@ -41,6 +42,10 @@ class Tier:
         expired = self.folder.retention.expired(usable)
         self.disks.act(team, lambda: self.folder.prune([record.step for record in expired], team.tick))
         self.known = self.known._replace(records=[record for record in self.known.records if record not in expired])
+
+    def newest(self) -> Location | None:
+        """As of the last survey."""
+        return next((self.folder.path(record.step) for record in self.folder.usable(self.known.records)), None)
 
     def records(self) -> list[Record]:
         """One rank alone may ask. What other hosts hold is then known only as of the last save or resume."""

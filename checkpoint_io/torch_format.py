@@ -30,7 +30,7 @@ from booster.checkpoint_io.storage.paged import release_pages
 from booster.checkpoint_io.storage.url import Location, Url
 from booster.checkpoint_io.stored import Mode, Read, Source, StoredTensor, TensorSource
 from booster.checkpoint_io.trees import map_tree
-from booster.checkpoint_io.version import FORMAT_VERSION
+from booster.checkpoint_io.version import BASE_FORMAT
 from booster.checkpoint_io.workers import Job, Worker
 
 _ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
@@ -76,7 +76,7 @@ class _Sink:
 
     def save(self, value: Any) -> Receipt:
         torch.save(value, self)  # type: ignore[arg-type]
-        self._append(_COMMENT_BYTES.to_bytes(2, "little") + f"booster:{FORMAT_VERSION:04d}:".encode())
+        self._append(_COMMENT_BYTES.to_bytes(2, "little") + f"booster:{BASE_FORMAT:04d}:".encode())
         digest = self._hash.hexdigest()
         self._append(digest.encode())
         if self._error is not None:

@@ -1,4 +1,7 @@
 """The library's version and that of the on-disk format."""
 
 LIBRARY_VERSION = "0.1.0"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The highest that this release reads."""
+BASE_FORMAT, TILED_FORMAT = 1, 2
+"""A file is marked with the lowest that can read it."""

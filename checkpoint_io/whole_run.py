@@ -10,9 +10,11 @@ from importlib import metadata as packages
 from typing import Any, NamedTuple, Protocol
 
 from booster.checkpoint_io import huggingface, rng
+from booster.checkpoint_io.arguments import Async
 from booster.checkpoint_io.calls import Call, Calls
 from booster.checkpoint_io.disks import Disks
 from booster.checkpoint_io.documents import compact, parse_count, parse_object, parsing, unseal
+from booster.checkpoint_io.draft import Content, Draft
 from booster.checkpoint_io.encoding import decode, encode
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, damaged, listing, mismatched
 from booster.checkpoint_io.foreign import open_foreign
@@ -33,10 +35,10 @@ from booster.checkpoint_io.object_state import (
 from booster.checkpoint_io.opening import missing, open_index
 from booster.checkpoint_io.optimizer_state import add_optimizer, restore_optimizer
 from booster.checkpoint_io.parts import RANKS_SUFFIX, TENSORS_SUFFIX, Part, find_parts
-from booster.checkpoint_io.save import Content, Draft
+from booster.checkpoint_io.reuse import History
 from booster.checkpoint_io.scheduler_state import prepare_scheduler, read_scheduler, serialise_scheduler
 from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions
-from booster.checkpoint_io.storage.url import Location
+from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.stored import Stored
 from booster.checkpoint_io.team import Team
 from booster.checkpoint_io.version import LIBRARY_VERSION
@@ -56,6 +58,12 @@ class Keeper(Protocol):
 
     @property
     def disks(self) -> Disks: ...
+
+    @property
+    def history(self) -> History | None: ...
+
+    def earlier(self) -> Location | None:
+        """Once writing has begun, the checkpoint before this one."""
 
     def prepare(self) -> Callable[[Team], Content]:
         """Check the arguments. All ranks call the result as writing begins, for more of the manifest."""
@@ -87,7 +95,7 @@ class WholeRuns:
         path: PathLike,
         state: Mapping[str, Any],
         metadata: object,
-        use_async: bool,
+        use_async: Async,
         sources: Callable[[Location], bytes | None],
         keeper: Keeper | None = None,
         options: StorageOptions = None,
@@ -116,6 +124,8 @@ class WholeRuns:
             if keeper is not None:
                 begin, draft.disks = keeper.prepare(), keeper.disks
                 draft.manifest = lambda: content | begin(team)
+                draft.history, draft.earlier = keeper.history, keeper.earlier
+                _mark_still(draft, root)
                 draft.afterwards.append(partial(keeper.committed, team))
 
         self.calls.save("save_checkpoint", path, describe, use_async, options)
@@ -184,6 +194,7 @@ def _add_part(call: Call, draft: Draft, part: Part, root: Location) -> Content:
         optimizer = call.optimizer(part.value)
         kind = type(optimizer.optimizer)
         add_optimizer(draft, optimizer, _target(part, root))
+        draft.trained.append(list(optimizer.parameters))
     elif part.kind == "lr_scheduler":
         draft.documents[root / part.name] = serialise_scheduler(part.value, part.label)
     elif part.kind == "object":
@@ -192,6 +203,22 @@ def _add_part(call: Call, draft: Draft, part: Part, root: Location) -> Content:
         label = f"{part.label}.state_dict()"
         add_per_rank(draft, part.value.state_dict(), label, _target(part, root).folder, call.team.rank)
     return {"kind": part.kind, "class": f"{kind.__module__}.{kind.__qualname__}", **more}
+
+
+def _mark_still(draft: Draft, root: Location) -> None:
+    """The weights that no optimizer here trains. This only chooses their files: their content decides on sharing."""
+    if draft.history is None:
+        return
+    trained = {name.rpartition(":")[2] for names in draft.trained for name in names}
+    for tensors in draft.sets:
+        if tensors.target.kind == "model":
+            folder = relative(tensors.target.folder, root)
+            tensors.still = {
+                name
+                for name, weight in tensors.stepped.items()
+                if not weight.requires_grad or (draft.trained and name not in trained)
+                if (folder, name) not in draft.history.restless
+            }
 
 
 class _Reader:

@@ -11,11 +11,11 @@ import torch
 
 from booster.checkpoint_io.buffers import WINDOW, Buffer
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.fragments import Fragment, PieceKey, fragments_of, group_messages, pack
+from booster.checkpoint_io.fragments import Fragment, fragments_of, group_messages, pack
 from booster.checkpoint_io.header import DIGEST_BYTES, block_digests, block_size, build_header
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.pieces import Piece
-from booster.checkpoint_io.plan import FilePlan
+from booster.checkpoint_io.shares import FilePlan, PieceKey
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.direct import align
 from booster.checkpoint_io.storage.paged import releasing
@@ -224,7 +224,7 @@ def _assemble(
         windows = fragments_of(task.plan)
         for number in range(max(1, task.plan.windows)):
             turn = task.plan.first_turn + number
-            writes.append(partial(writing.write, files.get(task.path), number, turn, windows[number]))
+            writes.append(partial(writing.write, files.get(task.path), number, turn, windows.get(number, {})))
     messages = [
         (plan.first_turn + number, plan.owner, sources[team.rank])
         for plan in owed

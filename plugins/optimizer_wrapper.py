@@ -12,6 +12,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.layout import OptimizerLayout
+from booster.checkpoint_io.overlap import before_step
 from booster.checkpoint_io.torch_internals import mark_stepped
 from booster.plugins import gradients, world
 from booster.plugins.engine import Engine, Setting
@@ -157,6 +158,7 @@ class OptimizerWrapper(Optimizer):
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             self._finish_gradients()
+            before_step()
             self.step_was_skipped = self._overflow
             if self._overflow:
                 mark_stepped(self.optim)

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from benchmarks import harness
+from benchmarks import chart, harness
 from examples.text_data import read_text
 from tests.ranks import run
 from tests.training import assert_same
@@ -100,14 +100,25 @@ SMALL = ["--gigabytes=0.002", "--rounds=1"]
 @pytest.mark.parametrize(
     ("module", "options", "words"),
     [
-        ("checkpoint", [*SMALL, "--plugins", "ddp", "deepspeed"], "| deepspeed"),
+        ("checkpoint", [*SMALL, "--plugins", "deepspeed"], "| deepspeed"),
+        ("frozen", [*SMALL, "--plugins=zero3"], "% of the first"),
+        ("reshard", [*SMALL, "--plugins", "ddp", "hybrid:tp_size=2"], "saved under"),
         ("background", [*SMALL, "--plugins=zero3"], "reused stager"),
-        ("step", ["--rounds=2", "--plugins=zero1"], "bare engine"),
+        ("step", ["--rounds=1", "--plugins=zero1"], "bare engine"),
     ],
 )
 def test_benchmarks_run(tmp_path, module, options, words):
     folder = [] if module == "step" else [f"--folder={tmp_path}"]
     assert words in run(2, benchmark, module, [*options, *folder])[0]
+
+
+def test_the_comparison_with_all_peers_makes_a_chart(tmp_path):
+    run(2, benchmark, "checkpoint", [*SMALL, "--plugins=ddp", f"--folder={tmp_path}", f"--json={tmp_path / 'json'}"])
+    results = json.loads((tmp_path / "json").read_text())["results"]
+    chart.draw({"disk": results}, tmp_path / "chart.svg")
+    assert all(
+        name in (tmp_path / "chart.svg").read_text() for name in ("Accelerate", "DCP + Hugging Face", "safetensors")
+    )
 
 
 def test_the_offload_benchmark_runs(tmp_path):

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.storage import local
 from booster.checkpoint_io.storage.direct import WindowWriter
 from booster.checkpoint_io.storage.parallel import REQUESTS, in_parallel
+from booster.checkpoint_io.storage.s3_client import Refusal
 from booster.checkpoint_io.storage.sequential import SequentialWriter
 from booster.checkpoint_io.storage.url import Location, Status, Url, WritableStore, Writer
 
@@ -175,6 +176,17 @@ def copy(source: Location, target: Location, tick: Callable[[], None]) -> None:
         writer.finish()
     finally:
         writer.close()
+
+
+def link(source: Location, target: Location, tick: Callable[[], None]) -> bool:
+    """A hard link, or a copy that the server makes. Returns False if there is neither, or no such source."""
+    if isinstance(source, Path) and isinstance(target, Path):
+        return local.link(source, target)
+    with suppress(FileNotFoundError, Refusal):
+        if is_atomic_store(target):
+            copy(source, target, tick)
+            return True
+    return False
 
 
 @contextmanager

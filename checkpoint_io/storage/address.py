@@ -19,7 +19,7 @@ _SECRET_NAME = re.compile("key|secret|token|pass|sas|credential|connection_strin
 
 @dataclass(frozen=True, repr=False)
 class Address:
-    """All of a URL but its path. The other links of a chain, as in "zip://a::s3://b/c.zip", are `before` and `after`."""
+    """All of a URL but its path. A chain's other links, as in "zip://a::s3://b/c.zip", are `before` and `after`."""
 
     scheme: str
     host: str

@@ -195,6 +195,15 @@ def rename(source: Path, target: Path) -> bool:
     return True
 
 
+def link(source: Path, target: Path) -> bool:
+    """Returns False if that cannot be done, for whatever reason: writing the file instead will show a real fault."""
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        return False
+    return True
+
+
 def remove(path: Path) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
         os.unlink(path)

@@ -17,6 +17,7 @@ import torch
 from booster.checkpoint_io.calls import Call, Calls
 from booster.checkpoint_io.contents import Contents, Item, essence
 from booster.checkpoint_io.documents import read_object, seal
+from booster.checkpoint_io.draft import Content, Draft, TensorSet
 from booster.checkpoint_io.dtypes import dtype_name
 from booster.checkpoint_io.encoding import encode
 from booster.checkpoint_io.errors import CheckpointError
@@ -27,7 +28,6 @@ from booster.checkpoint_io.model_state import check_range, model_as_plain
 from booster.checkpoint_io.naming import METADATA, RNG, Naming, Target, part_name
 from booster.checkpoint_io.optimizer_plain import as_plain
 from booster.checkpoint_io.pieces import Piece
-from booster.checkpoint_io.save import Content, Draft, TensorSet
 from booster.checkpoint_io.storage import access, local
 from booster.checkpoint_io.storage.direct import align
 from booster.checkpoint_io.storage.paged import OnDisk, PagedFile

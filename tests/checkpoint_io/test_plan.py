@@ -1,5 +1,7 @@
 """The planner, on random layouts."""
 
+from typing import NamedTuple
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,8 +10,28 @@ from booster import CheckpointError
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.fragments import fragments_of
 from booster.checkpoint_io.geometry import Box, covers_exactly
-from booster.checkpoint_io.plan import Offer, Request, contributions, plan_files
+from booster.checkpoint_io.plan import Request, make_plan
+from booster.checkpoint_io.shares import share_of
+from booster.checkpoint_io.tilings import Offer, summarise
 from tests.checkpoint_io.test_geometry import shapes, tilings
+
+
+class Asked(NamedTuple):
+    offers: list
+    whole: bool
+    shard_bytes: int | None
+
+
+def shares(asked, ranks):
+    outlines = {}
+    holdings = [[summarise(offers) for offers in each.offers] for each in asked]
+    holdings = [[h._replace(outline=outlines.setdefault(h.outline, h.outline)) for h in each] for each in holdings]
+    plan = make_plan([Request(own, *each[1:]) for own, each in zip(holdings, asked, strict=True)], ranks)
+    return [share_of(plan, rank) for rank in range(ranks)]
+
+
+def plan_files(asked, ranks):
+    return sorted((file for share in shares(asked, ranks) for file in share.own), key=lambda file: file.key)
 
 
 @st.composite
@@ -20,7 +42,7 @@ def requests(draw, ranks):
         for box in draw(tilings(Box.whole(shape))):
             for rank in draw(st.sets(st.integers(0, ranks - 1), min_size=1)):
                 offers[rank].append(Offer(f"t{number}", dtype, shape, box))
-    return Request(offers, draw(st.booleans()), draw(st.none() | st.integers(1, 400)))
+    return Asked(offers, draw(st.booleans()), draw(st.none() | st.integers(1, 400)))
 
 
 jobs = st.integers(1, 5).flatmap(lambda ranks: st.tuples(st.lists(requests(ranks), max_size=3), st.just(ranks)))
@@ -45,8 +67,8 @@ def test_every_element_is_written_once_from_a_rank_that_holds_it(job):
         if request.shard_bytes is None:
             assert [file.owner for file in own] == [0]
         else:
-            assert all(file.size <= request.shard_bytes or len(file.entries) == 1 for file in own)
-            assert request.whole or not any(file.needs_exchange for file in own)
+            assert all(file.size <= request.shard_bytes or len({e.name for e in file.entries}) == 1 for file in own)
+            assert request.whole or all(rank == f.owner for f in own for e in f.entries for rank, _ in e.sources)
 
 
 @given(jobs)
@@ -71,7 +93,7 @@ def test_senders_send_what_owners_expect(job):
             if sender in by_rank and sender != plan.owner
         ]
 
-    for rank, owed in enumerate(contributions(files, job[1])):
+    for rank, owed in enumerate(share.owed for share in shares(*job)):
         assert messages(owed, rank) == messages(files, rank)
         assert len(dict(messages(owed, rank))) == len(messages(owed, rank))
 
@@ -80,15 +102,15 @@ def test_senders_send_what_owners_expect(job):
 def test_replicas_are_balanced_by_bytes(sizes, ranks, whole):
     offers = [Offer(f"t{number}", "U8", (size,), Box.whole((size,))) for number, size in enumerate(sizes)]
     loads = [0] * ranks
-    for file in plan_files([Request([offers] * ranks, whole, 10**9)], ranks):
+    for file in plan_files([Asked([offers] * ranks, whole, 10**9)], ranks):
         loads[file.owner] += file.size
     assert sum(loads) == sum(sizes) and max(loads) - min(loads) <= max(sizes)
 
 
 def test_replicas_make_up_for_uneven_shares():
-    own = Request([[Offer("moments", "U8", (100,), Box.whole((100,)))], []], False, 10**9)
+    own = Asked([[Offer("moments", "U8", (100,), Box.whole((100,)))], []], False, 10**9)
     replicas = [Offer(f"w{number}", "U8", (50,), Box.whole((50,))) for number in range(2)]
-    files = plan_files([Request([replicas] * 2, True, 10**9), own], 2)
+    files = plan_files([Asked([replicas] * 2, True, 10**9), own], 2)
     assert [(file.request, file.owner, file.size) for file in files] == [(0, 1, 100), (1, 0, 100)]
 
 
@@ -102,4 +124,4 @@ def test_replicas_make_up_for_uneven_shares():
 )
 def test_a_wrong_layout_is_refused(second, words):
     with pytest.raises(CheckpointError, match=words):
-        plan_files([Request([[Offer("w", "F32", (4,), Box((0,), (2,)))], [second]], False, 100)], 2)
+        plan_files([Asked([[Offer("w", "F32", (4,), Box((0,), (2,)))], [second]], False, 100)], 2)

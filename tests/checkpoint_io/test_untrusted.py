@@ -188,6 +188,6 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_never_skipped_or_replaced(fol
             lambda: booster.save_checkpoint(folder, {}),
             manager.resume,
         ):
-            with pytest.raises(CheckpointError, match=r"format 2.*upgrade") as caught:
+            with pytest.raises(CheckpointError, match=r"format 3.*upgrade") as caught:
                 action()
             assert type(caught.value) is CheckpointError

@@ -151,7 +151,8 @@ def test_a_kill_at_every_operation_of_any_host_leaves_all_old_or_all_new(tmp_pat
     on(before, save, tmp_path / "disks", "ddp", 1)
     on("ab", save, tmp_path / "disks", "ddp", 2, tmp_path / "album")
     assert_old_then_new(on("ba", steps_held, tmp_path / "album")[0], 1, 2, at_least=20)
-    assert {len(faults.files_in(each)) for each in faults.photographs(tmp_path / "album")} == {18}
+    for each in faults.photographs(tmp_path / "album"):
+        assert sum("probe" not in name for name in faults.files_in(each)) == 18
 
 
 def full_disk(base, hosts):

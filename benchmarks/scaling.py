@@ -1,0 +1,223 @@
+"""SIMULATED: the real planner and index code on the layouts of large Llamas, in one process, beside DCP's planner.
+
+No tensor exists and nothing is sent. Bytes are those of the pickled messages that reach and leave the coordinator.
+"""
+
+import argparse
+import json
+import multiprocessing
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
+from benchmarks import harness
+from booster.checkpoint_io import planning
+from booster.checkpoint_io.contents import Reader
+from booster.checkpoint_io.encoding import encode
+from booster.checkpoint_io.geometry import Box, Shape, chunk_box
+from booster.checkpoint_io.index import Receipt, build_index
+from booster.checkpoint_io.naming import Naming
+from booster.checkpoint_io.opening import open_index
+from booster.checkpoint_io.plan import Request, make_plan, nbytes
+from booster.checkpoint_io.shares import share_of
+from booster.checkpoint_io.tilings import Holding, Offer, summarise
+
+MOMENTS = ("/exp_avg", "/exp_avg_sq")
+
+
+class Llama(NamedTuple):
+    layers: int
+    width: int
+    inner: int
+    key_width: int
+    vocabulary: int
+
+    def parameters(self) -> Iterator[tuple[str, Shape, int | None]]:
+        """Each with the dimension that tensor parallelism cuts."""
+        width, inner, keys = self.width, self.inner, self.key_width
+        block = {
+            f"self_attn.{name}_proj": ((rows, width), 0) for name, rows in (("q", width), ("k", keys), ("v", keys))
+        }
+        block |= {"self_attn.o_proj": ((width, width), 1), "mlp.down_proj": ((width, inner), 1)}
+        block |= {f"mlp.{name}_proj": ((inner, width), 0) for name in ("gate", "up")}
+        block |= {f"{name}_layernorm": ((width,), None) for name in ("input", "post_attention")}
+        yield "model.embed_tokens.weight", (self.vocabulary, width), 0
+        for layer in range(self.layers):
+            yield from ((f"model.layers.{layer}.{name}.weight", *rest) for name, rest in block.items())
+        yield "model.norm.weight", (width,), None
+        yield "lm_head.weight", (self.vocabulary, width), 0
+
+    def offers(self, rank: int, ranks: int, tp: int, suffixes: tuple[str, ...]) -> Iterator[Offer]:
+        """Under FSDP, over tensor parallelism."""
+        for name, shape, dim in self.parameters():
+            if (box := chunk_box(shape, (dim, 0), (tp, ranks // tp), (rank % tp, rank // tp))).numel:
+                yield from (Offer(name + suffix, "F32", shape, box) for suffix in suffixes)
+
+
+MODELS = {"70B": Llama(80, 8192, 28672, 1024, 128256), "405B": Llama(126, 16384, 53248, 1024, 128256)}
+
+
+def holdings(model: Llama, ranks: int, tp: int, suffixes: tuple[str, ...]) -> list[Holding]:
+    """A rank's cuts are those of a model with one layer, which spares listing every piece on this one machine."""
+    outlines: dict[object, Any] = {}
+    result = []
+    for rank in range(ranks):
+        short = summarise(model._replace(layers=1).offers(rank, ranks, tp, suffixes))
+        if short.outline not in outlines:
+            outlines[short.outline] = summarise(model.offers(rank, ranks, tp, suffixes)).outline
+        result.append(Holding(outlines[short.outline], short.cuts))
+    return result
+
+
+def timed(action: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return action(), time.perf_counter() - start
+
+
+def size(*messages: object) -> int:
+    return sum(len(pickle.dumps(each)) for each in messages)
+
+
+def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
+    sets = {"model": holdings(model, ranks, tp, ("",)), "optimizer": holdings(model, ranks, tp, MOMENTS)}
+    Path("/proc/self/clear_refs").write_text("5")
+    before = harness.status("VmRSS")
+    requests = [Request(each, kind == "model", 1 << 30) for kind, each in sets.items()]
+    plan, planning_time = timed(lambda: make_plan(requests, ranks))
+    _, share_time = timed(lambda: share_of(plan, 0))
+    state = {"step": {"value": encode(torch.tensor(1000.0), "")}}
+    parameters = {
+        name: {"shape": shape, "dtype": "float32", "state": state | {m[1:]: {"elementwise": name + m} for m in MOMENTS}}
+        for name, shape, _ in model.parameters()
+    }
+    contents = {"model": {}, "optimizer": {"groups": [{"params": list(parameters)}], "parameters": parameters}}
+    files = {
+        kind: [
+            (
+                Naming(kind).shard(number + 1, len(each.files), 1, torch_format=False),
+                Receipt(file.size, f"{number:016x}"),
+            )
+            for number, file in enumerate(each.files)
+        ]
+        for kind, each in zip(sets, plan.sets, strict=True)
+    }
+    indexes, index_time = timed(
+        lambda: [
+            build_index(k, contents[k], each, plan.tilings, files[k]) for k, each in zip(sets, plan.sets, strict=True)
+        ]
+    )
+    memory = harness.status("VmHWM") - before
+
+    def open_as_a_rank() -> None:
+        stored = open_index(json.loads(indexes[1]), Path("index.json"), "optimizer", Reader(rank=1 << 30))
+        for offer in model.offers(0, ranks, tp, MOMENTS):
+            stored.tensors[offer.name].overlapping(offer.box)
+
+    loads = np.zeros(ranks)
+    for file in (file for each in plan.sets for file in each.files):
+        loads[file.owner] += file.size
+    greeting = planning.Greeting([Naming(kind).entry(sharded=True, torch_format=False) for kind in sets], {}, "0" * 16)
+    digests = [planning.digest(kind) for kind in sets]
+    # Every save: greetings, the digests of contents, two ranks' contents, and the files' names out and receipts back.
+    later = ranks * size(greeting, digests) + 2 * size(contents) + 2 * size(files)
+    first = size(plan) + ranks * size(digests)
+    for each in sets.values():
+        first += size(*{id(own.outline): own.outline for own in each}.values(), *(own.cuts for own in each))
+    return {
+        "plan_seconds": planning_time + share_time,
+        "later_seconds": index_time + timed(lambda: planning.compare([greeting] * ranks))[1],
+        "open_seconds": timed(open_as_a_rank)[1],
+        "coordinator_mib": memory,
+        "index_bytes": sum(map(len, indexes)),
+        "first_bytes": first + later,
+        "later_bytes": later,
+        "balance": loads.max() / loads.mean(),
+        "least_balance": max(1, max(map(nbytes, plan.sets[0].tensors)) / loads.mean()),
+    }
+
+
+def theirs(model: Llama, ranks: int, tp: int) -> dict[str, float]:
+    properties, torch_size = TensorProperties(torch.float32), cache(torch.Size)
+
+    def item(name: str, shape: Shape, box: Box) -> WriteItem:
+        chunk = ChunkStorageMetadata(torch_size(box.offset), torch_size(box.shape))
+        data = TensorWriteData(chunk, properties, torch_size(shape))
+        return WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = harness.status("VmRSS")
+    plans = [
+        SavePlan([item(each.name, each.shape, each.box) for each in model.offers(rank, ranks, tp, ("", *MOMENTS))])
+        for rank in range(ranks)
+    ]
+    (final, metadata), seconds = timed(lambda: DefaultSavePlanner().create_global_plan(plans))
+    results = [
+        [WriteResult(each.index, 1 << 20, _StorageInfo(f"__{rank}_0.distcp", 1 << 30, 1 << 20)) for each in plan.items]
+        for rank, plan in enumerate(final)
+    ]
+    metadata.storage_data = {each.index: each.storage_data for own in results for each in own}
+    index, index_time = timed(lambda: pickle.dumps(metadata))
+    loads = [sum(each.tensor_storage_size() for each in plan.items) for plan in final]
+    return {
+        "plan_seconds": seconds,
+        "later_seconds": index_time,
+        "open_seconds": timed(lambda: pickle.loads(index))[1],
+        "coordinator_mib": harness.status("VmHWM") - before,
+        "index_bytes": len(index),
+        "first_bytes": ranks * size(plans[0], final[0], results[0]),
+        "later_bytes": ranks * size(results[0]),  # with its plan cache on
+        "balance": max(loads) / np.mean(loads),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512, 4096])
+    parser.add_argument("--tp", type=int, default=1, help="tensor parallelism below FSDP")
+    parser.add_argument("--dcp-up-to", type=int, default=64, help="ranks; it needs about 1 GB for each 0.5M pieces")
+    parser.add_argument("--json", type=Path, help="also write every measurement to this file")
+    args, results = parser.parse_args(), {}
+    for name in args.models:
+        for ranks in args.ranks:
+            for planner, measure in {"booster": ours, **({"dcp": theirs} if ranks <= args.dcp_up_to else {})}.items():
+                with multiprocessing.get_context("fork").Pool(1) as pool:  # each starts with no memory to reuse
+                    results[f"{name}, {ranks} ranks, {planner}"] = pool.apply(measure, (MODELS[name], ranks, args.tp))
+    rows = [
+        [
+            name,
+            *(f"{each[key]:.2f} s" for key in ("plan_seconds", "later_seconds", "open_seconds")),
+            f"{each['coordinator_mib']:.0f} MiB",
+            *(f"{each[key] / 1e6:.1f} MB" for key in ("index_bytes", "first_bytes", "later_bytes")),
+            f"{each['balance']:.2f}" + (f" ({each['least_balance']:.2f})" if each.get("least_balance", 1) > 1 else ""),
+        ]
+        for name, each in results.items()
+    ]
+    header = [
+        "",
+        "plan",
+        "each save",
+        "open",
+        "memory",
+        "index",
+        "first save's talk",
+        "later",
+        "busiest / mean (least)",
+    ]
+    harness.print_table("Simulated.", header, rows)
+    harness.write_json(args.json, results)
+
+
+if __name__ == "__main__":
+    main()

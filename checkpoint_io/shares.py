@@ -1,0 +1,140 @@
+"""One rank's part of a plan: the files that it writes, and what it sends to those of others."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from booster.checkpoint_io.buffers import WINDOW
+from booster.checkpoint_io.dtypes import DTYPES
+from booster.checkpoint_io.geometry import Box, Shape
+from booster.checkpoint_io.plan import Plan, SetPlan, nbytes
+
+PieceKey = tuple[int, str, Box]
+"""A piece's set, name and box."""
+FileKey = tuple[int, int]
+"""A file's set, and its place among that set's files."""
+
+
+class Entry(NamedTuple):
+    """One tensor of a safetensors file: `box` of the tensor `name`, from byte `start` of the file's data."""
+
+    key: str
+    name: str
+    dtype: str
+    shape: Shape
+    box: Box
+    start: int
+    sources: tuple[tuple[int, Box], ...]
+    """The ranks that supply it, each with its piece."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.numel * DTYPES[self.dtype].itemsize
+
+
+@dataclass(eq=False)
+class FilePlan:
+    request: int
+    number: int
+    owner: int
+    entries: list[Entry]
+    size: int
+    """Bytes of tensor data."""
+    still: bool
+    first_turn: int
+    derived: dict[str, Any] = field(default_factory=dict)
+    """What has been worked out from it, for the next save with this plan."""
+
+    @property
+    def key(self) -> FileKey:
+        return self.request, self.number
+
+    @property
+    def windows(self) -> int:
+        return -(-self.size // WINDOW)
+
+    def supplied_by(self, rank: int) -> list[PieceKey]:
+        return [
+            (self.request, each.name, box) for each in self.entries for source, box in each.sources if source == rank
+        ]
+
+
+@dataclass(eq=False)
+class Share:
+    rank: int
+    own: list[FilePlan]
+    """In naming order."""
+    owed: list[FilePlan]
+    """The files of other ranks, reduced to what this rank must send."""
+
+    @cached_property
+    def needed(self) -> list[PieceKey]:
+        return [key for file in (*self.own, *self.owed) for key in file.supplied_by(self.rank)]
+
+
+def piece_key(name: str, shape: Shape, box: Box) -> str:
+    """A piece's name in its file."""
+    return name if box.shape == shape else f"{name}@{','.join(map(str, box.offset))}"
+
+
+def share_of(plan: Plan, rank: int) -> Share:
+    reader, share = _Reader(plan, rank), Share(rank, [], [])
+    exchanged = (file for each in plan.sets for file in each.files if file.owner == rank)
+    turn = sum(-(-file.size // WINDOW) for file in exchanged if file.first_turn is not None)
+    for request, each in enumerate(plan.sets):
+        members: dict[int, list[int]] = defaultdict(list)
+        # safetensors allows no padding, so only this order keeps every element aligned.
+        for number in sorted(range(len(each.tensors)), key=lambda n: -DTYPES[each.tensors[n].dtype].itemsize):
+            members[each.groups[number]].append(number)
+        for number, (owner, group, size, still, first_turn) in enumerate(each.files):
+            if owner != rank and first_turn is None:
+                continue
+            entries = reader.wholes(each, members[group], owner) if each.whole else reader.pieces(each, members[group])
+            file = FilePlan(request, number, owner, entries, size, still, turn if first_turn is None else first_turn)
+            turn += file.windows * (first_turn is None)
+            if owner == rank or entries:
+                (share.own if owner == rank else share.owed).append(file)
+    return share
+
+
+class _Reader:
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self._tilings, self._rank = plan.tilings, rank
+        self._box = cache(lambda tiling, number: plan.tilings[tiling].box(number))
+        self._holders = cache(lambda tiling, number: frozenset(plan.tilings[tiling].holders[:, number].tolist()))
+        self._in_row = cache(lambda tiling, row: np.flatnonzero(plan.tilings[tiling].holders[row] == rank).tolist())
+        self._gathered = cache(self._find_sources)
+
+    def _find_sources(self, tiling: int, row: int) -> tuple[tuple[int, Box], ...]:
+        """This rank where it holds a box itself, and else the holder in the row."""
+        holders = self._tilings[tiling].holders
+        ranks = np.where((holders == self._rank).any(axis=0), self._rank, holders[row]).tolist()
+        return tuple((rank, self._box(tiling, number)) for number, rank in enumerate(ranks))
+
+    def wholes(self, plan: SetPlan, numbers: list[int], owner: int) -> list[Entry]:
+        entries, start = [], 0
+        for number in numbers:
+            name, dtype, shape, _, tiling = tensor = plan.tensors[number]
+            row = number % len(self._tilings[tiling].holders)  # replicas take turns at sending
+            if owner == self._rank:
+                sources = self._gathered(tiling, row)
+            else:
+                lacking = (each for each in self._in_row(tiling, row) if owner not in self._holders(tiling, each))
+                sources = tuple((self._rank, self._box(tiling, each)) for each in lacking)
+            if sources:
+                entries.append(Entry(name, name, dtype, shape, Box.whole(shape), start, sources if all(shape) else ()))
+            start += nbytes(tensor)
+        return entries
+
+    def pieces(self, plan: SetPlan, numbers: list[int]) -> list[Entry]:
+        entries, start = [], 0
+        for number in numbers:
+            name, dtype, shape, _, tiling = plan.tensors[number]
+            for box in (self._box(tiling, each) for each in self._in_row(tiling, plan.choices[number])):
+                sources = ((self._rank, box),) if all(shape) else ()
+                entries.append(Entry(piece_key(name, shape, box), name, dtype, shape, box, start, sources))
+                start += entries[-1].nbytes
+        return entries

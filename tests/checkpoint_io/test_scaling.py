@@ -1,0 +1,98 @@
+"""What large jobs rely on: cached plans, little talk, and tiled indexes."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks import scaling
+from booster import Booster, CheckpointDamagedError
+from booster.checkpoint_io import index, planning
+from booster.checkpoint_io.team import Team, current_link
+from booster.cli import main
+from tests.checkpoint_io.test_untrusted import reseal
+from tests.ranks import run
+from tests.training import assert_same, rank, start
+
+
+def plans_made(folder):
+    booster, made = Booster("cpu", plugin="ddp"), []
+    with mock.patch.object(planning, "share_of", side_effect=planning.share_of) as planned:
+        for value in [
+            {"a": torch.ones(4)},
+            {"a": torch.zeros(4)},
+            {"b": torch.ones(4)},
+            {"a": torch.ones(5)},
+            {"a": torch.ones(4).half()},
+            {"a": torch.ones(4)},
+        ]:
+            booster.save_model(booster.boost(torch.nn.ParameterDict(value))[0], folder, shard=True)
+            made.append(planned.call_count)
+        planning._plans.clear() if rank() else None
+        booster.save_model(booster.boost(torch.nn.ParameterDict(value))[0], folder, shard=True)
+        return [*made, planned.call_count]
+
+
+def test_a_plan_serves_again_until_something_changes_on_any_rank(tmp_path):
+    assert run(2, plans_made, tmp_path) == [[1, 1, 2, 3, 4, 4, 5]] * 2
+
+
+def relay():
+    team = Team(current_link(), "test", 30)
+    return team.lead(team.rank * 10, lambda values: [(values, number) for number in range(team.size)])
+
+
+@pytest.mark.parametrize("ranks", [5, 6])
+def test_gathering_and_scattering_along_the_tree(ranks):
+    assert run(ranks, relay) == [([10 * each for each in range(ranks)], number) for number in range(ranks)]
+
+
+def save_tiled(plugin, folder):
+    index.MAX_LISTED_PIECES = 0
+    trained = start(plugin).train(2)
+    trained.save(folder, size_per_shard=0.001)
+    return trained.values()
+
+
+def load(plugin, folder):
+    return start(plugin, seed=3).load(folder).values()
+
+
+@pytest.mark.parametrize("plugin", ["zero3", "deepspeed:stage=3"])
+def test_a_tiled_index_loads_in_any_layout(tmp_path, plugin):
+    for _ in range(2):
+        saved = run(3, save_tiled, plugin, tmp_path)[0]
+    body = json.loads((tmp_path / "optimizer/optimizer.safetensors.index.json").read_text())["booster"]
+    assert body["format"] == 2 and len(body["files"]) == len(list(tmp_path.glob("optimizer/*.safetensors"))) > 3
+    assert_same(run(2, load, "zero3", tmp_path)[0], saved)
+    assert_same(load("single", tmp_path), saved)
+    assert main(["verify", str(tmp_path)]) == 0
+
+
+def test_a_malformed_tiled_index_is_damage(tmp_path):
+    run(2, save_tiled, "zero3", tmp_path)
+    path = tmp_path / "optimizer/optimizer.safetensors.index.json"
+    original = path.read_text()
+    for edit in [
+        lambda body: body["tilings"][0]["pieces"].pop(),
+        lambda body: body["tilings"].clear(),
+        lambda body: body["writers"][0].pop(),
+        lambda body: body["writers"][0].reverse(),
+        lambda body: body["writers"].__setitem__(0, [7, 8]),
+        lambda body: body["tensors"]["embed.weight/exp_avg"].update(tiling=-1),
+    ]:
+        edit((document := json.loads(original))["booster"])
+        reseal(path, document)
+        with pytest.raises(CheckpointDamagedError):
+            load("single", tmp_path)
+
+
+def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors():
+    def measure(layers, ranks):
+        return scaling.ours(scaling.Llama(layers, 512, 1024, 128, 1000), ranks, 1)
+
+    small, deep, wide, both = (measure(layers, ranks) for ranks in (32, 128) for layers in (16, 64))
+    for name in ("first_bytes", "later_bytes", "index_bytes"):
+        assert both[name] - deep[name] < 1.3 * (wide[name] - small[name]), name
+    assert measure(40, 8)["balance"] < 1.1
