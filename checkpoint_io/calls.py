@@ -1,7 +1,8 @@
 """The frame around every save and load: one at a time, on all ranks, within the plugin's layouts."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -72,7 +73,8 @@ class Calls:
         # Each node may keep the checkpoint in a folder of its own. `find_disks` compares the rest of the path.
         purpose = f"{name}({f'.../{where.name}' if isinstance(where, Path) else where}{rest})"
         with Call(self._layouts, self.team(purpose, f"{name}({where}{rest})")) as call:
-            save = Save(call.team, lambda draft: describe(call, self.locate(path, options), draft), overlap=overlap)
+            with _collector_paused():
+                save = Save(call.team, lambda draft: describe(call, self.locate(path, options), draft), overlap=overlap)
             if not use_async:
                 return save.finish()
             rest_of_it = save.snapshot(BACKGROUND.arena, self._layouts.surroundings().snapshot_folder)
@@ -99,7 +101,8 @@ class Calls:
         with Call(self._layouts, team) as call, trusting(trust_pickle):
             where, threads = team.run(settle)
             try:
-                load = Load(team, partial(prepare, call, where), verify_first=verify_first)
+                with _collector_paused():
+                    load = Load(team, partial(prepare, call, where), verify_first=verify_first)
             except CheckpointTimeoutError:
                 raise
             except CheckpointError:
@@ -112,6 +115,18 @@ class Calls:
             call.given = where
             call.enter_context(view.serving())
             Load(team, partial(prepare, call, view.path), verify_first=verify_first).run(threads)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Describing makes many small objects, which would set off collections that walk all of the program's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _for_messages(path: PathLike) -> Location | str:

@@ -1,6 +1,7 @@
 """Python values as JSON, without pickle. A type that JSON lacks becomes an object with one key, its `$tag`."""
 
 import base64
+import ctypes
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
+from booster.checkpoint_io.buffers import is_raw
 from booster.checkpoint_io.dtypes import dtype_name, parse_dtype
 from booster.checkpoint_io.errors import CheckpointError
 
@@ -54,6 +56,8 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
                 return dict(items)
             return {tag: [[visit(key, f"a key of {where}", depth + 1), item] for key, item in items]}
         if kind in (list, deque) or kind in _COLLECTION_TAGS:
+            if kind is not deque and all(type(item) is int for item in value):  # as a random generator's state is
+                return list(value) if kind is list else {_COLLECTION_TAGS[kind]: list(value)}
             elements = [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
             if kind is deque:
                 return {"$deque": [elements, value.maxlen]}
@@ -93,8 +97,10 @@ def _encode_leaf(value: Any, where: str) -> Any:
 def _embed_tensor(tensor: torch.Tensor, where: str) -> Any:
     if isinstance(tensor, DTensor) or tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise CheckpointError(f"{where} is not a plain tensor held whole by this rank. Convert it to one.")
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
-    data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    flat = tensor
+    if type(tensor) is not torch.Tensor or not is_raw(tensor):
+        flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    data = ctypes.string_at(flat.data_ptr(), flat.nbytes) if flat.numel() else b""
     return {"$tensor": [dtype_name(tensor.dtype), list(tensor.shape), _to_text(data)]}
 
 

@@ -36,9 +36,17 @@ class Fragment(NamedTuple):
         for box, part in zip(boxes, target.split([box.numel for box in boxes]), strict=True):
             yield part.view(box.shape), piece.select(box)
 
+    def span(self, piece: Piece) -> tuple[int, int] | None:
+        """Its address and length in the piece's own memory, if it lies there as it will in the file."""
+        view = piece.view
+        if not (self.flat and view.dtype == self.dtype and is_raw(view)):
+            return None
+        (first,), (count,) = self.cut.part
+        return view.data_ptr() + first * self.dtype.itemsize, count * self.dtype.itemsize
+
     def as_bytes(self, piece: Piece) -> torch.Tensor | None:
         """The piece's own memory, if it can be sent as it is."""
-        if not (self.flat and is_raw(piece.view) and piece.view.dtype == self.dtype):
+        if self.span(piece) is None:
             return None
         (first,), (count,) = self.cut.part
         return piece.view.as_strided((count,), (1,), piece.view.storage_offset() + first).view(torch.uint8)
@@ -46,10 +54,7 @@ class Fragment(NamedTuple):
 
 def fragments_of(plan: FilePlan) -> dict[int, dict[int, list[Fragment]]]:
     """By window, then by rank."""
-    if "fragments" not in plan.derived:
-        plan.derived["fragments"] = _cut_up(plan)
-    windows: dict[int, dict[int, list[Fragment]]] = plan.derived["fragments"]
-    return windows
+    return plan.derive(_cut_up)
 
 
 def _cut_up(plan: FilePlan) -> dict[int, dict[int, list[Fragment]]]:

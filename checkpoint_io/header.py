@@ -1,7 +1,7 @@
 """The header of a safetensors file, with Booster's checksums in its metadata."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -22,7 +22,7 @@ from booster.checkpoint_io.documents import (
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.geometry import Shape
-from booster.checkpoint_io.shares import Entry
+from booster.checkpoint_io.shares import FilePlan
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.direct import ALIGNMENT
 from booster.checkpoint_io.storage.url import Location
@@ -55,22 +55,26 @@ def block_digests(data: memoryview, block: int) -> bytes:
     return b"".join([xxh3_64_digest(data[at : at + block]) for at in range(0, len(data), block)])
 
 
-def build_header(entries: Sequence[Entry], body: dict[str, Any], block: int, digests: bytes) -> tuple[bytes, str]:
+def describe_entries(plan: FilePlan) -> str:
+    """Their part of a header."""
+    table: dict[str, Any] = {}
+    for entry in plan.entries:
+        if entry.key in table or entry.key == "__metadata__":
+            raise CheckpointError(f"The name '{entry.key}' is reserved or used twice. Rename that tensor.")
+        offsets = [entry.start, entry.start + entry.nbytes]
+        table[entry.key] = {"dtype": entry.dtype, "shape": entry.box.shape, "data_offsets": offsets}
+    return compact(table)[1:-1]
+
+
+def build_header(entries: str, data_size: int, body: dict[str, Any], digests: bytes) -> tuple[bytes, str]:
     """The bytes before the data, padded for direct I/O, and their checksum.
 
     The length does not depend on the digests' values, so the data can be written first.
     """
-    description = compact({"format": BASE_FORMAT, "block_size": block, **body})
+    description = compact({"format": BASE_FORMAT, "block_size": block_size(data_size), **body})
     metadata = {"booster_checksum": _BLANK, "format": "pt", "booster": description, "booster_blocks": digests.hex()}
-    table: dict[str, Any] = {"__metadata__": metadata}
-    for entry in entries:
-        if entry.key in table:
-            raise CheckpointError(f"The name '{entry.key}' is reserved or used twice. Rename that tensor.")
-        offsets = [entry.start, entry.start + entry.nbytes]
-        table[entry.key] = {"dtype": entry.dtype, "shape": entry.box.shape, "data_offsets": offsets}
-    text = compact(table).encode()
+    text = f'{{"__metadata__":{compact(metadata)}{"," * bool(entries)}{entries}}}'.encode()
     # Writes that straddle a disk's larger units measured 12% slower, so a big file's data starts at a round offset.
-    data_size = sum(entry.nbytes for entry in entries)
     unit = min(max(1 << (data_size // 512).bit_length(), ALIGNMENT), 1 << 20)
     length = -(-(8 + len(text)) // unit) * unit - 8
     if length > MAX_HEADER_BYTES:
@@ -129,14 +133,16 @@ def parse_header(raw: bytes, file_size: int, path: object) -> Header:
             header.body = body = json.loads(metadata["booster"])
             check_version(body["format"], path, intact=header.checksum == metadata["booster_checksum"])
             header.block, header.digests = parse_count(body["block_size"]), bytes.fromhex(metadata["booster_blocks"])
-        header.slots = {key: _parse_slot(key, fields, path) for key, fields in table.items()}
+        shapes: dict[str, Shape] = {}  # a model repeats a few of them many times
+        header.slots = {key: _parse_slot(key, fields, path, shapes) for key, fields in table.items()}
         _check_extent(header, path)
     return header
 
 
-def _parse_slot(key: str, fields: Any, path: object) -> Slot:
+def _parse_slot(key: str, fields: Any, path: object, shapes: dict[str, Shape]) -> Slot:
     start, stop = map(parse_count, fields["data_offsets"])
-    slot = Slot(fields["dtype"], parse_shape(fields["shape"]), start, stop)
+    shape = shapes.get(text := repr(fields["shape"])) or shapes.setdefault(text, parse_shape(fields["shape"]))
+    slot = Slot(fields["dtype"], shape, start, stop)
     if slot.dtype not in DTYPES:
         raise damaged(path, f"'{key}' has the unknown type {slot.dtype!r:.40}")
     if stop - start != prod(slot.shape) * DTYPES[slot.dtype].itemsize:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ def _key(name: str, key: object) -> str:
     return key
 
 
+@lru_cache(maxsize=1024)
 def _box_key(box: Box) -> str:
     return ",".join(f"{start}:{start + size}" for start, size in zip(*box, strict=True))
 
@@ -81,7 +83,8 @@ def _describe(layout: OptimizerLayout, name: str, key: str, value: Any, pieces: 
         return {"global": stored_name, "dims": [getattr(placement, "dim", None) for placement in value.placements]}
     scalar = not isinstance(value, torch.Tensor | list | tuple | dict) or getattr(value, "ndim", None) == 0
     shard = layout.shard(name)
-    base = stored_name if shard is None else f"{stored_name}[{_box_key(shard)}]"
+    box = None if shard is None else _box_key(shard)
+    base = stored_name if box is None else f"{stored_name}[{box}]"
 
     def sink(tensor: torch.Tensor, where: str) -> str | None:
         if scalar:
@@ -90,7 +93,7 @@ def _describe(layout: OptimizerLayout, name: str, key: str, value: Any, pieces: 
         return base + where.removeprefix(stored_name)
 
     data = encode(value, stored_name, sink)
-    return {"value": data} if shard is None else {"by_shard": {_box_key(shard): data}}
+    return {"value": data} if box is None else {"by_shard": {box: data}}
 
 
 def _gist(content: Content) -> object:

@@ -1,7 +1,6 @@
 """Pieces: how a plugin tells the engine which part of which tensor a rank holds."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -30,10 +29,10 @@ class Piece:
     authoritative: bool = True
     on_disk: OnDisk | None = None
     """Set if the view is a mapped file, so that saves and loads keep little of it in memory."""
+    box: Box = field(init=False, repr=False)
 
-    @cached_property
-    def box(self) -> Box:
-        return Box(self.offset, tuple(self.view.shape))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "box", Box(self.offset, tuple(self.view.shape)))
 
     def select(self, part: Box) -> torch.Tensor:
         """The memory of a box that lies within this piece."""

@@ -1,9 +1,10 @@
 """One rank's part of a plan: the files that it writes, and what it sends to those of others."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.dtypes import DTYPES
 from booster.checkpoint_io.geometry import Box, Shape
 from booster.checkpoint_io.plan import Plan, SetPlan, nbytes
+
+T = TypeVar("T")
 
 PieceKey = tuple[int, str, Box]
 """A piece's set, name and box."""
@@ -45,8 +48,14 @@ class FilePlan:
     """Bytes of tensor data."""
     still: bool
     first_turn: int
-    derived: dict[str, Any] = field(default_factory=dict)
-    """What has been worked out from it, for the next save with this plan."""
+    _derived: dict[object, Any] = field(default_factory=dict)
+
+    def derive(self, function: "Callable[[FilePlan], T]") -> T:
+        """A function of the plan, whose result is kept for the next save with this plan."""
+        if function not in self._derived:
+            self._derived[function] = function(self)
+        result: T = self._derived[function]
+        return result
 
     @property
     def key(self) -> FileKey:

@@ -1,5 +1,6 @@
 """One rank's share of a save: fill, hash and write its files, and send other ranks what theirs need from it."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ import torch
 from booster.checkpoint_io.buffers import WINDOW, Buffer
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.fragments import Fragment, fragments_of, group_messages, pack
-from booster.checkpoint_io.header import DIGEST_BYTES, block_digests, block_size, build_header
+from booster.checkpoint_io.header import DIGEST_BYTES, block_digests, block_size, build_header, describe_entries
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.shares import FilePlan, PieceKey
@@ -35,7 +36,7 @@ class FileTask:
     """Those of the data's blocks, once `hash_share` has found them."""
 
     def header(self, digests: bytes) -> tuple[bytes, str]:
-        return build_header(self.plan.entries, self.body, block_size(self.plan.size), digests)
+        return build_header(self.plan.derive(describe_entries), self.plan.size, self.body, digests)
 
 
 class _HashedFile:
@@ -136,6 +137,16 @@ class _Writing:
         except Exception as error:
             self.errors.append(error)
 
+    def _stage_own(self, fragments: list[Fragment], worker: Worker) -> None:
+        """Into the window. For plain host memory, making views of it would take longer than copying small tensors."""
+        rest = []
+        for fragment in fragments:
+            if (span := fragment.span(self._pieces[fragment.piece])) is None:
+                rest.append(fragment)
+            else:
+                ctypes.memmove(worker.buffer.address + fragment.cut.position, *span)
+        self._stage(rest, [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in rest], worker)
+
     def _stage(self, fragments: list[Fragment], targets: list[torch.Tensor], worker: Worker) -> None:
         for fragment, target in zip(fragments, targets, strict=True):
             for part, source in fragment.copies(target, self._pieces[fragment.piece]):
@@ -167,8 +178,7 @@ class _Writing:
         try:
             for rank, fragments in sources.items():
                 if rank == self._team.rank:
-                    targets = [worker.buffer.select(fragment.cut, fragment.dtype) for fragment in fragments]
-                    self.unless_failed(partial(self._stage, fragments, targets, worker))
+                    self.unless_failed(partial(self._stage_own, fragments, worker))
                 else:
                     self._receive(fragments, rank, turn, worker)
             if file is not None:

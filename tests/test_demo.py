@@ -104,7 +104,7 @@ SMALL = ["--gigabytes=0.002", "--rounds=1"]
         ("frozen", [*SMALL, "--plugins=zero3"], "% of the first"),
         ("reshard", [*SMALL, "--plugins", "ddp", "hybrid:tp_size=2"], "saved under"),
         ("background", [*SMALL, "--plugins=zero3"], "reused stager"),
-        ("step", ["--rounds=1", "--plugins=zero1"], "bare engine"),
+        ("step", ["--rounds=2", "--plugins=zero1"], "bare engine"),
     ],
 )
 def test_benchmarks_run(tmp_path, module, options, words):

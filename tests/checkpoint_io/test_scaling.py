@@ -90,7 +90,7 @@ def test_a_malformed_tiled_index_is_damage(tmp_path):
 
 def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors():
     def measure(layers, ranks):
-        return scaling.ours(scaling.Llama(layers, 512, 1024, 128, 1000), ranks, 1)
+        return scaling.ours(scaling.Llama(layers, 512, 1024, 128, 1024), ranks, 1)
 
     small, deep, wide, both = (measure(layers, ranks) for ranks in (32, 128) for layers in (16, 64))
     for name in ("first_bytes", "later_bytes", "index_bytes"):
