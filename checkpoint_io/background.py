@@ -18,6 +18,8 @@ class _Background:
 
     def reset(self) -> None:
         self.arena = Arena()
+        self.urgent_arena = Arena()
+        """For what an overlapping save copies at once."""
         self._thread: threading.Thread | None = None
         self._done = threading.Event()
         self._error: BaseException | None = None
@@ -34,7 +36,11 @@ class _Background:
         self._done.clear()
         # No daemon: the interpreter waits for the write before it exits.
         self._thread = threading.Thread(target=run, name="booster-save", daemon=False)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # the system has no thread to spare
+            self._thread = None
+            raise
 
     def settle(self) -> None:
         """Block until no save is in flight, leaving any error for `wait`, which all ranks call."""

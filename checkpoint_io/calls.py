@@ -72,13 +72,22 @@ class Calls:
         where, rest = _for_messages(path), f", use_async={use_async if overlap else True!r}" * bool(use_async)
         # Each node may keep the checkpoint in a folder of its own. `find_disks` compares the rest of the path.
         purpose = f"{name}({f'.../{where.name}' if isinstance(where, Path) else where}{rest})"
-        with Call(self._layouts, self.team(purpose, f"{name}({where}{rest})")) as call:
-            with _collector_paused():
-                save = Save(call.team, lambda draft: describe(call, self.locate(path, options), draft), overlap=overlap)
-            if not use_async:
-                return save.finish()
-            rest_of_it = save.snapshot(BACKGROUND.arena, self._layouts.surroundings().snapshot_folder)
-        BACKGROUND.start(rest_of_it)
+        folder = self._layouts.surroundings().snapshot_folder if use_async else None
+        with ExitStack() as on_failure:
+            with Call(self._layouts, self.team(purpose, f"{name}({where}{rest})")) as call:
+                with _collector_paused():
+                    save = Save(
+                        call.team,
+                        lambda draft: describe(call, self.locate(path, options), draft),
+                        folder,
+                        overlap=overlap,
+                    )
+                if not use_async:
+                    return save.finish()
+                on_failure.callback(save.abandon)
+                rest_of_it = save.snapshot()
+            BACKGROUND.start(rest_of_it)
+            on_failure.pop_all()
 
     def load(
         self,

@@ -8,13 +8,13 @@ from functools import partial
 from booster.checkpoint_io.buffers import WINDOW
 from booster.checkpoint_io.disks import Disks
 from booster.checkpoint_io.documents import parse_object, seal
-from booster.checkpoint_io.errors import CheckpointDamagedError, damaged
+from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.manifest import Manifest
 from booster.checkpoint_io.naming import KINDS, Naming, Target
 from booster.checkpoint_io.publication import Publication
 from booster.checkpoint_io.read import SafetensorsFile
-from booster.checkpoint_io.reuse import FINGERPRINTS, link_if_intact
+from booster.checkpoint_io.reuse import FINGERPRINTS, UNREADABLE, link_if_intact
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.team import Team
@@ -56,7 +56,7 @@ def copy_checkpoint(
     def copy_own(targets: list[Location], in_order: bool) -> dict[Location, Receipt]:
         own = dict(zip(targets, (shard for shard in shards if owner_of[shard] == team.rank), strict=True))
         known: dict[Receipt, Location] = {}
-        with suppress(CheckpointDamagedError):
+        with suppress(*UNREADABLE):
             if earlier is not None and any(relative(shard, source) in still for shard in own.values()):
                 known = {receipt: path for path, receipt in Manifest.read(earlier).shards.items()}
         for target, shard in own.items():

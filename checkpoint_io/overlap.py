@@ -1,29 +1,34 @@
 """The time between a save call and the next optimizer step, in which weights and optimizer state are copied.
 
-Nothing should change them in that time. If something does, and that shows in torch's count of in-place edits or in a
-few sampled values, the save fails before it commits, and later saves copy that tensor at once.
+Nothing should change them in that time. A tensor's first save is a trial: it is copied before the call returns, and
+only watched. A change shows in torch's count of in-place edits or in a few sampled values. After one, that tensor is
+always copied at once, and unless it was a trial, the save fails before it commits.
 """
 
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from booster.checkpoint_io.draft import TensorSet
+from booster.checkpoint_io.draft import Draft
 from booster.checkpoint_io.errors import CheckpointError, listing
 from booster.checkpoint_io.pieces import Piece
 from booster.checkpoint_io.shares import PieceKey
+from booster.checkpoint_io.storage.url import relative
 from booster.checkpoint_io.torch_internals import edit_count, untraced
 
 SAMPLES = 4
+SMALL = 16 << 10
+"""Up to this many bytes, a copy costs no more than a sample."""
 
 _open: list["Window"] = []
-_unruly: set[tuple[str, str]] = set()
+_quiet: dict[tuple[str, str], bool] = {}
+"""For each tensor that has been watched, whether it has always kept still."""
 os.register_at_fork(after_in_child=_open.clear)
 
 
@@ -40,29 +45,36 @@ def _hook_all_optimizers() -> None:
 
 
 class Window:
-    """Construct it on the training thread. That copies what a forward pass may change, such as buffers."""
+    """Construct it on the training thread. That sorts the pieces, and clones the small ones."""
 
-    def __init__(self, sets: Sequence[TensorSet], pieces: Mapping[PieceKey, Piece]) -> None:
+    def __init__(self, draft: Draft, pieces: Mapping[PieceKey, Piece]) -> None:
         self.pieces = dict(pieces)
-        """The `deferred` ones are still the live tensors."""
-        self.deferred: set[PieceKey] = set()
+        self.urgent: dict[PieceKey, Piece] = {}
+        """These may change in a forward pass, so the caller copies them at once."""
+        self.deferred: dict[PieceKey, tuple[str, str]] = {}
+        """These are copied later. The values name them from one save to the next."""
         self._watched: list[tuple[PieceKey, torch.Tensor, int]] = []
-        folders = [each.target.folder.name for each in sets]
+        parts = [relative(s.target.folder, draft.root) if draft.root else s.target.kind for s in draft.sets]
         for key, piece in pieces.items():
-            view, tensor = piece.view, sets[key[0]].stepped.get(piece.name)
             if piece.on_disk is not None or not piece.authoritative:
                 continue
-            if tensor is None or view.is_inference() or (folders[key[0]], piece.name) in _unruly:
-                self.pieces[key] = replace(piece, view=view.to("cpu", copy=True))
-            elif view.numel():
-                self.deferred.add(key)
+            view, tensor = piece.view, draft.sets[key[0]].stepped.get(piece.name)
+            name = parts[key[0]], piece.name
+            if view.nbytes <= SMALL:
+                self.pieces[key] = replace(piece, view=view.clone())
+            elif tensor is None or view.is_inference() or not _quiet.get(name, True):
+                self.urgent[key] = piece
+            else:
+                if view is tensor:  # an assignment to its `.data` must not reach the save
+                    self.pieces[key] = replace(piece, view=view.detach())
+                self.deferred[key] = name
                 self._watched += [(key, tensor, edit_count(tensor)), (key, view, edit_count(view))]
-        self._folders = folders
-        self._samples = _Samples({key: pieces[key].view for key in self.deferred})
+        self.on_trial = any(name not in _quiet for name in self.deferred.values())
+        self._samples = _Samples({key: self.pieces[key].view for key in self.deferred})
         self._before = self._samples.take()
         self._copied, self._lock = threading.Event(), threading.Lock()
         self._changed: set[PieceKey] = set()
-        self._closed = False
+        self._abandoned = False
 
     def open(self) -> None:
         _hook_all_optimizers()
@@ -78,6 +90,12 @@ class Window:
         """The copying has ended, well or not."""
         self._copied.set()
 
+    def abandon(self) -> None:
+        """For when the copying may never begin. If it does, the save fails."""
+        self._abandoned = True
+        self.release()
+        self.close()
+
     def close(self) -> None:
         """The next step calls it, or the end of the writing, whichever comes first.
 
@@ -85,16 +103,24 @@ class Window:
         """
         self._copied.wait()
         with self._lock:
-            if not self._closed:
+            if self not in _open:
+                return
+            abandoned, self._abandoned = self._abandoned, True  # until the tensors have been looked at
+            try:
                 self._changed |= {key for key, tensor, count in self._watched if edit_count(tensor) != count}
                 self._changed |= {key for key, value in self._samples.take().items() if value != self._before[key]}
-                self._closed, self._watched, self._samples = True, [], _Samples({})
+                self._abandoned = abandoned
+            finally:
+                self._watched, self._samples = [], _Samples({})
                 _open.remove(self)
 
     def check(self) -> None:
         self.close()
-        if self._changed:
-            _unruly.update((self._folders[number], name) for number, name, _ in self._changed)
+        if self._abandoned:
+            raise CheckpointError("The save was interrupted, so nothing was saved. Save again.")
+        _quiet.update(dict.fromkeys(self.deferred.values(), True))
+        _quiet.update({self.deferred[key]: False for key in self._changed})
+        if self._changed and not self.on_trial:
             names = listing(sorted({f"'{name}'" for _, name, _ in self._changed}), 4)
             raise CheckpointError(
                 f"{names} changed between the save call and the next optimizer step, so nothing was saved. Later saves "

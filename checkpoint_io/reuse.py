@@ -15,7 +15,7 @@ from xxhash import xxh3_128_intdigest
 
 from booster.checkpoint_io.buffers import WINDOW, is_raw, memory_at
 from booster.checkpoint_io.documents import parse_member, parsing
-from booster.checkpoint_io.errors import CheckpointDamagedError
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
 from booster.checkpoint_io.geometry import Box, range_boxes
 from booster.checkpoint_io.index import Receipt
 from booster.checkpoint_io.manifest import Manifest
@@ -30,6 +30,8 @@ from booster.checkpoint_io.workers import Job, Worker, run_jobs, threads_for
 
 FINGERPRINTS = "fingerprints"
 """The manifest's field."""
+UNREADABLE = (OSError, CheckpointError)
+"""No trouble with an earlier checkpoint may stop a save. Writing afresh will show a fault that concerns the new one."""
 
 
 @dataclass
@@ -43,14 +45,18 @@ class History:
 
 def link_if_intact(old: Location, new: Location, receipt: Receipt, tick: Callable[[], None]) -> bool:
     """Give a shard a second name, and read it through under that one. If this returns False, there is no `new`."""
-    if not access.link(old, new, tick):
-        return False
     try:
+        if not access.link(old, new, tick):
+            return False
         run_jobs([SafetensorsFile(new, receipt).checks()], (), tick, threads_for(new))
-    except CheckpointDamagedError as error:
+    except UNREADABLE as error:
         access.remove(new)
-        why = str(error).replace(str(new), str(old)).partition(". Load an earlier")[0]
-        warnings.warn(f"{why}, as are the checkpoints that share it. The new one gets a fresh copy.", stacklevel=1)
+        if isinstance(error, CheckpointDamagedError):
+            why = str(error).replace(str(new), str(old)).partition(". Load an earlier")[0]
+            why += ", as are the checkpoints that share it"
+        else:
+            why = f"{old} cannot be shared ({str(error).rstrip('.')})"
+        warnings.warn(f"{why}. The new checkpoint gets a fresh copy.", stacklevel=1)
         return False
     return True
 
@@ -102,7 +108,7 @@ class Reuse:
         self.fingerprints = {key: f"{total % (1 << 128):032x}" for key, total in totals.items()}
         known: dict[str, tuple[str, Receipt]] = {}
         if self._earlier is not None:
-            with suppress(CheckpointDamagedError), parsing(self._earlier):
+            with suppress(*UNREADABLE), parsing(self._earlier):
                 manifest = Manifest.read(self._earlier)
                 for name, fingerprint in manifest.content.get(FINGERPRINTS, {}).items():
                     known[fingerprint] = name, manifest.shards[parse_member(self._earlier, name)]

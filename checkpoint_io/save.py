@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from booster.checkpoint_io.background import BACKGROUND
 from booster.checkpoint_io.commit import SCRATCH
 from booster.checkpoint_io.draft import Content, Draft
 from booster.checkpoint_io.errors import CheckpointError
@@ -18,7 +19,6 @@ from booster.checkpoint_io.planning import Agreed, agree_on_plan, gather_content
 from booster.checkpoint_io.publication import Publication
 from booster.checkpoint_io.reuse import FINGERPRINTS, Reuse
 from booster.checkpoint_io.shares import FileKey, FilePlan, PieceKey
-from booster.checkpoint_io.snapshot import Arena
 from booster.checkpoint_io.storage import access
 from booster.checkpoint_io.storage.url import Location, relative
 from booster.checkpoint_io.team import Team
@@ -29,10 +29,13 @@ from booster.checkpoint_io.write import FileTask, hash_share, write_share
 
 
 class Save:
-    """Construct it on the training thread. After `snapshot`, or with `overlap`, `finish` may run on another."""
+    """Construct it on the training thread. Then call `finish`, or `snapshot` to go on in the background."""
 
-    def __init__(self, team: Team, describe: Callable[[Draft], None], *, overlap: bool = False) -> None:
-        self._team, self._draft = team, Draft()
+    def __init__(
+        self, team: Team, describe: Callable[[Draft], None], folder: Path | None, *, overlap: bool = False
+    ) -> None:
+        """Snapshots go to `folder`, or to memory without one."""
+        self._team, self._draft, self._folder = team, Draft(), folder
         self._pieces: dict[PieceKey, Piece] = {}
         self._uncopied: dict[Piece, int] = {}
         self._window: Window | None = None
@@ -46,8 +49,11 @@ class Save:
             (number, each.name, each.box): each for number, tensors in enumerate(sets) for each in tensors.pieces
         }
         if overlap:
-            self._window = Window(sets, self._pieces)
-            self._pieces = self._window.pieces
+            self._window = window = Window(self._draft, self._pieces)
+            self._pieces, window.pieces = window.pieces, {}
+            self._freeze(self._pieces.values())
+            if window.urgent:
+                self._pieces |= BACKGROUND.urgent_arena.snapshot(window.urgent, self._team.tick, self._folder)
         else:
             _ = self._holdings
 
@@ -68,33 +74,49 @@ class Save:
                 piece.on_disk.freeze()
                 self._uncopied[piece] = edit_count(piece.view)
 
-    def snapshot(self, arena: Arena, folder: Path | None) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """See to it that training can go on. Returns the rest of the save, for another thread."""
         team, window = self._team, self._window
         if window is None:
-            needed = {key: self._pieces[key] for key in self._agreed.share.needed}
-            team.run(lambda: self._copy(needed, arena, folder))
-            return self.finish
-        self._freeze(self._pieces.values())
-        window.open()
+            needed = self._keep_needed()
 
-        def copy_and_finish() -> None:
+            def copy_all() -> None:
+                self._freeze(needed.values())
+                self._copy(needed)
+
+            team.run(copy_all)
+            return self.finish
+
+        def copy() -> None:
+            try:
+                team.run(lambda: self._holdings)
+                later = {key: piece for key, piece in self._keep_needed().items() if key in window.deferred}
+                team.run(lambda: window.compare(self._copy(later)))
+            finally:
+                window.release()
+
+        def rest() -> None:
             with closing(window):
-                try:
-                    team.run(lambda: self._holdings)
-                    needed = {key: self._pieces[key] for key in self._agreed.share.needed if key in window.deferred}
-                    team.run(lambda: window.compare(self._copy(needed, arena, folder)))
-                finally:
-                    window.release()
+                if not window.on_trial:
+                    copy()
                 self.finish()
 
-        return copy_and_finish
+        window.open()
+        if window.on_trial:  # ranks need not agree on that, as they take the same steps on either thread
+            copy()
+        return rest
 
-    def _copy(self, needed: dict[PieceKey, Piece], arena: Arena, folder: Path | None) -> dict[PieceKey, Piece]:
-        if self._window is None:
-            self._freeze(needed.values())
-            self._pieces = {}
-        self._pieces |= (copies := arena.snapshot(needed, self._team.tick, folder))
+    def abandon(self) -> None:
+        """The rest of the save may never run."""
+        if self._window is not None:
+            self._window.abandon()
+
+    def _keep_needed(self) -> dict[PieceKey, Piece]:
+        self._pieces = {key: self._pieces[key] for key in self._agreed.share.needed}
+        return dict(self._pieces)
+
+    def _copy(self, pieces: dict[PieceKey, Piece]) -> dict[PieceKey, Piece]:
+        self._pieces |= (copies := BACKGROUND.arena.snapshot(pieces, self._team.tick, self._folder))
         return copies
 
     def finish(self) -> None:

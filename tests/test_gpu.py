@@ -85,11 +85,15 @@ def test_mixed_precision(plugin, precision):
 def staging(plugin, folder, use_async):
     booster = Booster(plugin=plugin)
     model = booster.boost(Large())[0]
+    booster.save_model(model, folder, shard=True, use_async=use_async)  # the first overlapping save is a trial
+    booster.wait()
     with torch.no_grad():
         torch.cuda._sleep(10**8)  # the update is still queued when the save begins
         model.wide.add_(1)
     booster.save_model(model, folder, shard=True, use_async=use_async)
     expected = values_of(model)
+    if use_async == "overlap":
+        torch.optim.SGD(model.parameters()).step()
     with torch.no_grad():
         for tensor in model.state_dict().values():
             tensor.zero_()
@@ -97,7 +101,7 @@ def staging(plugin, folder, use_async):
     assert_same(values_of(model), expected)
 
 
-@pytest.mark.parametrize("use_async", [False, True])
+@pytest.mark.parametrize("use_async", [False, True, "overlap"])
 @pytest.mark.parametrize("plugin", ["ddp", "zero3"])
 def test_staging_of_large_tensors(tmp_path, plugin, use_async):
     run(ranks(), staging, plugin, tmp_path, use_async, gpu=True)

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,26 @@ def test_a_damaged_file_is_never_linked(tmp_path, damage):
         job.go(tmp_path, [1, 2, 3], strike)
     assert [main(["verify", str(job.manager.path(step))]) for step in (1, 2, 3)] == [1, 0, 0]
     assert added_bytes(tmp_path)[2] < 200_000
+
+
+def test_an_earlier_file_that_cannot_be_read_stops_no_save(tmp_path):
+    def preadv(descriptor, *rest):
+        if os.fstat(descriptor).st_ino == stale:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return real(descriptor, *rest)
+
+    job, real = Job(), os.preadv
+    job.go(tmp_path, [1])
+    stale = max(tmp_path.glob("*/modeling/*"), key=lambda path: path.stat().st_size).stat().st_ino
+    with (
+        mock.patch("os.preadv", preadv),
+        CheckpointManager(job.booster, tmp_path, job.state, use_async=False) as manager,
+    ):
+        with pytest.warns(UserWarning, match=r"step-000000001.*Stale file handle.*fresh copy"):
+            manager.save(2)
+        manager.save(3)
+        assert main(["verify", str(manager.path(3))]) == 0
+    assert shares(tmp_path) == [False, True]
 
 
 def test_it_can_be_turned_off_and_does_without_links(tmp_path):
