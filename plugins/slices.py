@@ -50,6 +50,8 @@ def state_types(optimizer: Optimizer, number: int, like: torch.Tensor) -> dict[s
     """The element-wise state that a group's parameters will get, found by stepping a stand-in."""
     values = torch.ones(2, dtype=like.dtype, device=like.device)
     trial = Slice(values, values.clone(), {})
+    if isinstance(optimizer, torch.optim.Adagrad):  # older versions make this state only in their constructor
+        trial.state.update(step=torch.tensor(0.0), sum=values.clone())
     devices = [] if like.is_cpu else [like.device]
     with step_hooks_once(optimizer, run=False), torch.random.fork_rng(devices, device_type=like.device.type):
         _step_alone(optimizer, settings_of(optimizer.param_groups[number]), _shared_state(optimizer.state), [trial])

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from benchmarks import chart, harness
@@ -108,6 +109,8 @@ SMALL = ["--gigabytes=0.002", "--rounds=1"]
     ],
 )
 def test_benchmarks_run(tmp_path, module, options, words):
+    if module == "background" and torch.__version__ < "2.12":
+        pytest.skip("DCP's own stager fails when it is reused")
     folder = [] if module == "step" else [f"--folder={tmp_path}"]
     assert words in run(2, benchmark, module, [*options, *folder])[0]
 

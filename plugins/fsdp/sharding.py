@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -19,7 +20,14 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from booster.checkpoint_io.torch_internals import is_view, local_tensor, map_tensors, own_parameters, untraced
+from booster.checkpoint_io.torch_internals import (
+    is_view,
+    local_tensor,
+    map_tensors,
+    own_parameters,
+    tensors_in,
+    untraced,
+)
 from booster.plugins import half_weights, meta
 from booster.plugins.engine import Setting
 from booster.plugins.peers import Peers
@@ -121,6 +129,8 @@ class Sharding:
             ]
             self.shards |= {shard: self._options.apart.get(unit, self._peers) for _, _, shard in slots}
             unit.register_forward_pre_hook(partial(self._watch_gradients, slots))
+            if not hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.register_forward_hook(partial(_expect_gradients, slots), prepend=True)
             unit.register_forward_hook(_copy_views, prepend=True)
             if self._check_control_flow and unit in numbers:
                 unit.register_forward_pre_hook(partial(self._enter_block, numbers[unit]), prepend=True)
@@ -204,6 +214,22 @@ class Sharding:
 
 def _note(used: set[torch.Tensor], shard: torch.Tensor, _: torch.Tensor) -> None:
     used.add(shard)
+
+
+@untraced
+def _expect_gradients(
+    slots: list[tuple[dict[str, Any], str, torch.Tensor]], module: nn.Module, args: object, outputs: Any
+) -> None:
+    """Older FSDP exchanges only the gradients that exist, and would mix those of different parameters across ranks."""
+    gathered = [table[name] for table, name, shard in slots if shard.requires_grad]
+
+    def start_from_zeros(_: torch.Tensor) -> None:
+        for parameter in gathered:
+            if parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+
+    if results := [tensor for tensor in tensors_in(outputs) if tensor.grad_fn is not None]:
+        register_multi_grad_hook(results, start_from_zeros, mode="any")
 
 
 def _copy_views(module: nn.Module, args: object, outputs: Any) -> Any:
