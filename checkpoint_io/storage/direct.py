@@ -6,7 +6,11 @@ import mmap
 import os
 import threading
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.storage import local
@@ -14,7 +18,7 @@ from booster.checkpoint_io.storage import local
 ALIGNMENT = 4096
 """Direct I/O wants offsets, lengths and addresses that are multiples of this."""
 
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.PyDLL(None)  # keeps the GIL, as winning it back takes longer than the call
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _REFUSALS = local.UNSUPPORTED | {errno.EFAULT}  # EFAULT: some drivers' pinned memory cannot be the target of a disk
 
@@ -99,17 +103,25 @@ class WindowReader(_File):
         with suppress(AttributeError, OSError):
             os.posix_fadvise(self._buffered, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
+    @cached_property
+    def _mapping(self) -> "np.ndarray[Any, Any]":
+        """Never read: the kernel is only asked which of its pages are present."""
+        try:
+            return np.frombuffer(mmap.mmap(self._buffered, 0, access=mmap.ACCESS_READ), np.uint8)
+        except (OSError, ValueError):
+            return np.empty(0, np.uint8)
+
     def is_cached(self, offset: int) -> bool:
         """Whether the page cache holds the file some way past `offset`, where reading a header has not put it."""
-        start, residency = offset // mmap.PAGESIZE * mmap.PAGESIZE, ctypes.c_ubyte()
-        start = min(start + (2 << 20), (os.fstat(self._buffered).st_size - 1) // mmap.PAGESIZE * mmap.PAGESIZE)
-        try:
-            with mmap.mmap(self._buffered, 1, offset=start, access=mmap.ACCESS_COPY) as page:
-                address = ctypes.addressof(ctypes.c_ubyte.from_buffer(page))
-                failed = _LIBC.mincore(ctypes.c_void_p(address), ctypes.c_size_t(1), ctypes.byref(residency))
-        except (OSError, ValueError):
+        if not len(self._mapping):
             return False
-        return not failed and bool(residency.value & 1)
+        start = min(offset + (2 << 20), len(self._mapping) - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+        address, residency = ctypes.c_void_p(self._mapping.ctypes.data + start), ctypes.c_ubyte()
+        return not _LIBC.mincore(address, ctypes.c_size_t(1), ctypes.byref(residency)) and bool(residency.value & 1)
+
+    def close(self) -> None:
+        vars(self).pop("_mapping", None)
+        super().close()
 
     def read(self, offset: int, length: int, buffer: memoryview, *, direct: bool) -> None:
         """Fill the start of a buffer. For a direct read it is aligned, and has room for `length` rounded up."""
