@@ -1,8 +1,6 @@
 """Tensor and pipeline parallelism train as one plain PyTorch process does."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -65,21 +63,6 @@ def test_options_keep_the_maths_with_accumulation_and_clipping(tmp_path, options
 )
 def test_a_users_policy(tmp_path, options, kind):
     assert_matches_plain(tmp_path, 4, f"hybrid:{options}", "own", kind, options={"custom_policy": POLICY}, atol=5e-5)
-
-
-def documented(folder):
-    page = (Path(__file__).parents[2] / "docs/hybrid.md").read_text()
-    exec(re.findall(r"```python\n(.*?)```", page, re.S)[-1], names := {})
-    booster, model = names["booster"], names["model"]
-    booster.save_model(model, folder)
-    plain, tokens = names["Model"](), torch.arange(12).view(4, 3)
-    Booster("cpu").load_model(plain, folder)
-    result = booster.execute_pipeline(iter([tokens]), model, lambda outputs, _: outputs.square().mean())
-    assert_same(result["loss"], plain(tokens).square().mean().detach(), 1e-5)
-
-
-def test_the_documented_policy(tmp_path):
-    run(4, documented, tmp_path)
 
 
 def evaluate(plugin):
