@@ -3,6 +3,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 COLOSSALAI ?= .venv-colossalai
 BIN := $(VENV)/bin
+# Most modules of torch and transformers are never imported, so each is compiled when it first is, and then kept.
+INSTALL := pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 MODEL ?= distilbert/distilgpt2
 DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--data "$(DATA)")
@@ -36,15 +39,16 @@ soak: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/$(INSTALL) "$(TORCH)"
+	$(BIN)/$(INSTALL) --editable ".[dev]"
+	$(BIN)/python -c "import booster, peft, torch._dynamo"
 	touch $@
 
 # ColossalAI needs an older transformers. Its pin on torch is passed over, as its CPU paths work with ours.
 $(COLOSSALAI)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(COLOSSALAI)
-	$(COLOSSALAI)/bin/pip install --quiet "$(TORCH)" wheel transformers==4.51.3 peft==0.13.2 einops pytest pytest-timeout hypothesis
-	$(COLOSSALAI)/bin/pip install --quiet --no-deps --no-build-isolation colossalai==0.5.0
-	$(COLOSSALAI)/bin/pip install --quiet --no-deps galore_torch bitsandbytes
-	$(COLOSSALAI)/bin/pip install --quiet --editable .
+	$(COLOSSALAI)/bin/$(INSTALL) "$(TORCH)" wheel transformers==4.51.3 peft==0.13.2 einops pytest pytest-timeout hypothesis
+	$(COLOSSALAI)/bin/$(INSTALL) --no-deps --no-build-isolation colossalai==0.5.0
+	$(COLOSSALAI)/bin/$(INSTALL) --no-deps galore_torch bitsandbytes
+	$(COLOSSALAI)/bin/$(INSTALL) --editable .
 	touch $@

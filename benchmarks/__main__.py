@@ -14,10 +14,11 @@ CORE = ["--contenders", "booster", "disk", "dcp"]
 RUNS = {
     "disk": ["checkpoint"],
     "colossalai": ["checkpoint", "--plugins=ddp", "--contenders", "booster", "colossalai"],
-    "tmpfs": ["checkpoint", *CORE, "--no-warm", "--folder=/dev/shm"],
+    "tmpfs": ["checkpoint", *CORE, "--no-warm", "--folder=/dev/shm", "--gigabytes=0.6"],
     "small": ["checkpoint", *CORE, "--small-tensors=20000", "--no-warm", "--plugins", "ddp", "zero3"],
-    "large": ["checkpoint", *CORE, "--gigabytes=12", "--no-warm", "--plugins=zero3"],
-    **{name: [name] for name in ("reshard", "background", "frozen", "bucket", "scaling", "step", "offload")},
+    "large": ["checkpoint", *CORE, "--gigabytes=12", "--no-warm", "--plugins=zero3", "--rounds=1"],
+    "bucket": ["bucket", "--gigabytes=0.6", "--plugins=zero3"],
+    **{name: [name] for name in ("reshard", "background", "frozen", "scaling", "step", "offload")},
 }
 ENVIRONMENTS = {"large": {"MALLOC_MMAP_THRESHOLD_": "131072"}}  # else glibc's heap doubles while the state is built
 
@@ -39,7 +40,7 @@ def main() -> None:
         module, *options = RUNS[name]
         options += [
             f"--json={args.out / name}.json",
-            *[f"--rounds={args.rounds}"] * bool(args.rounds and name != "scaling"),
+            *[f"--rounds={args.rounds}"] * bool(args.rounds and name not in ("scaling", "large")),
         ]
         print(f"\n== {name}", flush=True)
         command = [args.colossalai if name == "colossalai" else sys.executable, "-m", f"benchmarks.{module}", *options]

@@ -158,7 +158,10 @@ def theirs(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")
     before = harness.status("VmRSS")
     plans = [
-        SavePlan([item(each.name, each.shape, each.box) for each in model.offers(rank, ranks, tp, ("", *MOMENTS))])
+        SavePlan(
+            [item(each.name, each.shape, each.box) for each in model.offers(rank, ranks, tp, ("", *MOMENTS))],
+            planner_data={},
+        )
         for rank in range(ranks)
     ]
     (final, metadata), seconds = timed(lambda: DefaultSavePlanner().create_global_plan(plans))

@@ -6,5 +6,7 @@ import os
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+from deepspeed.ops.op_builder import builder
 
+builder._cpu_info()  # cached, and two seconds of subprocesses for each rank otherwise
 gc.freeze()  # else each full collection in a rank walks, and so copies, all of this

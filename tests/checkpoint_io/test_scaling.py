@@ -88,7 +88,9 @@ def test_a_malformed_tiled_index_is_damage(tmp_path):
             load("single", tmp_path)
 
 
-def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors():
+def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors(monkeypatch):
+    monkeypatch.setattr(index, "MAX_LISTED_PIECES", 0)  # else the smallest is listed, and larger than the rest
+
     def measure(layers, ranks):
         return scaling.ours(scaling.Llama(layers, 512, 1024, 128, 1024), ranks, 1)
 
@@ -96,3 +98,9 @@ def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors():
     for name in ("first_bytes", "later_bytes", "index_bytes"):
         assert both[name] - deep[name] < 1.3 * (wide[name] - small[name]), name
     assert measure(40, 8)["balance"] < 1.1
+
+
+def test_dcps_planner_runs_on_the_same_layout():
+    model = scaling.Llama(2, 512, 1024, 128, 1024)
+    narrow, wide = (scaling.theirs(model, ranks, 2) for ranks in (4, 16))
+    assert wide["index_bytes"] > 2 * narrow["index_bytes"] and wide["balance"] < 1.1

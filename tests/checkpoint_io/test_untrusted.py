@@ -179,7 +179,7 @@ def test_a_hostile_manifest_cannot_have_other_files_deleted(folder, tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade_and_is_never_skipped_or_replaced(folder):
     document = json.loads((folder / "checkpoint.json").read_text())
-    document["booster"]["format"] = 2
+    document["booster"]["format"] = 3
     reseal(folder / "checkpoint.json", document)
     booster = Booster("cpu")
     with CheckpointManager(booster, folder.parent, {}) as manager:
