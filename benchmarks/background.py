@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from benchmarks import harness
 from benchmarks.contenders import DCP
 from benchmarks.harness import Subject, measure, scratch
-from booster.checkpoint_io.background import BACKGROUND
+from booster.checkpoint_io.api.process import PROCESS
 
 Start = Callable[[Path], Callable[[], object]]
 """Begins a save, and returns a function that waits for it."""
@@ -61,7 +61,7 @@ def main() -> None:
     harness.become_ranks("benchmarks.background", args.ranks)
     results = {}
     for plugin in args.plugins:
-        BACKGROUND.reset()  # so that each plugin's first save allocates its buffers
+        PROCESS.reset()  # so that each plugin's first save allocates its buffers
         subject = harness.trained_state(plugin, args.gigabytes)
         tokens = torch.zeros(1, 32, dtype=torch.long)
         step, starts = partial(harness.train_step, subject, tokens), contenders(subject)

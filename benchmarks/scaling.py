@@ -22,16 +22,19 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.storage import WriteResult
 
 from benchmarks import harness
-from booster.checkpoint_io import planning
-from booster.checkpoint_io.contents import Reader
-from booster.checkpoint_io.encoding import encode
-from booster.checkpoint_io.geometry import Box, Shape, chunk_box
-from booster.checkpoint_io.index import Receipt, build_index
-from booster.checkpoint_io.naming import Naming
-from booster.checkpoint_io.opening import open_index
-from booster.checkpoint_io.plan import Request, make_plan, nbytes
-from booster.checkpoint_io.shares import share_of
-from booster.checkpoint_io.tilings import Holding, Offer, summarise
+from booster.checkpoint_io.core.geometry import Box, Shape, chunk_box
+from booster.checkpoint_io.distributed.topology import PathIdentity
+from booster.checkpoint_io.formats.contents import RankInfo
+from booster.checkpoint_io.formats.filenames import FileNames
+from booster.checkpoint_io.formats.index import FileInfo
+from booster.checkpoint_io.formats.json_codec import encode
+from booster.checkpoint_io.formats.open import open_index
+from booster.checkpoint_io.planning import tilings
+from booster.checkpoint_io.planning.global_plan import PlanRequest, make_global_plan, nbytes
+from booster.checkpoint_io.planning.rank_plan import make_rank_plan
+from booster.checkpoint_io.planning.tilings import LocalPlan, make_local_plan
+from booster.checkpoint_io.save import plan_exchange
+from booster.checkpoint_io.save.index_builder import build_index
 
 MOMENTS = ("/exp_avg", "/exp_avg_sq")
 
@@ -58,25 +61,25 @@ class Llama(NamedTuple):
         yield "model.norm.weight", (width,), None
         yield "lm_head.weight", (self.vocabulary, width), 0
 
-    def offers(self, rank: int, ranks: int, tp: int, suffixes: tuple[str, ...]) -> Iterator[Offer]:
+    def write_items(self, rank: int, ranks: int, tp: int, suffixes: tuple[str, ...]) -> Iterator[tilings.WriteItem]:
         """Under FSDP, over tensor parallelism."""
         for name, shape, dim in self.parameters():
             if (box := chunk_box(shape, (dim, 0), (tp, ranks // tp), (rank % tp, rank // tp))).numel:
-                yield from (Offer(name + suffix, "F32", shape, box) for suffix in suffixes)
+                yield from (tilings.WriteItem(name + suffix, "F32", shape, box) for suffix in suffixes)
 
 
 MODELS = {"70B": Llama(80, 8192, 28672, 1024, 128256), "405B": Llama(126, 16384, 53248, 1024, 128256)}
 
 
-def holdings(model: Llama, ranks: int, tp: int, suffixes: tuple[str, ...]) -> list[Holding]:
-    """A rank's cuts are those of a model with one layer, which spares listing every piece on this one machine."""
-    outlines: dict[object, Any] = {}
+def local_plans(model: Llama, ranks: int, tp: int, suffixes: tuple[str, ...]) -> list[LocalPlan]:
+    """A rank's boxes are those of a model with one layer, which spares listing every piece on this one machine."""
+    specs: dict[object, Any] = {}
     result = []
     for rank in range(ranks):
-        short = summarise(model._replace(layers=1).offers(rank, ranks, tp, suffixes))
-        if short.outline not in outlines:
-            outlines[short.outline] = summarise(model.offers(rank, ranks, tp, suffixes)).outline
-        result.append(Holding(outlines[short.outline], short.cuts))
+        short = make_local_plan(model._replace(layers=1).write_items(rank, ranks, tp, suffixes))
+        if short.specs not in specs:
+            specs[short.specs] = make_local_plan(model.write_items(rank, ranks, tp, suffixes)).specs
+        result.append(LocalPlan(specs[short.specs], short.box_sets))
     return result
 
 
@@ -90,12 +93,12 @@ def size(*messages: object) -> int:
 
 
 def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
-    sets = {"model": holdings(model, ranks, tp, ("",)), "optimizer": holdings(model, ranks, tp, MOMENTS)}
+    sets = {"model": local_plans(model, ranks, tp, ("",)), "optimizer": local_plans(model, ranks, tp, MOMENTS)}
     Path("/proc/self/clear_refs").write_text("5")
     before = harness.status("VmRSS")
-    requests = [Request(each, kind == "model", 1 << 30) for kind, each in sets.items()]
-    plan, planning_time = timed(lambda: make_plan(requests, ranks))
-    _, share_time = timed(lambda: share_of(plan, 0))
+    requests = [PlanRequest(each, kind == "model", 1 << 30) for kind, each in sets.items()]
+    plan, planning_time = timed(lambda: make_global_plan(requests, ranks))
+    _, rank_plan_time = timed(lambda: make_rank_plan(plan, 0))
     state = {"step": {"value": encode(torch.tensor(1000.0), "")}}
     parameters = {
         name: {"shape": shape, "dtype": "float32", "state": state | {m[1:]: {"elementwise": name + m} for m in MOMENTS}}
@@ -105,8 +108,8 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     files = {
         kind: [
             (
-                Naming(kind).shard(number + 1, len(each.files), 1, torch_format=False),
-                Receipt(file.size, f"{number:016x}"),
+                FileNames(kind).shard(number + 1, len(each.files), 1, torch_format=False),
+                FileInfo(file.size, f"{number:016x}"),
             )
             for number, file in enumerate(each.files)
         ]
@@ -120,23 +123,24 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     memory = harness.status("VmHWM") - before
 
     def open_as_a_rank() -> None:
-        stored = open_index(json.loads(indexes[1]), Path("index.json"), "optimizer", Reader(rank=1 << 30))
-        for offer in model.offers(0, ranks, tp, MOMENTS):
-            stored.tensors[offer.name].overlapping(offer.box)
+        stored = open_index(json.loads(indexes[1]), Path("index.json"), "optimizer", RankInfo(rank=1 << 30))
+        for item in model.write_items(0, ranks, tp, MOMENTS):
+            stored.tensors[item.name].overlapping(item.box)
 
     loads = np.zeros(ranks)
     for file in (file for each in plan.sets for file in each.files):
         loads[file.owner] += file.size
-    greeting = planning.Greeting([Naming(kind).entry(sharded=True, torch_format=False) for kind in sets], {}, "0" * 16)
-    digests = [planning.digest(kind) for kind in sets]
-    # Every save: greetings, the digests of contents, two ranks' contents, and the files' names out and receipts back.
-    later = ranks * size(greeting, digests) + 2 * size(contents) + 2 * size(files)
+    entries = [FileNames(kind).entry(sharded=True, torch_format=False) for kind in sets]
+    digests = [plan_exchange.digest(kind) for kind in sets]
+    probe = plan_exchange.PlanProbe(entries, {}, PathIdentity.of(Path.cwd(), 0), "0" * 16, digests, [None, None])
+    # Every save sends the probes, two ranks' contents, and the files' names out and their checksums back.
+    later = ranks * size(probe) + 2 * size(contents) + 2 * size(files)
     first = size(plan) + ranks * size(digests)
     for each in sets.values():
-        first += size(*{id(own.outline): own.outline for own in each}.values(), *(own.cuts for own in each))
+        first += size(*{id(own.specs): own.specs for own in each}.values(), *(own.box_sets for own in each))
     return {
-        "plan_seconds": planning_time + share_time,
-        "later_seconds": index_time + timed(lambda: planning.compare([greeting] * ranks))[1],
+        "plan_seconds": planning_time + rank_plan_time,
+        "later_seconds": index_time + timed(lambda: plan_exchange.compare_probes([probe] * ranks))[1],
         "open_seconds": timed(open_as_a_rank)[1],
         "coordinator_mib": memory,
         "index_bytes": sum(map(len, indexes)),
@@ -159,7 +163,7 @@ def theirs(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     before = harness.status("VmRSS")
     plans = [
         SavePlan(
-            [item(each.name, each.shape, each.box) for each in model.offers(rank, ranks, tp, ("", *MOMENTS))],
+            [item(each.name, each.shape, each.box) for each in model.write_items(rank, ranks, tp, ("", *MOMENTS))],
             planner_data={},
         )
         for rank in range(ranks)
@@ -214,7 +218,7 @@ def main() -> None:
         "open",
         "memory",
         "index",
-        "first save's talk",
+        "first save's messages",
         "later",
         "busiest / mean (least)",
     ]

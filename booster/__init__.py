@@ -1,20 +1,48 @@
 """Train PyTorch models under any parallelism, with checkpoints that move between them."""
 
-from booster.booster import Booster
-from booster.checkpoint_io import (
-    CheckpointDamagedError,
-    CheckpointError,
-    CheckpointMismatchError,
-    CheckpointMissingError,
-    CheckpointTimeoutError,
-    PerRank,
-)
-from booster.checkpoint_io.tools.reading import read_tensors
+from typing import TYPE_CHECKING
+
+from booster import plugins as plugins
+from booster.checkpoint_io.lazy import lazy_exports
 from booster.checkpoint_io.version import LIBRARY_VERSION
-from booster.colossalai_names import HybridAdam, LazyInitContext
-from booster.coordinator import DistCoordinator
-from booster.launchers import launch, launch_from_openmpi, launch_from_slurm, launch_from_torch
-from booster.manager import CheckpointManager
+
+if TYPE_CHECKING:
+    from booster.booster import Booster
+    from booster.checkpoint_io import (
+        CheckpointDamagedError,
+        CheckpointError,
+        CheckpointManager,
+        CheckpointMismatchError,
+        CheckpointMissingError,
+        CheckpointReport,
+        CheckpointTimeoutError,
+        PerRank,
+        read_tensors,
+    )
+    from booster.colossalai_names import HybridAdam, LazyInitContext
+    from booster.coordinator import DistCoordinator
+    from booster.launchers import launch, launch_from_openmpi, launch_from_slurm, launch_from_torch
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "booster.booster": ("Booster",),
+            "booster.checkpoint_io": (
+                "CheckpointDamagedError",
+                "CheckpointError",
+                "CheckpointManager",
+                "CheckpointMismatchError",
+                "CheckpointMissingError",
+                "CheckpointReport",
+                "CheckpointTimeoutError",
+                "PerRank",
+                "read_tensors",
+            ),
+            "booster.colossalai_names": ("HybridAdam", "LazyInitContext"),
+            "booster.coordinator": ("DistCoordinator",),
+            "booster.launchers": ("launch", "launch_from_openmpi", "launch_from_slurm", "launch_from_torch"),
+        },
+    )
 
 __version__ = LIBRARY_VERSION
 
@@ -25,6 +53,7 @@ __all__ = [
     "CheckpointManager",
     "CheckpointMismatchError",
     "CheckpointMissingError",
+    "CheckpointReport",
     "CheckpointTimeoutError",
     "DistCoordinator",
     "HybridAdam",

@@ -10,17 +10,18 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from booster.checkpoint_io.adapters import with_lora
-from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB, Async
-from booster.checkpoint_io.checkpoint_io import DEFAULT_TIMEOUT
-from booster.checkpoint_io.model_state import IncompatibleKeys
-from booster.checkpoint_io.sources import Sources
-from booster.checkpoint_io.storage.resolving import PathLike, StorageOptions, check_options
-from booster.checkpoint_io.torch_internals import map_tensors
-from booster.checkpoint_io.whole_run import Callback, Callbacks
-from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, get_plugin, world
+from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, Async
+from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
+from booster.checkpoint_io.callbacks import Callback, ReportCallback
+from booster.checkpoint_io.core.monitor import CheckpointReport
+from booster.checkpoint_io.handlers.model import IncompatibleKeys
+from booster.checkpoint_io.handlers.source_archive import SourceFiles
+from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
+from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin
 from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
+from booster.plugins.lora import with_lora
 from booster.plugins.model_wrapper import engine_of
+from booster.plugins.torch_internals import map_tensors
 
 
 class Booster:
@@ -54,11 +55,11 @@ class Booster:
             raise ValueError(f"checkpoint_timeout must be a positive number of seconds, not {checkpoint_timeout!r}.")
         check_options(storage_options)
         self.plugin = plugin if isinstance(plugin, Plugin) else get_plugin("single" if plugin is None else plugin)
-        self.device = world.find_device(device)
+        self.device = distributed.find_device(device)
         self.plugin.bind(self.device, mixed_precision)
         self.checkpoint_io = self.plugin.get_checkpoint_io()
         self.checkpoint_io.timeout = checkpoint_timeout
-        self.checkpoint_io.runs.calls.storage_options = storage_options
+        self.checkpoint_io.session.storage_options = storage_options
 
     def boost(
         self,
@@ -295,7 +296,7 @@ class Booster:
         *,
         metadata: Mapping[str, Any] | None = None,
         use_async: Async = False,
-        source: Sources = None,
+        source: SourceFiles = None,
         storage_options: StorageOptions = None,
     ) -> None:
         """Save the whole run into a folder, as one transaction: after a crash it holds all old or all new state.
@@ -346,21 +347,24 @@ class Booster:
         before_save: Callback | None = None,
         after_commit: Callback | None = None,
         after_load: Callback | None = None,
+        on_report: ReportCallback | None = None,
     ) -> Callable[[], None]:
-        """Have `callback(path, metadata)` called on this rank for each whole-run checkpoint, the manager's included.
+        """Register functions to be called on this rank, and return a function that removes them.
 
-        `before_save` may add to the metadata. For a background save, `after_commit` runs on the background thread.
-        Returns a function that removes the callbacks.
+        The first three are called as `callback(path, metadata)` for each whole-run checkpoint, the manager's included.
+        `before_save` may add to the metadata. `on_report(report)` gets a `CheckpointReport` after every save and load
+        that succeeds. For a background save, `after_commit` and `on_report` run on the background thread.
         """
-        callbacks, registered = Callbacks(before_save, after_commit, after_load), self.checkpoint_io.runs.callbacks
-        if not all(callback is None or callable(callback) for callback in callbacks):
-            raise TypeError("A checkpoint callback must be a function of (path, metadata).")
-        registered.append(callbacks)
-        return lambda: registered.remove(callbacks) if callbacks in registered else None
+        return self.checkpoint_io.add_checkpoint_callbacks(
+            before_save=before_save, after_commit=after_commit, after_load=after_load, on_report=on_report
+        )
 
-    def wait(self) -> None:
-        """Block until the background save, if any, is durable, and raise its error."""
-        self.checkpoint_io.wait()
+    def wait(self) -> CheckpointReport | None:
+        """Block until the background save, if any, is durable, and raise its error.
+
+        Returns the report of the last save or load, or None if there was none or it failed.
+        """
+        return self.checkpoint_io.wait()
 
 
 def _boosted(optimizer: Optimizer) -> OptimizerWrapper:

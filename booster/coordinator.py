@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch.distributed as dist
 
-from booster.plugins import world
+from booster.plugins import distributed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,15 +19,15 @@ class DistCoordinator:
 
     @property
     def rank(self) -> int:
-        return world.rank()
+        return distributed.rank()
 
     @property
     def world_size(self) -> int:
-        return world.size()
+        return distributed.size()
 
     @property
     def local_rank(self) -> int:
-        return world.local_rank()
+        return distributed.local_rank()
 
     def _rank_in(self, group: Group) -> int:
         return self.rank if group is None else dist.get_rank(group)
@@ -53,8 +53,8 @@ class DistCoordinator:
     def block_all(self, process_group: Group = None) -> None:
         """Wait until every rank of the group has called it."""
         if self.world_size > 1:
-            world.join()
-            dist.barrier(world.host_group() if process_group is None else process_group)
+            distributed.init_process_group()
+            dist.barrier(distributed.host_group() if process_group is None else process_group)
 
     @contextmanager
     def priority_execution(self, executor_rank: int = 0, process_group: Group = None) -> Iterator[None]:
@@ -83,6 +83,6 @@ class DistCoordinator:
     def destroy(self, process_group: Group = None) -> None:
         """Leave a group, or the job. A job that Booster joined is also left at exit."""
         if process_group is None:
-            world.leave()
+            distributed.destroy_process_group()
         else:
             dist.destroy_process_group(process_group)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from booster.checkpoint_io.rng import seed_host
-from booster.plugins import world
+from booster.checkpoint_io.core.rng import seed_host
+from booster.plugins import distributed
 
 
 def launch_from_torch(
@@ -22,12 +22,12 @@ def launch_from_torch(
         backend, config = None, backend
     if config:
         warnings.warn("config has no effect. Give the options to the plugin.", stacklevel=2)
-    world.join(backend)
+    distributed.init_process_group(backend)
     if seed is not None:
         seed_host(seed)
         torch.manual_seed(seed)
-    if verbose and world.rank() == 0:
-        ranks = "1 rank" if world.size() == 1 else f"{world.size()} ranks"
+    if verbose and distributed.rank() == 0:
+        ranks = "1 rank" if distributed.size() == 1 else f"{distributed.size()} ranks"
         print(f"Booster: {ranks}, backend {torch.distributed.get_backend()}", flush=True)
 
 

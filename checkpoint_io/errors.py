@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class CheckpointError(RuntimeError):
-    """Base of every checkpoint failure. It is raised on all ranks, whichever of them met the cause."""
+    """Base of every checkpoint failure. It is raised on all ranks, whichever rank it started on."""
 
 
 class CheckpointMissingError(CheckpointError):
@@ -14,21 +14,28 @@ class CheckpointMissingError(CheckpointError):
 class CheckpointDamagedError(CheckpointError):
     """A file of the checkpoint is absent, truncated, malformed or fails its checksum."""
 
+    file: str | None = None
+    """The damaged file, if this rank found the damage and it lies in one file."""
+    reason: str | None = None
+    """What is wrong with that file."""
+
 
 class CheckpointMismatchError(CheckpointError):
-    """The checkpoint is sound but does not fit the object that it was to be loaded into."""
+    """The checkpoint is intact but does not fit the object that it was to be loaded into."""
 
 
 class CheckpointTimeoutError(CheckpointError):
     """A rank did not take part in time."""
 
 
-class Denied(CheckpointError):
-    """A store does not accept the credentials for this request."""
+class AccessDeniedError(CheckpointError):
+    """Remote storage does not accept the credentials for this request."""
 
 
-def damaged(path: object, why: str) -> CheckpointDamagedError:
-    return CheckpointDamagedError(f"{path} is damaged ({why}). Load an earlier checkpoint, or restore the file.")
+def damaged(path: object, reason: str) -> CheckpointDamagedError:
+    error = CheckpointDamagedError(f"{path} is damaged ({reason}). Load an earlier checkpoint, or restore the file.")
+    error.file, error.reason = str(path), reason
+    return error
 
 
 def mismatched(path: object, target: str, problems: Iterable[str], fix: str) -> CheckpointMismatchError:
@@ -36,7 +43,7 @@ def mismatched(path: object, target: str, problems: Iterable[str], fix: str) -> 
     return CheckpointMismatchError(f"{path} does not fit this {target}, so nothing was loaded:{lines}\n{fix}")
 
 
-def listing(items: Iterable[object], limit: int = 20) -> str:
+def join_truncated(items: Iterable[object], limit: int = 20) -> str:
     """Join items for a message, cutting a long list short."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - limit} more" if len(words) > limit else ""
@@ -45,4 +52,4 @@ def listing(items: Iterable[object], limit: int = 20) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = sorted(ranks)
-    return f"{'rank' if len(numbers) == 1 else 'ranks'} {listing(numbers)}"
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {join_truncated(numbers)}"

@@ -13,18 +13,18 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
-from booster.checkpoint_io.layout import PlainLayouts, Surroundings
-from booster.plugins import data, world
+from booster.checkpoint_io.core.torch_internals import is_dtensor
+from booster.checkpoint_io.layouts.layout import PlainLayouts, RuntimeInfo
+from booster.plugins import data, distributed
 from booster.plugins.batches import call_on_batch
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
-from booster.plugins.peers import Peers
 from booster.plugins.precision import LossScaler, parse_precision
 from booster.plugins.sync_batchnorm import synchronise_batchnorm
 
@@ -61,7 +61,7 @@ class Plugin:
     sync_batchnorm: bool = False
     """Compute BatchNorm's statistics over the batches of all ranks."""
 
-    setting: Setting = field(init=False, repr=False)
+    setting: ComputeConfig = field(init=False, repr=False)
     """Set when a Booster takes the plugin."""
 
     def __post_init__(self) -> None:
@@ -88,11 +88,11 @@ class Plugin:
     @property
     def dp_rank(self) -> int:
         """This rank's place among those that see different data."""
-        return world.rank()
+        return distributed.rank()
 
     @property
     def dp_size(self) -> int:
-        return world.size()
+        return distributed.size()
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
@@ -129,7 +129,7 @@ class Plugin:
         plain = DataLoader(
             dataset, batch_size, shuffle, drop_last=drop_last, pin_memory=pin_memory, num_workers=num_workers, **kwargs
         )
-        loader = data.distribute(plain, data.Share(self.dp_rank, self.dp_size, seed, split))
+        loader = data.distribute(plain, data.DataShard(self.dp_rank, self.dp_size, seed, split))
         if "setting" in vars(self):
             loader.device = self.setting.device
         return loader
@@ -141,10 +141,10 @@ class Plugin:
 
     def connect(self, device: torch.device) -> None:
         """Set up the process groups."""
-        world.join(device=device)
+        distributed.init_process_group(device=device)
 
-    def data_peers(self) -> Peers:
-        return Peers.everyone()
+    def data_peers(self) -> ParallelGroup:
+        return ParallelGroup.everyone()
 
     def takes_rank_local_tensors(self) -> bool:
         return False
@@ -167,7 +167,7 @@ class Plugin:
         return_outputs: bool = True,
     ) -> tuple[torch.Tensor, Any]:
         """The loss and outputs of one batch. Without stages, that is a plain forward and backward pass."""
-        batch = world.move_to(next(data_iter), self.setting.device)
+        batch = distributed.move_to(next(data_iter), self.setting.device)
         with torch.set_grad_enabled(optimizer is not None and torch.is_grad_enabled()):
             outputs = call_on_batch(model, batch)
             loss = criterion(outputs, batch)
@@ -194,7 +194,7 @@ class Plugin:
         elif changed := [name for name in _SCALER_OPTIONS if getattr(self, name) != getattr(Plugin, name)]:
             warnings.warn(f"{', '.join(changed)} has no effect: only fp16 scales the loss.", stacklevel=3)
         self.connect(device)
-        self.setting = Setting(device, dtype, scaler)
+        self.setting = ComputeConfig(device, dtype, scaler)
 
     @cached_property
     def _models(self) -> list[weakref.ref[Engine]]:
@@ -253,7 +253,7 @@ class Plugin:
 
     def _check_model(self, model: nn.Module) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel) or any(
-            isinstance(parameter, DTensor) for parameter in model.parameters()
+            is_dtensor(parameter) for parameter in model.parameters()
         ):
             raise ValueError("This model, or a part of it, is already distributed. Pass the plain model to boost().")
         if getattr(model, "_ddp_params_and_buffers_to_ignore", None) and not self.takes_rank_local_tensors():
@@ -283,9 +283,9 @@ class Plugin:
         """What a checkpoint's manifest calls this plugin."""
         return type(self).__name__
 
-    def surroundings(self) -> Surroundings:
+    def runtime_info(self) -> RuntimeInfo:
         setting = vars(self).get("setting")
-        return Surroundings(self.label(), *((setting.device, setting.scaler) if setting else ()))
+        return RuntimeInfo(self.label(), *((setting.device, setting.scaler) if setting else ()))
 
     def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]:
         engine = self._engine_for(model)

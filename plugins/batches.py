@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from booster.checkpoint_io.torch_internals import uncompiled
+from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.plugins.model_wrapper import ModelWrapper
 
 

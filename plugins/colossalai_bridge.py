@@ -19,11 +19,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import ModelLayout, OptimizerLayout, Piece
-from booster.checkpoint_io.optimizer_plain import settings_of
-from booster.checkpoint_io.pieces import tensor_pieces
-from booster.plugins import world
+from booster.checkpoint_io.formats.optimizer_state_dict import settings_of
+from booster.checkpoint_io.layouts.pieces import tensor_pieces
+from booster.plugins import distributed
 from booster.plugins.base import Plugin
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 
@@ -39,7 +39,7 @@ def _written(save: Callable[[str], None]) -> Any:
     """What ColossalAI's save gives rank 0, mapped from a file that is already gone."""
     with tempfile.TemporaryDirectory() as folder:
         save(path := str(Path(folder, "state.bin")))
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True) if world.rank() == 0 else None
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True) if distributed.rank() == 0 else None
 
 
 def _read_by(load: Callable[[str], None], state: object) -> None:
@@ -49,7 +49,7 @@ def _read_by(load: Callable[[str], None], state: object) -> None:
 
 
 class _Engine(Engine):
-    def __init__(self, module: nn.Module, setting: Setting, booster: Any, optimizer: Optimizer | None) -> None:
+    def __init__(self, module: nn.Module, setting: ComputeConfig, booster: Any, optimizer: Optimizer | None) -> None:
         # Not the base's set-up: ColossalAI places the model, whose parameters may be its lazy tensors until then.
         self.module, self.setting, self.booster, self.blank, self.deferred = module, setting, booster, set(), False
         if (plain := ModelLayout(module)).extra:
@@ -180,7 +180,7 @@ class ColossalAIBridge(Plugin):
                 f"ColossalAI would ignore mixed_precision={mixed_precision!r}. Set its plugin's precision instead."
             )
         self._booster = Booster(None if self.theirs.control_device() else device.type, mixed_precision, self.theirs)
-        self.setting = Setting(device, torch.float32, None)
+        self.setting = ComputeConfig(device, torch.float32, None)
 
     def boost(self, model: nn.Module, optimizer: Optimizer | None) -> tuple[ModelWrapper, OptimizerWrapper | None]:
         engine = _Engine(model, self.setting, self._booster, optimizer)

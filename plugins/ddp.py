@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from booster.plugins import gradients, world
+from booster.plugins import distributed, gradients
 from booster.plugins.base import Plugin
 from booster.plugins.colossalai_options import DDP, accepting
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
 
 
 class DDPEngine(Engine):
-    def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool, **options: Any) -> None:
+    def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool, **options: Any) -> None:
         super().__init__(module, setting, share_buffers=share_buffers)
         self.reduced = {parameter for parameter in module.parameters() if parameter.requires_grad}
         self._ddp = None
@@ -27,7 +27,7 @@ class DDPEngine(Engine):
         self._expected: set[torch.Tensor] = set()
         """The parameters whose next gradient DDP will average."""
         self._unaveraged: set[torch.Tensor] = set()
-        if self.reduced and world.size() > 1:
+        if self.reduced and distributed.size() > 1:
             renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # torch 2.13
             options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
             self._ddp = DistributedDataParallel(module, init_sync=False, **options)

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from booster.checkpoint_io.errors import CheckpointError, listing
-from booster.checkpoint_io.layout import ModelLayout, portable_name
-from booster.checkpoint_io.torch_internals import is_persistent, uncompiled
-from booster.plugins import meta, world
+from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.checkpoint_io.errors import CheckpointError, join_truncated
+from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn
+from booster.plugins import distributed, meta_init
 from booster.plugins.precision import LossScaler
+from booster.plugins.torch_internals import is_persistent
 
 
 @dataclass(frozen=True)
-class Setting:
+class ComputeConfig:
     """Where and how a Booster computes."""
 
     device: torch.device
@@ -30,20 +31,20 @@ class Engine:
     partial: str | None = None
     """Why the module's own `state_dict` is not the model, if it is not."""
 
-    def __init__(self, module: nn.Module, setting: Setting, *, share_buffers: bool = False) -> None:
+    def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
-        self._share_buffers = share_buffers and world.size() > 1
+        self._share_buffers = share_buffers and distributed.size() > 1
         self.deferred = False
         """Whether the last forward pass that recorded gradients ran under `no_sync`."""
         self.reduced: set[torch.Tensor] = set()
         """The parameters whose gradients the engine averages over ranks."""
-        self.blank = set(map(portable_name, meta.meta_names(module)))
+        self.blank = set(map(canonical_fqn, meta_init.meta_names(module)))
         """The entries that came from the meta device and may have no values yet."""
         _check_same_on_all_ranks(module)
         named, unshared = (*module.named_parameters(), *module.named_buffers()), self.unshared()
         real = [tensor for name, tensor in named if not tensor.is_meta and name not in unshared]
-        meta.materialise_buffers(module, setting.device)
-        world.broadcast(real, setting.device)
+        meta_init.materialise_buffers(module, setting.device)
+        distributed.broadcast(real, setting.device)
         self.place()
         self.parameters: set[torch.Tensor] = set(module.parameters())
 
@@ -53,7 +54,7 @@ class Engine:
 
     def place(self) -> None:
         """Put the parameters where training needs them. All ranks have rank 0's values by now."""
-        meta.materialise_in_place(list(self.module.parameters()), self.setting.device)
+        meta_init.materialise_in_place(list(self.module.parameters()), self.setting.device)
         self.module.to(self.setting.device)
 
     def forward(self, args: Any, kwargs: Any) -> Any:
@@ -73,7 +74,7 @@ class Engine:
     def parameter_names(self) -> dict[torch.Tensor, str]:
         """Each parameter's name in a checkpoint."""
         entries = ModelLayout(self.module).tensors
-        names: dict[torch.Tensor, str] = {p: portable_name(n) for n, p in uncompiled(self.module).named_parameters()}
+        names: dict[torch.Tensor, str] = {p: canonical_fqn(n) for n, p in uncompiled(self.module).named_parameters()}
         return names | {tensor: name for name, tensor in entries.items() if tensor in names}
 
     @contextmanager
@@ -93,7 +94,7 @@ class Engine:
                 for name, buffer in child.named_buffers(recurse=False)
                 if is_persistent(child, name)
             )
-            world.broadcast(buffers, self.setting.device)
+            distributed.broadcast(buffers, self.setting.device)
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         """The gradients of these parameters are now None, or zeros that stand for a real gradient."""
@@ -125,9 +126,9 @@ class Engine:
                     for name in sorted(self.blank & layout.tensors.keys())
                     for p in layout.pieces_of(name, layout.tensors[name])
                 ]
-            if names := {name for names in world.from_all_ranks(here) for name in names}:
+            if names := {name for names in distributed.all_gather_object(here) for name in names}:
                 raise RuntimeError(_blank_message(names))
-            meta.check_initialisation(filled)
+            meta_init.check_initialisation(filled)
             self.blank.clear()
 
 
@@ -147,12 +148,12 @@ class EngineLayout(ModelLayout):
 
 def _still_blank(candidates: set[str], layout: ModelLayout) -> set[str]:
     pieces = (p for name in candidates & layout.tensors.keys() for p in layout.pieces_of(name, layout.tensors[name]))
-    return {piece.name for piece in pieces if meta.is_blank(piece.view)}
+    return {piece.name for piece in pieces if meta_init.is_uninitialized(piece.view)}
 
 
 def _blank_message(names: set[str]) -> str:
     return (
-        f"The model was built on the meta device, and these weights have no values yet: {listing(sorted(names), 8)}. "
+        f"The model was built on the meta device, and these weights have no values yet: {join_truncated(sorted(names), 8)}. "
         "Call booster.load_model(), or initialise them, first."
     )
 
@@ -167,9 +168,11 @@ def _check_same_on_all_ranks(module: nn.Module) -> None:
             )
         traits = [str(tensor.dtype), *["trainable"] * tensor.requires_grad, *["meta"] * tensor.is_meta]
         outline.append(f"'{name}' {list(tensor.shape)} ({', '.join(traits)})")
-    first = world.from_first_rank(outline)
+    first = distributed.broadcast_object(outline)
     pairs = zip([*first, "nothing"], [*outline, "nothing"], strict=False)
-    for rank, difference in enumerate(world.from_all_ranks(next((pair for pair in pairs if pair[0] != pair[1]), None))):
+    for rank, difference in enumerate(
+        distributed.all_gather_object(next((pair for pair in pairs if pair[0] != pair[1]), None))
+    ):
         if difference is not None:
             raise ValueError(
                 f"The model differs between ranks: rank 0 has {difference[0]} where rank {rank} has {difference[1]}. "

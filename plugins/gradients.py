@@ -5,11 +5,11 @@ from itertools import compress
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
-from booster.checkpoint_io.torch_internals import local_tensor, scale_in_place
-from booster.plugins import world
-from booster.plugins.peers import Peers
+from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor
+from booster.plugins import distributed
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.torch_internals import scale_in_place
 
 
 def local_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -35,8 +35,8 @@ def multiply(values: Iterable[torch.Tensor], factor: float | torch.Tensor) -> No
 
 def total_norm(parameters: list[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
     """The norm of all gradients as one vector, the same on every rank."""
-    sharded: list[torch.Tensor] = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
-    replicated = local_values(parameter for parameter in parameters if not isinstance(parameter, DTensor))
+    sharded: list[torch.Tensor] = [parameter for parameter in parameters if is_dtensor(parameter)]
+    replicated = local_values(parameter for parameter in parameters if not is_dtensor(parameter))
     if not sharded:
         return _norm(replicated, norm_type, device)
     return norm_over_ranks(local_values(sharded), replicated, norm_type, device)
@@ -48,8 +48,8 @@ def norm_over_ranks(
 ) -> torch.Tensor:
     """The norm of every rank's `own` values together with those that all ranks have."""
     # Each rank's norm in its own slot: a sum then gathers them, and keeps a NaN where a maximum might drop it.
-    norms = torch.zeros(world.size(), device=device)
-    norms[world.rank()] = _norm(own, norm_type, device)
+    norms = torch.zeros(distributed.size(), device=device)
+    norms[distributed.rank()] = _norm(own, norm_type, device)
     dist.all_reduce(norms)
     total: torch.Tensor = torch.linalg.vector_norm(
         torch.cat([norms, _norm(replicated, norm_type, device).view(1)]), norm_type
@@ -70,10 +70,10 @@ def _norm(values: list[torch.Tensor], norm_type: float, device: torch.device) ->
 
 @torch.no_grad()
 def average_where_any(
-    parameters: list[torch.Tensor], wanted: list[bool], device: torch.device, peers: Peers | None = None
+    parameters: list[torch.Tensor], wanted: list[bool], device: torch.device, peers: ParallelGroup | None = None
 ) -> None:
     """Average the gradients of the replicated parameters for which any peer wants it. A missing one counts as zero."""
-    peers = peers or Peers.everyone()
+    peers = peers or ParallelGroup.everyone()
     if peers.size == 1:
         return
     by_type: dict[torch.dtype, list[torch.Tensor]] = {}
@@ -83,7 +83,7 @@ def average_where_any(
         elif parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
         by_type.setdefault(parameter.grad.dtype, []).append(local_tensor(parameter.grad))
-    for bucket in (bucket for alike in by_type.values() for bucket in world.buckets(alike)):
+    for bucket in (bucket for alike in by_type.values() for bucket in distributed.buckets(alike)):
         flat = torch.cat([values.reshape(-1).to(device) for values in bucket]).div_(peers.size)
         dist.all_reduce(flat, group=peers.group)
         for values, average in zip(bucket, flat.split([values.numel() for values in bucket]), strict=True):

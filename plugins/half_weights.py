@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from booster.checkpoint_io.torch_internals import RunningNormBase, own_parameters
+from booster.plugins.torch_internals import RunningNormBase, own_parameters
 
 _NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 

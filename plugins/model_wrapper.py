@@ -8,9 +8,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from booster.checkpoint_io.torch_internals import map_tensors, tensors_in, uncompiled
+from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.plugins.distributed import move_to
 from booster.plugins.engine import Engine
-from booster.plugins.world import move_to
+from booster.plugins.torch_internals import map_tensors, tensors_in
 
 
 class ModelWrapper(nn.Module):

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
-from booster.checkpoint_io.layout import OptimizerLayout
-from booster.checkpoint_io.overlap import before_step
-from booster.checkpoint_io.torch_internals import mark_stepped
-from booster.plugins import gradients, world
-from booster.plugins.engine import Engine, Setting
+from booster.checkpoint_io.api.process import PROCESS
+from booster.checkpoint_io.core.torch_internals import is_dtensor
+from booster.checkpoint_io.layouts.layout import OptimizerLayout
+from booster.plugins import distributed, gradients
+from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.torch_internals import mark_stepped
 
 
 class OptimizerWrapper(Optimizer):
@@ -25,7 +25,7 @@ class OptimizerWrapper(Optimizer):
     All ranks must call `backward`, `step`, `unscale_grad` and the clipping methods together.
     """
 
-    def __init__(self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float) -> None:
+    def __init__(self, optim: Optimizer, setting: ComputeConfig, max_norm: float, norm_type: float) -> None:
         # Optimizer.__init__ would make groups and state of its own. The base class is for schedulers' type checks.
         self.optim = optim
         self._setting, self._max_norm, self._norm_type = setting, max_norm, norm_type
@@ -158,7 +158,7 @@ class OptimizerWrapper(Optimizer):
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             self._finish_gradients()
-            before_step()
+            PROCESS.step_guard.before_step()
             self.step_was_skipped = self._overflow
             if self._overflow:
                 mark_stepped(self.optim)
@@ -172,7 +172,7 @@ class OptimizerWrapper(Optimizer):
         return loss
 
     def _update(self) -> None:
-        kinds = {isinstance(parameter, DTensor) for parameter in self.parameters}
+        kinds = {is_dtensor(parameter) for parameter in self.parameters}
         with implicit_replication() if len(kinds) > 1 else nullcontext():  # foreach kernels take one list of both
             self.optim.step()
 
@@ -199,9 +199,9 @@ class OptimizerWrapper(Optimizer):
         """A line search decides by the loss, so every rank must see the same one."""
         loss = torch.as_tensor(closure()).detach().to(self._setting.device, copy=True)
         self._finish_gradients()
-        if world.size() > 1:
+        if distributed.size() > 1:
             dist.all_reduce(loss)
-        return loss / world.size()
+        return loss / distributed.size()
 
     def _average_loose_gradients(self) -> None:
         """No engine averages parameters outside the model, those unfrozen after `boost`, or scalars under FSDP."""
@@ -220,8 +220,8 @@ class OptimizerWrapper(Optimizer):
                 if old in self.state:
                     self.state[new] = {key: placed_state(key, value, new) for key, value in self.state.pop(old).items()}
         self._engines = [engine for engine in engines if not engine.parameters.isdisjoint(self.parameters)]
-        fresh = [p for p in self.parameters if p not in self._known and not p.is_meta and not isinstance(p, DTensor)]
-        world.broadcast((p for p in fresh if not any(p in e.parameters for e in engines)), self._setting.device)
+        fresh = [p for p in self.parameters if p not in self._known and not p.is_meta and not is_dtensor(p)]
+        distributed.broadcast((p for p in fresh if not any(p in e.parameters for e in engines)), self._setting.device)
         self._known = set(self.parameters)
 
     @contextmanager
@@ -240,12 +240,14 @@ class OptimizerWrapper(Optimizer):
 
 def placed_state(key: str, value: Any, parameter: torch.Tensor) -> Any:
     """State that an optimizer had before `boost`, placed like its parameter."""
-    if not isinstance(value, torch.Tensor) or isinstance(value, DTensor) or key == "step":
+    if not isinstance(value, torch.Tensor) or is_dtensor(value) or key == "step":
         return value
     if value.is_meta:
         raise ValueError(
             "This optimizer creates its state at once, and that is on the meta device. Build it after boost()."
         )
-    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+    if is_dtensor(parameter) and value.shape == parameter.shape:
+        from torch.distributed.tensor import distribute_tensor
+
         return distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
     return value.to(parameter.device)

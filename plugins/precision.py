@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from booster.checkpoint_io.dtypes import parse_dtype
-from booster.checkpoint_io.stateful import Stateful
+from booster.checkpoint_io.core.dtypes import parse_dtype
+from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 from booster.plugins import gradients
 
 
@@ -21,7 +21,7 @@ def parse_precision(value: str | torch.dtype | None) -> torch.dtype | None:
     return dtype
 
 
-class LossScaler(Stateful):
+class LossScaler(ValidatedStateful):
     """The policy of `torch.amp.GradScaler`, for any number of optimizers and without its `update()` call.
 
     One loss may feed several optimizers, so all share one scale. It changes at the first backward pass after a step.
@@ -83,7 +83,7 @@ class LossScaler(Stateful):
         scale, good_steps, overflows = self._updated()
         return {"scale": scale, "good_steps": good_steps, "overflows": overflows}
 
-    def misfit(self, state: Any) -> str | None:
+    def check_state(self, state: Any) -> str | None:
         usable = (
             0 < float(state["scale"]) < float("inf")
             and min(int(state["good_steps"]), int(state.get("overflows", 0))) >= 0

@@ -7,34 +7,40 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
 from typing import Any, TypeVar, overload
 
 from booster.plugins.base import Plugin
-from booster.plugins.ddp import TorchDDPPlugin
-from booster.plugins.deepspeed import DeepSpeedPlugin
-from booster.plugins.fsdp import TorchFSDPPlugin
-from booster.plugins.gemini import GeminiPlugin
-from booster.plugins.hybrid import HybridParallelPlugin, MoeHybridParallelPlugin
-from booster.plugins.single import SingleDevicePlugin
-from booster.plugins.zero import LowLevelZeroPlugin
 
 ENTRY_POINT_GROUP = "booster.plugins"
 
 Factory = Callable[..., Plugin]
 F = TypeVar("F", bound=Factory)
 
-_factories: dict[str, Factory] = {
-    "single": SingleDevicePlugin,
-    "ddp": TorchDDPPlugin,
-    "zero1": partial(LowLevelZeroPlugin, 1),
-    "zero2": partial(LowLevelZeroPlugin, 2),
-    "zero3": TorchFSDPPlugin,
-    "fsdp": TorchFSDPPlugin,
-    "deepspeed": DeepSpeedPlugin,
-    "gemini": GeminiPlugin,
-    "gemini_auto": partial(GeminiPlugin, placement_policy="auto"),
-    "hybrid": HybridParallelPlugin,
-    "moe": MoeHybridParallelPlugin,
+
+class _BuiltIn:
+    """One of Booster's own plugins. It is imported when it is first used, as some take as long as torch to import."""
+
+    def __init__(self, path: str, *args: Any, **options: Any) -> None:
+        self._path, self._args, self._options = path, args, options
+
+    def load(self) -> Factory:
+        plugin: Factory = resolve_name(f"booster.plugins.{self._path}")
+        return partial(plugin, *self._args, **self._options) if self._args or self._options else plugin
+
+
+_factories: dict[str, Factory | _BuiltIn] = {
+    "single": _BuiltIn("single:SingleDevicePlugin"),
+    "ddp": _BuiltIn("ddp:TorchDDPPlugin"),
+    "zero1": _BuiltIn("zero:LowLevelZeroPlugin", 1),
+    "zero2": _BuiltIn("zero:LowLevelZeroPlugin", 2),
+    "zero3": _BuiltIn("fsdp:TorchFSDPPlugin"),
+    "fsdp": _BuiltIn("fsdp:TorchFSDPPlugin"),
+    "deepspeed": _BuiltIn("deepspeed:DeepSpeedPlugin"),
+    "gemini": _BuiltIn("gemini:GeminiPlugin"),
+    "gemini_auto": _BuiltIn("gemini:GeminiPlugin", placement_policy="auto"),
+    "hybrid": _BuiltIn("hybrid:HybridParallelPlugin"),
+    "moe": _BuiltIn("hybrid:MoeHybridParallelPlugin"),
 }
 
 
@@ -70,7 +76,7 @@ def register_plugin(name: str, factory: Any = None, *, replace: bool = False) ->
     if not callable(factory):
         raise TypeError(f"register_plugin takes a plugin's class or a function, not a {type(factory).__name__}.")
     taken = _find(name, _factories)
-    if taken is not None and _factories[taken] is not factory and not replace:
+    if taken is not None and not replace and _factory(taken) is not factory:
         raise ValueError(f"A plugin named {taken!r} exists. Choose another name, or pass replace=True.")
     _factories[taken or name] = factory
     return factory
@@ -87,7 +93,8 @@ def plugin_names() -> list[str]:
 
 def _factory(name: str) -> Factory:
     if (known := _find(name, _factories)) is not None:
-        return _factories[known]
+        registered = _factories[known]
+        return registered.load() if isinstance(registered, _BuiltIn) else registered
     installed = _installed()
     if (known := _find(name, installed)) is None:
         raise _unknown("plugin", name, plugin_names())

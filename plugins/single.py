@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from booster.plugins import world
+from booster.plugins import distributed
 from booster.plugins.base import Plugin
 from booster.plugins.engine import Engine
 
@@ -18,13 +18,13 @@ class SingleDevicePlugin(Plugin):
         return "single"
 
     def connect(self, device: torch.device) -> None:
-        if world.size() > 1:
-            world.join(device=device)  # saves and loads must still be coordinated
+        if distributed.size() > 1:
+            distributed.init_process_group(device=device)  # saves and loads must still be coordinated
 
     def make_engine(self, module: nn.Module) -> Engine:
-        if world.size() > 1:
+        if distributed.size() > 1:
             raise ValueError(
-                f"This job has {world.size()} ranks, and without a parallel plugin each would train a model of its "
+                f"This job has {distributed.size()} ranks, and without a parallel plugin each would train a model of its "
                 "own. Use Booster(plugin='ddp'), or start one process."
             )
         return Engine(module, self.setting)

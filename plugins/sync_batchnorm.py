@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from booster.checkpoint_io.torch_internals import BatchNormBase
-from booster.plugins import world
-from booster.plugins.peers import Peers
+from booster.plugins import distributed
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.torch_internals import BatchNormBase
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -18,7 +18,7 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         total, ctx.group = tensor.clone(memory_format=torch.contiguous_format), group
-        dist.all_reduce(total, group=group or world.host_group())
+        dist.all_reduce(total, group=group or distributed.host_group())
         return total
 
     @staticmethod
@@ -65,7 +65,7 @@ class HostSyncBatchNorm(BatchNormBase):
         return result
 
 
-def synchronise_batchnorm(root: nn.Module, device: torch.device, peers: Peers) -> None:
+def synchronise_batchnorm(root: nn.Module, device: torch.device, peers: ParallelGroup) -> None:
     """Convert in place, so that parameters, hooks and `state_dict` keys stay as they are."""
     layers = {name: module for name, module in root.named_modules() if isinstance(module, BatchNormBase)}
     for name, layer in layers.items():

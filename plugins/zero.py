@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from booster.checkpoint_io import OptimizerLayout
 from booster.plugins.colossalai_options import ZERO, accepting
 from booster.plugins.ddp import TorchDDPPlugin
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
-from booster.plugins.optimizer_kinds import require_elementwise, require_independent_parameters
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.optimizer_checks import require_elementwise, require_independent_parameters
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
-from booster.plugins.peers import Peers
 
 
 class PartitionedOptimizer(OptimizerWrapper):
@@ -27,12 +27,12 @@ class PartitionedOptimizer(OptimizerWrapper):
     constructor arguments and hooks, detaches schedulers, and refuses mixed dtypes.
     """
 
-    def __init__(self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float) -> None:
+    def __init__(self, optim: Optimizer, setting: ComputeConfig, max_norm: float, norm_type: float) -> None:
         super().__init__(optim, setting, max_norm, norm_type)
-        self._everyone = Peers.everyone()
-        self._owners: dict[torch.Tensor, tuple[Peers, int]] = {}
+        self._everyone = ParallelGroup.everyone()
+        self._owners: dict[torch.Tensor, tuple[ParallelGroup, int]] = {}
 
-    def _peers(self, parameter: torch.Tensor) -> Peers | None:
+    def _peers(self, parameter: torch.Tensor) -> ParallelGroup | None:
         """Those among whom one updates the parameter, or None if each rank does."""
         return self._everyone
 
@@ -41,7 +41,7 @@ class PartitionedOptimizer(OptimizerWrapper):
 
     def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
         super()._adopt(all_engines)
-        all_loads: dict[Peers, list[int]] = {}
+        all_loads: dict[ParallelGroup, list[int]] = {}
         for parameter in sorted(
             self.parameters, key=lambda p: (p not in self._owners, not p.requires_grad, -p.numel())
         ):
@@ -65,7 +65,7 @@ class PartitionedOptimizer(OptimizerWrapper):
 
     def _share_updates(self, parameters: list[torch.Tensor]) -> None:
         device, pending = self._setting.device, []
-        bucketed: dict[tuple[Peers, int], list[torch.Tensor]] = {}
+        bucketed: dict[tuple[ParallelGroup, int], list[torch.Tensor]] = {}
         # The larger team first, so that all ranks use their groups in one order.
         for parameter in sorted(parameters, key=lambda parameter: -self._owners[parameter][0].size):
             peers, owner = self._owners[parameter]

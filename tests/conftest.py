@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from booster.checkpoint_io.storage import retrying
+from booster.checkpoint_io.storage import retry
 from tests import s3
 
 settings.register_profile(
@@ -38,4 +38,4 @@ def bucket():
 @pytest.fixture
 def impatient(monkeypatch):
     """Retries without their pauses."""
-    monkeypatch.setattr(retrying, "LONGEST_PAUSE", 0.001)
+    monkeypatch.setattr(retry, "MAX_BACKOFF", 0.001)

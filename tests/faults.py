@@ -8,7 +8,7 @@ import shutil
 import threading
 from unittest import mock
 
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import fs
 
 CHANGES = ("open", "mkdir", "posix_fallocate", "pwrite", "ftruncate", "fsync", "replace", "unlink", "rmdir", "link")
 
@@ -106,7 +106,7 @@ def mounted_bucket():
             raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     names = ["open", "pwrite", "replace", "link", "posix_fallocate", "ftruncate"]
-    with mock.patch.dict(local._in_order, clear=True), before(names, hook):
+    with mock.patch.dict(fs.LOCAL._sequential_devices, clear=True), before(names, hook):
         yield
 
 

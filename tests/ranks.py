@@ -15,7 +15,8 @@ import torch.distributed as dist
 MODELS = "bert gpt2 llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe"
 PRELOAD = [
     "torch._dynamo",
-    "booster",
+    *(f"booster.{name}" for name in "booster cli.commands launchers checkpoint_io.manager.manager".split()),
+    *(f"booster.plugins.{name}" for name in "ddp deepspeed fsdp gemini hybrid single zero".split()),
     "pytest",
     "torchdata.stateful_dataloader",
     *(f"transformers.models.{name}.modeling_{name}" for name in MODELS.split()),

@@ -4,54 +4,67 @@ from argparse import Namespace
 from typing import Any
 
 from booster.checkpoint_io import CheckpointError
-from booster.checkpoint_io.arguments import DEFAULT_SHARD_MIB, choose_dtype, wants_torch_format
-from booster.checkpoint_io.contents import Item
-from booster.checkpoint_io.dtypes import dtype_name
-from booster.checkpoint_io.manifest import Manifest
-from booster.checkpoint_io.retention import Retention
-from booster.checkpoint_io.run_folder import RunFolder, Survey
-from booster.checkpoint_io.storage import access
-from booster.checkpoint_io.storage.url import Location
-from booster.checkpoint_io.tools import checking, converting
-from booster.checkpoint_io.tools.checking import Progress
-from booster.checkpoint_io.tools.reading import open_any
+from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, choose_dtype, wants_torch_format
+from booster.checkpoint_io.core.dtypes import dtype_name
+from booster.checkpoint_io.formats.contents import SavedItem
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
+from booster.checkpoint_io.run.directory import RunDirectory, RunListing
+from booster.checkpoint_io.run.retention import RetentionPolicy
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.storage.resolve import resolve_all
+from booster.checkpoint_io.tools.convert import to_booster, to_huggingface, to_torch
+from booster.checkpoint_io.tools.diff import differences
+from booster.checkpoint_io.tools.read import open_any
+from booster.checkpoint_io.tools.verify import Progress, Verification
 from booster.plugins.registry import describe_plugins
 
 Outcome = tuple[dict[str, Any], int]
 
 
-def _run(path: Location) -> tuple[RunFolder, Survey] | None:
-    folder = RunFolder(path, Retention(None, None, None, None, "min"))
-    survey = folder.survey() if path.is_dir() else Survey([], {})
-    return (folder, survey) if survey.records or survey.broken else None
+_PATH_ARGUMENTS = ("path", "first", "second", "source", "target", "config")
+
+
+def run(args: Namespace, storage_options: dict[str, Any], progress: Progress) -> Outcome:
+    paths = {name: text for name in _PATH_ARGUMENTS if (text := getattr(args, name, None)) is not None}
+    vars(args).update(zip(paths, resolve_all(list(paths.values()), storage_options), strict=True))
+    commands = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "plugins": plugins}
+    with trusting_pickles(getattr(args, "trust_pickle", False)):
+        return commands[args.command](args, progress)
+
+
+def _scan_run(path: Location) -> tuple[RunDirectory, RunListing] | None:
+    folder = RunDirectory(path, RetentionPolicy())
+    listing = folder.scan() if path.is_dir() else RunListing([], {})
+    return (folder, listing) if listing.checkpoints or listing.broken else None
 
 
 def _open(path: Location) -> Any:
-    if (run := _run(path)) is not None and run[1].records:
+    if (found := _scan_run(path)) is not None and found[1].checkpoints:
         raise CheckpointError(
-            f"{path} holds a run. Name one of its checkpoints, such as {run[0].path(run[1].records[0].step)}."
+            f"{path} holds a run. Name one of its checkpoints, such as {found[0].path(found[1].checkpoints[0].step)}."
         )
     return open_any(path)
 
 
 def inspect(args: Namespace, progress: Progress) -> Outcome:
-    if (run := _run(args.path)) is not None:
-        folder, survey = run
+    if (found := _scan_run(args.path)) is not None:
+        folder, listing = found
         rows: list[dict[str, Any]] = []
-        for record in reversed(survey.records):
-            manifest = Manifest.read(folder.path(record.step))
-            size = sum(receipt.size for receipt in (*manifest.documents.values(), *manifest.shards.values()))
+        for checkpoint in reversed(listing.checkpoints):
+            manifest = Manifest.read(folder.path(checkpoint.step))
             wrote = {key: manifest.content.get(key) for key in ("time", "plugin", "world_size")}
-            rows.append({"step": record.step, **wrote, "bytes": size, "metrics": record.metrics})
-        rows += [{"step": step, "damage": why} for step, why in sorted(survey.broken.items())]
+            rows.append({"step": checkpoint.step, **wrote, "bytes": manifest.nbytes, "metrics": checkpoint.metrics})
+        rows += [{"step": step, "damage": why} for step, why in sorted(listing.broken.items())]
         return {"path": str(args.path), "checkpoints": rows}, 0
     contents = open_any(args.path)
     parts = {name: _summary(item, args.tensors) for name, item in contents.items.items()}
-    found = {"path": str(contents.path), "format": contents.format, **contents.provenance}
-    return {**found, "parts": parts, "metadata": contents.metadata}, 0
+    origin = {"path": str(contents.path), "format": contents.format, **contents.provenance}
+    return {**origin, "parts": parts, "metadata": contents.metadata}, 0
 
 
-def _summary(item: Item, listed: bool) -> dict[str, Any]:
+def _summary(item: SavedItem, listed: bool) -> dict[str, Any]:
     if item.tensors is None:
         return {"kind": item.kind}
     tensors = item.tensors.tensors
@@ -69,24 +82,28 @@ def _summary(item: Item, listed: bool) -> dict[str, Any]:
 
 def verify(args: Namespace, progress: Progress) -> Outcome:
     paths = [args.path]
-    if (run := _run(args.path)) is not None:
-        paths = list(map(run[0].path, sorted([*(record.step for record in run[1].records), *run[1].broken])))
-    results = {str(path): checking.Verification(path, progress) for path in paths}
+    if (found := _scan_run(args.path)) is not None:
+        paths = list(
+            map(found[0].path, sorted([*(checkpoint.step for checkpoint in found[1].checkpoints), *found[1].broken]))
+        )
+    results = {str(path): Verification(path, progress) for path in paths}
     rows = [{"path": path, "checksums": each.has_checksums, "damage": each.damage} for path, each in results.items()]
     intact = not any(each.damage for each in results.values())
     return {"intact": intact, "checkpoints": rows}, int(not intact)
 
 
 def diff(args: Namespace, progress: Progress) -> Outcome:
-    found = checking.differences(_open(args.first), _open(args.second), progress, args.atol)
+    found = differences(_open(args.first), _open(args.second), progress, args.atol)
     return {"same": not found, "differences": found}, int(bool(found))
 
 
 def convert(args: Namespace, progress: Progress) -> Outcome:
     source, target = args.source, args.target
     form = args.to or ("torch" if wants_torch_format(target) else "booster")
-    idle = ["dtype", "config", "part"] * (form != "hf") + ["shard_size"] * (form == "torch")
-    if given := next((name for name in idle if getattr(args, name) is not None), None):
+    unused = {"hf": [], "booster": ["dtype", "config", "part"], "torch": ["dtype", "config", "part", "shard_size"]}[
+        form
+    ]
+    if given := next((name for name in unused if getattr(args, name) is not None), None):
         raise CheckpointError(
             f"--{given.replace('_', '-')} does not apply to --to {form}. Leave it out, or use --to hf."
         )
@@ -96,17 +113,15 @@ def convert(args: Namespace, progress: Progress) -> Outcome:
         )
     if source.resolve() == target.resolve():
         raise CheckpointError("The target is the source. Choose another path.")
-    if (target.is_file() or (target.is_dir() and access.names_in(target))) and not args.overwrite:
+    if (target.is_file() or (target.is_dir() and fs.listdir(target))) and not args.overwrite:
         raise CheckpointError(f"{target} exists. Choose another path, or pass --overwrite.")
     contents, shard_bytes = _open(source), args.shard_size or DEFAULT_SHARD_MIB << 20
     if form == "hf":
-        stored = contents.tensors("model", args.part, "--part")
-        converting.to_huggingface(stored, target, args.config, choose_dtype(args.dtype), shard_bytes, progress)
+        stored = contents.choose("model", args.part, "--part").tensor_set
+        to_huggingface(stored, target, args.config, choose_dtype(args.dtype), shard_bytes, progress)
         return {"target": str(target), "format": form, "keys": ["model"], "left_out": []}, 0
     keys = (
-        converting.to_torch(contents, target, progress)
-        if form == "torch"
-        else converting.to_booster(contents, target, shard_bytes, progress)
+        to_torch(contents, target, progress) if form == "torch" else to_booster(contents, target, shard_bytes, progress)
     )
     others = [name for name, item in contents.items.items() if item.kind in ("object", "per_rank")]
     left_out = [name for name in others if name not in contents.metadata]

@@ -1,13 +1,44 @@
 """The commands' results, for people."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
+from rich.progress import DownloadColumn
+from rich.progress import Progress as Bar
 from rich.table import Column, Table
 
+from booster.checkpoint_io.formats.json_codec import encode
+from booster.checkpoint_io.tools.verify import Progress
+
 Result = dict[str, Any]
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    console, total = Console(stderr=True), 0
+    with Bar(
+        *Bar.get_default_columns(), DownloadColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=None, visible=False)
+
+        def advance(done: int, due: int) -> None:
+            nonlocal total
+            total += due
+            bar.update(task, advance=done, total=total, visible=True)
+
+        yield advance
+
+
+def show(command: str, result: Result, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(encode(result, "the result"), indent=1))
+    else:
+        printers = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "plugins": plugins}
+        printers[command](Console(markup=False, highlight=False, soft_wrap=True), result)
 
 
 def _table(console: Console, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -61,12 +92,12 @@ def inspect(console: Console, result: Result) -> None:
 
 def verify(console: Console, result: Result) -> None:
     for row in result["checkpoints"]:
-        sound = (
+        verdict = (
             "intact"
             if row["checksums"]
             else "readable; it has no checksums of Booster's, so a changed value would not show"
         )
-        console.print(f"{row['path']}: {'DAMAGED' if row['damage'] else sound}")
+        console.print(f"{row['path']}: {'DAMAGED' if row['damage'] else verdict}")
         for line in row["damage"]:
             console.print(f"  {line}")
 

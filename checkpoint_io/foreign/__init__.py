@@ -1,18 +1,18 @@
-"""Readers of other libraries' checkpoints. Each tells from a path whether it is of its format."""
+"""Readers of other libraries' checkpoints. Each returns None for a path that is not in its format."""
 
-from booster.checkpoint_io.contents import Contents, Reader
-from booster.checkpoint_io.documents import parsing
-from booster.checkpoint_io.foreign import dcp, deepspeed, folders, swin
-from booster.checkpoint_io.manifest import Manifest
-from booster.checkpoint_io.naming import RNG
-from booster.checkpoint_io.storage.url import Location
+from booster.checkpoint_io.foreign import dcp, deepspeed, folders, swin_moe
+from booster.checkpoint_io.formats.checksummed_json import parsing
+from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo
+from booster.checkpoint_io.formats.filenames import RNG
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.storage.remote import Location
 
 
-def open_foreign(path: Location, reader: Reader) -> Contents | None:
-    if Manifest.exists(path) or (path / RNG).exists():  # the second is one of ours that lost its manifest
+def open_foreign(path: Location, rank_info: RankInfo) -> CheckpointContents | None:
+    if Manifest.exists(path) or (path / RNG).exists():  # The random state marks one of ours that lost its manifest.
         return None
-    for read in (deepspeed.read, dcp.read, swin.read, folders.read):
+    for read in (deepspeed.read, dcp.read, swin_moe.read, folders.read):
         with parsing(path):
-            if (contents := read(path, reader)) is not None:
+            if (contents := read(path, rank_info)) is not None:
                 return contents
     return None

@@ -4,23 +4,23 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from booster.checkpoint_io.contents import Contents, Reader
-from booster.checkpoint_io.documents import checksum, parse_member
+from booster.checkpoint_io.core.geometry import Box, covers_exactly
 from booster.checkpoint_io.errors import CheckpointError, damaged
-from booster.checkpoint_io.foreign.dicts import from_tree
-from booster.checkpoint_io.geometry import Box, covers_exactly
-from booster.checkpoint_io.pickles import load_pickle, load_torch
-from booster.checkpoint_io.storage import access
-from booster.checkpoint_io.storage.url import Location
-from booster.checkpoint_io.stored import StoredPiece, StoredTensor, TensorSource
-from booster.checkpoint_io.torch_format import describe_tree, unreadable
+from booster.checkpoint_io.foreign.nested_dict import from_tree
+from booster.checkpoint_io.formats.checksummed_json import checksum, parse_member
+from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo
+from booster.checkpoint_io.formats.safe_pickle import load_pickle, load_torch
+from booster.checkpoint_io.formats.stored import FunctionReader, StoredPiece, StoredTensor
+from booster.checkpoint_io.formats.torch_file import describe_tree, unreadable
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.remote import Location
 
 
-def read(path: Location, reader: Reader) -> Contents | None:
+def read(path: Location, rank_info: RankInfo) -> CheckpointContents | None:
     index = path if path.name == ".metadata" else path / ".metadata"
     if not index.is_file():
         return None
-    data = access.read_bytes(index, 1 << 32)
+    data = fs.read_bytes(index, 1 << 32)
     with unreadable(index):
         metadata = load_pickle(data, index).state
     blobs: dict[str, tuple[Location, int, int]] = {}
@@ -30,9 +30,9 @@ def read(path: Location, reader: Reader) -> Contents | None:
         file = parse_member(index.parent, place.state["relative_path"])
         blobs[_key(key.state["fqn"], key.state.get("offset"))] = file, place.state["offset"], place.state["length"]
     for file, end in {file: start + length for file, start, length in sorted(blobs.values())}.items():
-        if access.file_size(file) < end:
+        if fs.file_size(file) < end:
             raise damaged(file, "it is truncated")
-    source, tree = TensorSource(partial(_load, blobs)), dict[Any, Any]()
+    source, tree = FunctionReader(partial(_load, blobs)), dict[Any, Any]()
     for name, entry in metadata["state_dict_metadata"].items():
         if entry.origin.endswith("BytesStorageMetadata"):
             value = describe_tree(_load(blobs, _key(name, None)))
@@ -58,7 +58,7 @@ def _key(name: str, offset: Any) -> str:
 def _load(blobs: dict[str, tuple[Location, int, int]], key: str) -> Any:
     file, start, length = blobs[key]
     with unreadable(file):
-        return load_torch(access.read_range(file, start, length), file)
+        return load_torch(fs.read_range(file, start, length), file)
 
 
 def _with_lists(tree: Any) -> Any:

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from booster.checkpoint_io.contents import Contents, Reader
-from booster.checkpoint_io.documents import parse_member
+from booster.checkpoint_io.core.geometry import Shape, covers_exactly
 from booster.checkpoint_io.errors import CheckpointError, damaged
-from booster.checkpoint_io.foreign.dicts import from_tree
-from booster.checkpoint_io.geometry import Shape, covers_exactly
-from booster.checkpoint_io.pieces import flat_pieces
-from booster.checkpoint_io.storage import access
-from booster.checkpoint_io.storage.url import Location
-from booster.checkpoint_io.stored import StoredPiece, StoredTensor
-from booster.checkpoint_io.torch_format import TorchFile
+from booster.checkpoint_io.foreign.nested_dict import from_tree
+from booster.checkpoint_io.formats.checksummed_json import parse_member
+from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo
+from booster.checkpoint_io.formats.stored import StoredPiece, StoredTensor
+from booster.checkpoint_io.formats.torch_file import TorchFile
+from booster.checkpoint_io.layouts.pieces import flat_pieces
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.remote import Location
 
 _MODEL_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _OWN_KEYS = """module buffer_names optimizer param_shapes frozen_param_shapes shared_params frozen_param_fragments
@@ -34,22 +34,22 @@ class _Span(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def read(path: Location, reader: Reader) -> Contents | None:
+def read(path: Location, rank_info: RankInfo) -> CheckpointContents | None:
     if (path / "latest").is_file():
-        path = parse_member(path, access.read_bytes(path / "latest", 4096).decode().strip())
-    names = access.names_in(path) if path.is_dir() else []
+        path = parse_member(path, fs.read_bytes(path / "latest", 4096).decode().strip())
+    names = fs.listdir(path) if path.is_dir() else []
     if not (first := next((name for name in _MODEL_FILES if name in names), None)):
         return None
     if odd := next((name for name in names if re.search(r"mp_rank_(?!00)|^layer_|expert", name)), None):
         raise CheckpointError(
             f"{path} has {odd}, from tensor, pipeline or expert parallelism. Only ZeRO alone is read."
         )
-    file = TorchFile(path / first, tick=reader.tick)
+    file = TorchFile(path / first, on_progress=rank_info.on_progress)
     saved = file.value
     tree = {"model": dict(file.tree["module"]), "optimizer": file.tree.get("optimizer")}
     tree |= {key: value for key, value in file.tree.items() if key not in _OWN_KEYS and value is not None}
     if saved.get("param_shapes"):
-        prefix = "bf16_" * any(name.startswith("bf16_") for name in names)
+        prefix = "bf16_" if any(name.startswith("bf16_") for name in names) else ""
         ranks = range(saved["dp_world_size"])
         files = [TorchFile(path / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt") for rank in ranks]
         tree["optimizer"] = _read_partitions(files, saved["param_shapes"], tree["model"])

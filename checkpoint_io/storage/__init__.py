@@ -1,1 +1,1 @@
-"""The only code that touches a checkpoint's files."""
+"""Bytes on a local disk, S3 or any fsspec file system."""

@@ -1,45 +1,45 @@
-"""A lock for stores, which have none: a file that its holder keeps rewriting. It depends on no clock's time."""
+"""A lock for remote storage: a file that its holder keeps rewriting. It does not need the hosts' clocks to agree."""
 
 import json
 import os
 import secrets
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
-from booster.checkpoint_io.storage import access, local
-from booster.checkpoint_io.storage.url import Url
+from booster.checkpoint_io.storage import fs, posix
+from booster.checkpoint_io.storage.base import OnProgress
+from booster.checkpoint_io.storage.remote import Location
 
-BEAT = 5.0
-"""Seconds between rewrites. A lease that has not changed for three of them is a dead job's."""
+RENEW_SECONDS = 5.0
+"""Seconds between rewrites. If a lease does not change for three such periods, its holder counts as dead."""
 
 
 class Lease:
     enforced = True
 
-    def __init__(self, url: Url) -> None:
-        self._url, self._token, self._process = url, secrets.token_hex(8), os.getpid()
+    def __init__(self, path: Location) -> None:
+        self._path, self._token, self._process = path, secrets.token_hex(8), os.getpid()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
     def _read(self) -> dict[str, Any]:
         with suppress(CheckpointDamagedError, ValueError, TypeError):
-            return dict(json.loads(access.read_bytes(self._url, 4096)))
+            return dict(json.loads(fs.read_bytes(self._path, 4096)))
         return {}
 
     def _write(self) -> None:
         holder = {"token": self._token, "machine": _machine(), "process": self._process, "beat": secrets.token_hex(4)}
-        access.write_bytes(self._url, json.dumps(holder).encode())
+        fs.write_bytes(self._path, json.dumps(holder).encode())
 
-    def acquire(self, tick: Callable[[], None]) -> bool:
+    def acquire(self, on_progress: OnProgress) -> bool:
         """Returns False if another job is seen to be alive."""
-        held, deadline = self._read(), time.monotonic() + 3 * BEAT
+        held, deadline = self._read(), time.monotonic() + 3 * RENEW_SECONDS
         while held and held.get("token") != self._token and not _has_died_here(held) and time.monotonic() < deadline:
-            time.sleep(BEAT / 10)
-            tick()
+            time.sleep(RENEW_SECONDS / 10)
+            on_progress()
             if (now := self._read()) not in (held, {}):
                 return False
             held = now
@@ -53,17 +53,17 @@ class Lease:
         return bool(self._read().get("token", self._token) == self._token)
 
     def _renew(self, stop: threading.Event) -> None:
-        while not stop.wait(BEAT):
-            with suppress(*access.FAILURES):  # a save reports what is wrong with the store
+        while not stop.wait(RENEW_SECONDS):
+            with suppress(*fs.FAILURES):  # a save reports what is wrong with the storage
                 if not self._is_ours():
                     return
                 self._write()
 
     def check(self) -> None:
-        """Two jobs may have started at the same moment, or this one may have been taken for dead."""
+        """Raise if the lease is lost: two jobs started at the same moment, or another took this one for dead."""
         if not self._is_ours():
             raise CheckpointError(
-                f"Another job has taken over {self._url.parent}, and each would prune the other's checkpoints. Stop "
+                f"Another job has taken over {self._path.parent}, and each would prune the other's checkpoints. Stop "
                 "one of them, or choose another folder."
             )
 
@@ -71,21 +71,22 @@ class Lease:
         thread, self._thread = self._thread, None
         if thread is not None and os.getpid() == self._process:  # not in a forked worker
             self._stop.set()
-            if not threading.current_thread().daemon:  # the collector may run this on a thread that requests need
+            # The garbage collector may call this on the storage client's own thread, where a request would deadlock.
+            if not threading.current_thread().daemon:
                 thread.join()
-                with suppress(*access.FAILURES):
+                with suppress(*fs.FAILURES):
                     if self._is_ours():
-                        access.remove(self._url)
+                        fs.remove(self._path)
 
 
 def _machine() -> str:
-    """Equal for processes that see the same process numbers."""
+    """Identifies this host and PID namespace."""
     with suppress(OSError):
-        return f"{local.machine()} {os.readlink('/proc/self/ns/pid')}"
-    return local.machine()
+        return f"{posix.host_id()} {os.readlink('/proc/self/ns/pid')}"
+    return posix.host_id()
 
 
 def _has_died_here(holder: dict[str, Any]) -> bool:
-    """This spares a job that torchrun restarts the wait."""
+    """Whether the holder ran on this host and has exited. A restarted job then need not wait for the lease."""
     here = holder.get("machine") == _machine() and os.path.isdir("/proc/self")
     return here and not os.path.isdir(f"/proc/{holder.get('process')}")

@@ -4,13 +4,14 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-_held: set["Lock"] = set()
+from booster.checkpoint_io.storage.base import OnProgress
+
+_held: set["FileLock"] = set()
 
 
-class Lock:
+class FileLock:
     """An exclusive lock on a folder, or on a file that is created if need be."""
 
     def __init__(self, path: Path) -> None:
@@ -19,13 +20,13 @@ class Lock:
         self.enforced = True
         """False once it is known that the file system has no locks."""
 
-    def acquire(self, tick: Callable[[], None] = lambda: None, patience: float = 2.0) -> bool:
+    def acquire(self, on_progress: OnProgress = lambda: None, timeout: float = 2.0) -> bool:
         """Returns False if another process keeps the lock. One that was just killed may hold it a moment longer."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while not self._try():
             if time.monotonic() > deadline:
                 return False
-            tick()
+            on_progress()
             time.sleep(0.05)
         return True
 
@@ -33,7 +34,7 @@ class Lock:
         try:
             return os.open(self._path, os.O_RDONLY if self._path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            if error.errno != errno.EPERM:  # a mounted bucket opens no existing file for writing
+            if error.errno != errno.EPERM:  # A mounted bucket cannot open an existing file for writing.
                 raise
         return os.open(self._path, os.O_RDONLY)
 
@@ -51,7 +52,7 @@ class Lock:
         return True
 
     def check(self) -> None:
-        """Unlike a lease, it cannot be lost."""
+        """Do nothing: unlike a lease, a lock cannot be lost."""
 
     def release(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -1,21 +1,21 @@
-"""Reading a file in a store, in as few requests as its wanted ranges allow."""
+"""Reading a remote file, in as few requests as its wanted ranges allow."""
 
 from collections.abc import Iterable
 
-from booster.checkpoint_io.buffers import WINDOW
+from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.errors import damaged
-from booster.checkpoint_io.storage import local
-from booster.checkpoint_io.storage.url import Url
+from booster.checkpoint_io.storage import posix
+from booster.checkpoint_io.storage.remote import Url
 
-STRETCH = 4 * WINDOW
+MAX_REQUEST_BYTES = 4 * CHUNK_BYTES
 """The most bytes in one request. Each costs the client about as much work as 2 MB of data."""
 GAP = 256 << 10
-"""This many bytes that nobody needs cost less than another request."""
+"""Ranges this close together are read in one request, which costs less than two."""
 
 Range = tuple[int, int]
 
 
-def merged(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
+def merge_ranges(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
     runs: list[Range] = []
     for start, stop in sorted(ranges):
         if runs and start <= runs[-1][1] + gap:
@@ -25,9 +25,9 @@ def merged(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
     return runs
 
 
-def fetch(url: Url, ranges: Iterable[Range], origin: int, buffer: memoryview) -> None:
-    """Into a buffer that stands for the file from `origin` on."""
-    for start, stop in merged(ranges, GAP):
-        with local.reading(url):
-            if url.store.read_into(url, start, buffer[start - origin : stop - origin]) < stop - start:
+def fetch_ranges(url: Url, ranges: Iterable[Range], origin: int, buffer: memoryview) -> None:
+    """Read the ranges into a buffer whose first byte corresponds to byte `origin` of the file."""
+    for start, stop in merge_ranges(ranges, GAP):
+        with posix.reading(url):
+            if url.backend.read_into(url, start, buffer[start - origin : stop - origin]) < stop - start:
                 raise damaged(url, "it is truncated")

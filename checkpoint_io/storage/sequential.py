@@ -1,4 +1,4 @@
-"""A file that must be written from start to end, as on most stores and on mounted buckets."""
+"""A file that must be written from start to end, as on most remote storage and on mounted buckets."""
 
 import threading
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from booster.checkpoint_io.errors import CheckpointError
 Append = Callable[[memoryview], object]
 
 
-class Abandoned(CheckpointError):
-    """Another thread's error has ended the file."""
+class WriteAborted(CheckpointError):
+    """Another thread failed, so the file will not be finished."""
 
 
 class SequentialWriter:
@@ -29,7 +29,7 @@ class SequentialWriter:
         with self._turn:
             self._turn.wait_for(lambda: self._closed or self._position == offset)
             if self._closed:
-                raise Abandoned
+                raise WriteAborted
             self._append(data := data[: self._size - offset])
             self._position += len(data)
             self._turn.notify_all()
@@ -41,4 +41,4 @@ class SequentialWriter:
         with self._turn, suppress(Exception), self._stack:
             self._closed = True
             self._turn.notify_all()
-            raise Abandoned  # for a stream that is still open to see
+            raise WriteAborted  # A stream that is still open sees the error, and discards its file.

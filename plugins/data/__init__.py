@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from booster.plugins import world
+from booster.plugins import distributed
 from booster.plugins.data.indexed import IndexedLoader
-from booster.plugins.data.loader import Loader, Share
+from booster.plugins.data.loader import DataShard, Loader
 from booster.plugins.data.stream import StreamLoader
 
-__all__ = ["Loader", "Share", "adopt", "check_on_all_ranks", "distribute"]
+__all__ = ["Loader", "DataShard", "adopt", "check_on_all_ranks", "distribute"]
 
 
-def distribute(plain: DataLoader[Any], share: Share) -> Loader:
+def distribute(plain: DataLoader[Any], share: DataShard) -> Loader:
     """This rank's share of what a plain loader yields."""
-    if not getattr(plain, "in_order", True):
+    if not getattr(plain, "sequential", True):
         raise ValueError(
-            "With in_order=False, the order of batches depends on timing and cannot be resumed. Remove it."
+            "With sequential=False, the order of batches depends on timing and cannot be resumed. Remove it."
         )
     return (StreamLoader if isinstance(plain.dataset, IterableDataset) else IndexedLoader)(plain, share)
 
@@ -32,7 +32,7 @@ def adopt(plain: DataLoader[Any], rank: int, size: int, number: int) -> Loader:
         )
     generator = getattr(plain.sampler, "generator", None) or plain.generator
     seed = generator.initial_seed() if generator else torch.initial_seed() + number * 1_000_003
-    loader = distribute(plain, Share(rank, size, world.from_first_rank(seed)))
+    loader = distribute(plain, DataShard(rank, size, distributed.broadcast_object(seed)))
     if isinstance(loader, StreamLoader) and loader.share.split and size > 1:
         warnings.warn(
             "Each rank reads this whole iterable dataset and keeps its share. If the dataset divides itself by rank, "
@@ -43,7 +43,7 @@ def adopt(plain: DataLoader[Any], rank: int, size: int, number: int) -> Loader:
 
 
 def check_on_all_ranks(loader: Loader) -> None:
-    first, *others = world.from_all_ranks(loader.fingerprint())
+    first, *others = distributed.all_gather_object(loader.fingerprint())
     if all(other == first for other in others):
         return
     if not loader.share.split:

@@ -13,9 +13,9 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from booster.checkpoint_io.rng import derive_seed, host_rng_aside, seed_host
-from booster.plugins.data.dealing import deal
-from booster.plugins.data.loader import Loader, Share, worker_options
+from booster.checkpoint_io.core.rng import derive_seed, fork_host_rng, seed_host
+from booster.plugins.data.loader import DataShard, Loader, worker_options
+from booster.plugins.data.sharding import shard_indices
 
 
 def _seed_worker(seed: int, indices: Any) -> Any:
@@ -73,7 +73,7 @@ class _SamplerFace:
 class IndexedLoader(Loader):
     """The position counts the samples that all ranks together have consumed, so it holds for any number of them."""
 
-    def __init__(self, plain: DataLoader[Any], share: Share) -> None:
+    def __init__(self, plain: DataLoader[Any], share: DataShard) -> None:
         batches: Any = plain.batch_sampler
         self._collated = batches is not None
         # A batch sampler of the user's own decides the batches: then those are dealt out, rather than samples.
@@ -139,7 +139,7 @@ class IndexedLoader(Loader):
             size = len(source) if shuffled else len(source.dataset)
             generator = torch.Generator().manual_seed((seed + epoch) % 2**64)  # the order of DistributedSampler
             return torch.randperm(size, generator=generator, device="cpu")[: self._count()]
-        with host_rng_aside():
+        with fork_host_rng():
             seed_host(derive_seed(seed, epoch))
             for sampler in self._samplers:
                 if isinstance(getattr(sampler, "generator", None), torch.Generator):
@@ -147,7 +147,9 @@ class IndexedLoader(Loader):
             return list(source)
 
     def _steps(self, order: Any, start: int) -> Iterator[tuple[Any, int]]:
-        for places, position in deal(len(order), start, self._batch_size, self._rank, self._ranks, self._drop_last):
+        for places, position in shard_indices(
+            len(order), start, self._batch_size, self._rank, self._ranks, self._drop_last
+        ):
             chosen = order[places.start : places.stop : places.step]
             indices = chosen.tolist() if isinstance(chosen, torch.Tensor) else list(chosen)
             yield (indices if self._collated and not self._whole_batches else indices[0]), position

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from booster.checkpoint_io.stateful import Stateful
+from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 from booster.plugins.data.workers import start_worker
-from booster.plugins.world import move_to
+from booster.plugins.distributed import move_to
 
 
-class Share(NamedTuple):
+class DataShard(NamedTuple):
     rank: int
     size: int
     seed: int
@@ -29,14 +29,14 @@ def worker_options(plain: DataLoader[Any]) -> dict[str, Any]:
     }
 
 
-class Loader(DataLoader[Any], Stateful):
+class Loader(DataLoader[Any], ValidatedStateful):
     """Each `for` loop over it is one epoch, and a finished epoch leads to the next by itself.
 
     After a load, the next loop goes on at the first unseen sample. A loop that was left early counts as an epoch,
     unless it only peeked at one batch, which changes nothing for the next.
     """
 
-    def __init__(self, plain: DataLoader[Any], share: Share) -> None:
+    def __init__(self, plain: DataLoader[Any], share: DataShard) -> None:
         # DataLoader.__init__ is not called: the work is done by inner loaders, and the base class is for type checks.
         vars(self).update({name: value for name, value in vars(plain).items() if not name.startswith("_")})
         self.share = share
@@ -83,7 +83,7 @@ class Loader(DataLoader[Any], Stateful):
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "seed": self.share.seed, "position": self._position, "outline": self._outline()}
 
-    def misfit(self, state: Any) -> str | None:
+    def check_state(self, state: Any) -> str | None:
         if not isinstance(state, dict) or not {"epoch", "seed", "position", "outline"} <= state.keys():
             return "it is not the state of a loader"
         if state["position"] is not None:
@@ -93,7 +93,7 @@ class Loader(DataLoader[Any], Stateful):
         return None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if problem := self.misfit(state):
+        if problem := self.check_state(state):
             raise ValueError(f"The state does not fit this loader: {problem}.")
         self.set_epoch(state["epoch"])
         self.share = self.share._replace(seed=state["seed"])

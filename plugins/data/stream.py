@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from booster.checkpoint_io import rng
-from booster.plugins.data.loader import Loader, Share, worker_options
+from booster.checkpoint_io.core import rng
+from booster.plugins.data.loader import DataShard, Loader, worker_options
 
 
 class _Steps(Iterator[list[Any]]):
@@ -31,13 +31,13 @@ class _Steps(Iterator[list[Any]]):
 
     def _restart(self) -> None:
         self._taken = 0
-        with rng.host_rng_aside():
+        with rng.fork_host_rng():
             rng.seed_host(self._seed)
             self._samples = iter(self._dataset)
             self._rng = rng.host_state()
 
     def _drawing(self, action: Callable[[], Any]) -> Any:
-        with rng.host_rng_aside():
+        with rng.fork_host_rng():
             rng.set_host_state(self._rng)
             result = action()
             self._rng = rng.host_state()
@@ -75,7 +75,7 @@ class _Steps(Iterator[list[Any]]):
 
 
 class _Stream(IterableDataset[list[Any]]):
-    def __init__(self, dataset: Any, share: Share, epoch: int, batch_size: int, drop_last: bool) -> None:
+    def __init__(self, dataset: Any, share: DataShard, epoch: int, batch_size: int, drop_last: bool) -> None:
         self.dataset, self.share, self.epoch = dataset, share, epoch
         self.batch_size, self.drop_last = batch_size, drop_last
 
@@ -95,7 +95,7 @@ def _unwrap_in_worker(initialise: Callable[[int], None], number: int) -> None:
 
 
 class StreamLoader(Loader):
-    def __init__(self, plain: DataLoader[Any], share: Share) -> None:
+    def __init__(self, plain: DataLoader[Any], share: DataShard) -> None:
         if getattr(plain.dataset, "_distributed", None) is not None:  # from datasets' split_dataset_by_node
             share = share._replace(split=False)
         if plain.persistent_workers:

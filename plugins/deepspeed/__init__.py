@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from booster.checkpoint_io.dtypes import dtype_name
-from booster.plugins import data, world
+from booster.checkpoint_io.core.dtypes import dtype_name
+from booster.plugins import data, distributed
 from booster.plugins.base import Plugin
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.config import Config, Source
@@ -17,7 +17,7 @@ from booster.plugins.deepspeed.engine import DeepSpeedEngine
 from booster.plugins.deepspeed.optimizer import DeepSpeedOptimizer
 from booster.plugins.engine import Engine
 from booster.plugins.model_wrapper import ModelWrapper
-from booster.plugins.optimizer_kinds import require_elementwise
+from booster.plugins.optimizer_checks import require_elementwise
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.precision import parse_precision
 
@@ -72,11 +72,11 @@ class DeepSpeedPlugin(Plugin):
                 "bf16, or fp16 with the plugin 'zero1', 'zero2' or 'zero3'."
             )
         super().bind(device, dtype)
-        self._config.accumulation(world.size(), None)
+        self._config.accumulation(distributed.size(), None)
 
     def boost_dataloader(self, loader: DataLoader[Any]) -> data.Loader:
         if self._batch_size is None:  # the first loader is the one to train on
-            self._config.accumulation(world.size(), loader.batch_size)
+            self._config.accumulation(distributed.size(), loader.batch_size)
             self._batch_size = loader.batch_size
         return super().boost_dataloader(loader)
 
@@ -131,6 +131,6 @@ class DeepSpeedPlugin(Plugin):
         return DeepSpeedOptimizer(optimizer, self.setting, self.max_norm or 0.0, self.norm_type, self._check_passes)
 
     def _check_passes(self, passes: int) -> None:
-        if (fixed := self._config.accumulation(world.size(), self._batch_size)) is not None:
+        if (fixed := self._config.accumulation(distributed.size(), self._batch_size)) is not None:
             ours = f"A step after {passes} backward passes (the loop decides when to step; the config needs {fixed[1]})"
             self._config.agreed(ours, passes, *fixed)

@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from booster.checkpoint_io import ModelLayout, huggingface
-from booster.checkpoint_io.torch_internals import after_backward
-from booster.plugins import half_weights, meta, world
+from booster.checkpoint_io import ModelLayout
+from booster.plugins import distributed, half_weights, huggingface, meta_init
 from booster.plugins.deepspeed import internals
-from booster.plugins.deepspeed.lockstep import Lockstep
+from booster.plugins.deepspeed.collective_order import Lockstep
+from booster.plugins.deepspeed.grad_placeholders import StandIns
 from booster.plugins.deepspeed.masters import Master, Masters, MastersLayout
-from booster.plugins.deepspeed.stand_ins import StandIns
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.torch_internals import after_backward
 
 
 class _Shell(nn.Module):
     """The root that DeepSpeed sees. It lets `generate` pass through the engine, and autocasts, which DeepSpeed ends."""
 
-    def __init__(self, module: nn.Module, setting: Setting) -> None:
+    def __init__(self, module: nn.Module, setting: ComputeConfig) -> None:
         super().__init__()
         self.module, self._setting = module, setting
 
@@ -38,12 +38,18 @@ class DeepSpeedEngine(Engine):
     """DeepSpeed starts when the model gets its optimizer, or at a stage 3 model's first pass if it has none."""
 
     def __init__(
-        self, module: nn.Module, setting: Setting, config: dict[str, Any], *, check_order: bool, share_buffers: bool
+        self,
+        module: nn.Module,
+        setting: ComputeConfig,
+        config: dict[str, Any],
+        *,
+        check_order: bool,
+        share_buffers: bool,
     ) -> None:
         self._config, self.stage = config, config["zero_optimization"]["stage"]
         self._mixed = setting.dtype != torch.float32
         self._norm_types = half_weights.norm_types(module) if self._mixed else {}
-        self._lockstep = Lockstep(module) if check_order and self.stage > 1 and world.size() > 1 else None
+        self._lockstep = Lockstep(module) if check_order and self.stage > 1 and distributed.size() > 1 else None
         self._masters, self._stand_ins = Masters(), StandIns()
         self.zero: internals.Zero | None = None
         self.used: set[torch.Tensor] = set()
@@ -63,7 +69,7 @@ class DeepSpeedEngine(Engine):
         device = self.setting.device
         with internals.partitioner(self._config, device) as partition:
             for parameter in self.module.parameters():
-                meta.materialise_in_place([parameter], device)
+                meta_init.materialise_in_place([parameter], device)
                 start, count = internals.stage3_range(parameter.numel())
                 parameter.data = whole = parameter.data.contiguous()
                 if self._mixed and parameter.is_floating_point():
@@ -124,7 +130,7 @@ class DeepSpeedEngine(Engine):
         return self._run("__call__", args, kwargs)
 
     def generate(self, args: Any, kwargs: Any) -> Any:
-        if self.stage == 3 and world.size() > 1:
+        if self.stage == 3 and distributed.size() > 1:
             kwargs = huggingface.in_lockstep(self.module, kwargs)
         with torch.no_grad():
             return self._run("generate", args, kwargs)
@@ -192,7 +198,7 @@ class DeepSpeedEngine(Engine):
                 "module whose inputs need no gradient. Take it out of the config's leaf_module."
             )
         if self.stage == 1:
-            anywhere = world.highest([parameter.grad is not None for parameter in zero.ranges])
+            anywhere = distributed.all_reduce_max([parameter.grad is not None for parameter in zero.ranges])
             for parameter in (parameter for parameter, used in zip(zero.ranges, anywhere, strict=True) if used):
                 self.used.add(parameter)
                 if parameter.grad is None:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from booster.checkpoint_io.torch_internals import edit_count
-from booster.plugins import world
+from booster.checkpoint_io.core.torch_internals import tensor_version
+from booster.plugins import distributed
 
 OLDEST, TOO_NEW = (0, 20, 3), (0, 21)
 """The versions whose private names are known. pyproject.toml has the same bounds."""
@@ -81,8 +81,8 @@ def shape_of(parameter: Any) -> tuple[int, ...]:
 
 def stage3_range(numel: int) -> tuple[int, int]:
     """The first of a flattened parameter's elements that this rank keeps, and their number without the padding."""
-    share = -(-numel // world.size())
-    start = min(share * world.rank(), numel)
+    share = -(-numel // distributed.size())
+    start = min(share * distributed.rank(), numel)
     return start, min(share, numel - start)
 
 
@@ -94,7 +94,7 @@ def working_copy(parameter: Any, start: int, count: int) -> torch.Tensor:
 
 def edit_counts(parameter: Any) -> tuple[int, int]:
     """How often the parameter, and the memory behind its working copy, have been changed in place."""
-    return edit_count(parameter), edit_count(parameter.ds_tensor if is_partitioned(parameter) else parameter)
+    return tensor_version(parameter), tensor_version(parameter.ds_tensor if is_partitioned(parameter) else parameter)
 
 
 class Range(NamedTuple):
@@ -139,7 +139,7 @@ class Zero:
         zero = self._zero
         groups = zero.single_partition_of_fp32_groups, zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets
         for flat, parameters, offsets in zip(*groups, strict=True):
-            first = flat.numel() * world.rank()
+            first = flat.numel() * distributed.rank()
             for parameter, offset in zip(parameters, offsets, strict=True):
                 low, high = max(offset, first), min(offset + parameter.numel(), first + flat.numel())
                 yield (

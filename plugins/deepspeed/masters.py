@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from booster.checkpoint_io.geometry import Shape
-from booster.checkpoint_io.pieces import Piece, flat_pieces
+from booster.checkpoint_io.core.geometry import Shape
+from booster.checkpoint_io.layouts.pieces import Piece, flat_pieces
 from booster.plugins.deepspeed import internals
 from booster.plugins.engine import Engine, EngineLayout
 

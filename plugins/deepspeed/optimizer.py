@@ -15,14 +15,14 @@ import torch
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import OptimizerLayout, Piece
-from booster.checkpoint_io.geometry import Box
-from booster.checkpoint_io.pieces import flat_pieces, tensor_pieces
+from booster.checkpoint_io.layouts.layout import ShardKey
+from booster.checkpoint_io.layouts.pieces import flat_pieces, tensor_pieces
 from booster.plugins import gradients
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.engine import DeepSpeedEngine
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.optimizer_wrapper import OptimizerWrapper, placed_state
-from booster.plugins.slices import Slice, is_elementwise, one_step
+from booster.plugins.sliced_step import Slice, is_elementwise, one_step
 
 
 class _Relay(Optimizer):
@@ -42,7 +42,12 @@ class DeepSpeedOptimizer(OptimizerWrapper):
     _engine: DeepSpeedEngine
 
     def __init__(
-        self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float, check_passes: Callable[[int], None]
+        self,
+        optim: Optimizer,
+        setting: ComputeConfig,
+        max_norm: float,
+        norm_type: float,
+        check_passes: Callable[[int], None],
     ) -> None:
         """`check_passes` may object to the number of backward passes before the first step."""
         super().__init__(optim, setting, max_norm, norm_type)
@@ -185,9 +190,9 @@ class _FlatLayout(OptimizerLayout):
     def holds_state(self, name: str) -> bool:
         return name not in self._spans or self._spans[name].count > 0
 
-    def shard(self, name: str) -> Box | None:
+    def shard_key(self, name: str) -> ShardKey | None:
         span = self._spans.get(name)
-        return None if span is None else Box((span.start,), (span.count,))
+        return None if span is None else ((span.start, span.start + span.count),)
 
     def key(self, name: str) -> torch.Tensor:
         return self._real[name]

@@ -15,7 +15,7 @@ from booster.plugins.engine import Engine
 from booster.plugins.fsdp.blocks import find_blocks
 from booster.plugins.fsdp.engine import FSDPEngine
 from booster.plugins.fsdp.sharding import ShardingOptions
-from booster.plugins.optimizer_kinds import require_elementwise
+from booster.plugins.optimizer_checks import require_elementwise
 
 
 @accepting(FSDP)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from booster.checkpoint_io import huggingface
-from booster.checkpoint_io.errors import listing
+from booster.checkpoint_io.errors import join_truncated
+from booster.plugins import huggingface
 
 MIN_BLOCK_ELEMENTS = 1 << 16
 """A smaller module would save less memory than its own collectives cost time."""
@@ -24,7 +24,7 @@ def find_blocks(root: nn.Module, classes: Sequence[str | type[nn.Module]] | None
         present = {type(module).__name__ for module in root.modules()}
         if not names <= present:
             raise ValueError(
-                f"block_classes names {listing(sorted(names - present))}; the model has {listing(sorted(present))}."
+                f"block_classes names {join_truncated(sorted(names - present))}; the model has {join_truncated(sorted(present))}."
             )
     by_size = classes is None and not names
     uses = _count_uses(root)

@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from booster.checkpoint_io.torch_internals import uncompiled
-from booster.plugins.engine import Engine, Setting
+from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
-from booster.plugins.peers import Peers
+from booster.plugins.groups import ParallelGroup
 
 
 class FSDPEngine(Engine):
-    def __init__(self, module: nn.Module, setting: Setting, options: ShardingOptions, *, share_buffers: bool) -> None:
+    def __init__(
+        self, module: nn.Module, setting: ComputeConfig, options: ShardingOptions, *, share_buffers: bool
+    ) -> None:
         self._options = options
         super().__init__(module, setting, share_buffers=share_buffers)
         self.reduced = set(self._sharding.shards)
 
     def place(self) -> None:
-        everyone = Peers.everyone(self.setting.device)
+        everyone = ParallelGroup.everyone(self.setting.device)
         self._sharding = Sharding(uncompiled(self.module), self.setting, everyone, self._options)
 
     def no_sync(self) -> AbstractContextManager[None]:

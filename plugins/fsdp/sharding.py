@@ -20,17 +20,11 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from booster.checkpoint_io.torch_internals import (
-    is_view,
-    local_tensor,
-    map_tensors,
-    own_parameters,
-    tensors_in,
-    untraced,
-)
-from booster.plugins import half_weights, meta
-from booster.plugins.engine import Setting
-from booster.plugins.peers import Peers
+from booster.checkpoint_io.core.torch_internals import disable_dynamo, local_tensor
+from booster.plugins import half_weights, meta_init
+from booster.plugins.engine import ComputeConfig
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.torch_internals import is_view, map_tensors, own_parameters, tensors_in
 
 
 @dataclass
@@ -41,7 +35,7 @@ class ShardingOptions:
     host_share: float = 0.0
     """This share of the parameters, by whole blocks, has its shards and gradients in host memory."""
     pin_memory: bool = False
-    apart: Mapping[nn.Module, Peers] = field(default_factory=dict)
+    apart: Mapping[nn.Module, ParallelGroup] = field(default_factory=dict)
     """Modules that are sharded over other ranks than the rest."""
     ignored: Collection[nn.Parameter] = ()
     on_gradient: Callable[[torch.Tensor, torch.Tensor], object] | None = None
@@ -57,11 +51,11 @@ def warn_of_no_sync() -> None:
 
 
 class Sharding:
-    def __init__(self, root: nn.Module, setting: Setting, peers: Peers, options: ShardingOptions) -> None:
+    def __init__(self, root: nn.Module, setting: ComputeConfig, peers: ParallelGroup, options: ShardingOptions) -> None:
         self._root, self._setting, self._peers, self._options = root, setting, peers, options
         self._units: list[Any] = [*options.apart, *(b for b in options.blocks.values() if b not in options.apart), root]
         self._replacements = WeakIdKeyDictionary()  # weak, so that the unsharded parameters are freed
-        self.shards: dict[torch.Tensor, Peers] = {}
+        self.shards: dict[torch.Tensor, ParallelGroup] = {}
         self._used: set[torch.Tensor] = set()
         """The parameters that have had a gradient on this rank since their optimizer last stepped."""
         self._watched: set[torch.Tensor] = set()
@@ -81,7 +75,7 @@ class Sharding:
                 )
         before = dict(root.named_parameters())
         ignored = {*options.ignored, *(p for p in before.values() if not p.ndim)}  # FSDP cannot shard scalars
-        meta.materialise_in_place(list(ignored), device)
+        meta_init.materialise_in_place(list(ignored), device)
         for parameter in before.values():
             parameter.data = parameter.data.to(device) if parameter in ignored else parameter.data.contiguous()
         mixed = dtype != torch.float32
@@ -106,7 +100,7 @@ class Sharding:
                 else OffloadPolicy(),
                 ignored_params=ignored,
             )
-            meta.materialise_shards(unit, torch.device("cpu") if on_host else device)
+            meta_init.materialise_shards(unit, torch.device("cpu") if on_host else device)
         if hasattr(root, "generate"):  # it may call an encoder without passing through `forward`
             register_fsdp_forward_method(root, "generate")
         if hasattr(root, "set_reduce_scatter_unused_params"):
@@ -152,7 +146,7 @@ class Sharding:
             self.reshard()
         return outputs
 
-    @untraced
+    @disable_dynamo
     def _enter_block(self, number: int, *_: object) -> None:
         if not self._checking:  # as when activation checkpointing runs a block again
             return
@@ -165,7 +159,7 @@ class Sharding:
                 "that enclose the choice in block_classes ([] for none), or use the plugin 'zero1' or 'ddp'."
             )
 
-    @untraced
+    @disable_dynamo
     def _watch_gradients(self, slots: list[tuple[dict[str, Any], str, torch.Tensor]], *_: object) -> None:
         """Runs when the module's table holds the gathered parameters, which FSDP keeps from pass to pass."""
         for table, name, shard in slots:
@@ -216,7 +210,7 @@ def _note(used: set[torch.Tensor], shard: torch.Tensor, _: torch.Tensor) -> None
     used.add(shard)
 
 
-@untraced
+@disable_dynamo
 def _expect_gradients(
     slots: list[tuple[dict[str, Any], str, torch.Tensor]], module: nn.Module, args: object, outputs: Any
 ) -> None:

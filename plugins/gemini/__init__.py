@@ -10,16 +10,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from booster.checkpoint_io.layout import Surroundings
+from booster.checkpoint_io.layouts.layout import RuntimeInfo
 from booster.plugins.base import alive, is_number
 from booster.plugins.colossalai_options import GEMINI, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.gemini import memory
 from booster.plugins.gemini.optimizer import Offloading, TieredOptimizer
-from booster.plugins.gemini.placement import Auto, Policy, Static
+from booster.plugins.gemini.placement import Auto, PlacementPolicy, Static
 from booster.plugins.gemini.tiers import Tier
-from booster.plugins.optimizer_kinds import require_elementwise
+from booster.plugins.optimizer_checks import require_elementwise
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 
 _POLICY_OPTIONS = {
@@ -81,7 +81,7 @@ class GeminiPlugin(TorchFSDPPlugin):
 
     def connect(self, device: torch.device) -> None:
         super().connect(device)
-        self._policy: Policy = Static(self.offload_optim_frac, self.offload_disk_frac)
+        self._policy: PlacementPolicy = Static(self.offload_optim_frac, self.offload_disk_frac)
         if self.placement_policy == "auto":
             budgets = memory.parse_budget(self.memory_budget), memory.parse_budget(self.host_memory_budget)
             self._policy = Auto(device, *budgets, cold=Tier.DISK if self._expects_disk else Tier.HOST)
@@ -110,6 +110,6 @@ class GeminiPlugin(TorchFSDPPlugin):
         offloading = Offloading(self._policy, self._folder, elements, int(self.prefetch_chunks), self.pin_memory)
         return TieredOptimizer(optimizer, self.setting, self.max_norm or 0.0, self.norm_type, offloading)
 
-    def surroundings(self) -> Surroundings:
+    def runtime_info(self) -> RuntimeInfo:
         spills = self._expects_disk or any(optimizer.placement["disk"] for optimizer in alive(self._optimizers))
-        return super().surroundings()._replace(snapshot_folder=self._folder if spills else None)
+        return super().runtime_info()._replace(snapshot_folder=self._folder if spills else None)

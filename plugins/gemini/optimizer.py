@@ -12,24 +12,24 @@ import torch
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import CheckpointError, OptimizerLayout, Piece
+from booster.checkpoint_io.core.torch_internals import local_tensor
 from booster.checkpoint_io.errors import name_ranks
-from booster.checkpoint_io.pieces import tensor_pieces
-from booster.checkpoint_io.storage.direct import align
-from booster.checkpoint_io.torch_internals import local_tensor
-from booster.checkpoint_io.workers import run_jobs
-from booster.plugins import world
-from booster.plugins.engine import Engine, Setting
-from booster.plugins.gemini.placement import Chunk, Policy, make_chunks
+from booster.checkpoint_io.layouts.pieces import tensor_pieces
+from booster.checkpoint_io.storage.direct_io import align
+from booster.checkpoint_io.storage.io_workers import run_jobs
+from booster.plugins import distributed
+from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.gemini.placement import Chunk, PlacementPolicy, make_chunks
 from booster.plugins.gemini.stream import State, Stream
 from booster.plugins.gemini.tiers import Disk, InMemory, Tier
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
-from booster.plugins.slices import is_elementwise, one_step, state_types
+from booster.plugins.sliced_step import is_elementwise, one_step, state_types
 
 _TORN = "A step failed halfway, so the optimizer's state is a mix of two steps. Load a checkpoint."
 
 
 class Offloading(NamedTuple):
-    policy: Policy
+    policy: PlacementPolicy
     folder: Path
     chunk_elements: int
     prefetch: int
@@ -40,7 +40,7 @@ class TieredOptimizer(OptimizerWrapper):
     """`state` has plain tensors in the shape of this rank's shards. Those on the disk are mapped into memory."""
 
     def __init__(
-        self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float, offloading: Offloading
+        self, optim: Optimizer, setting: ComputeConfig, max_norm: float, norm_type: float, offloading: Offloading
     ) -> None:
         super().__init__(optim, setting, max_norm, norm_type)
         self._offloading = offloading
@@ -114,8 +114,8 @@ class TieredOptimizer(OptimizerWrapper):
             yield
         except OSError as error:
             failure = error
-        if world.highest([failure is not None])[0]:
-            reports = world.from_all_ranks(failure and (failure.errno, failure.strerror or str(failure)))
+        if distributed.all_reduce_max([failure is not None])[0]:
+            reports = distributed.all_gather_object(failure and (failure.errno, failure.strerror or str(failure)))
             number, text = next(filter(None, reports))
             ranks = name_ranks(rank for rank, report in enumerate(reports) if report)
             message = f"The offload folder {self._offloading.folder} failed on {ranks}: {text}. {fix}."

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from booster.checkpoint_io.torch_internals import local_tensor
+from booster.checkpoint_io.core.torch_internals import local_tensor
 from booster.plugins.gemini import memory
 from booster.plugins.gemini.tiers import Tier
 
@@ -36,7 +36,7 @@ def make_chunks(groups: Iterable[Iterable[torch.Tensor]], elements: int) -> Iter
             yield chunk
 
 
-class Policy(Protocol):
+class PlacementPolicy(Protocol):
     measures: bool
     """Whether it must be asked again once a forward and backward pass have run."""
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from booster.checkpoint_io.storage.direct import align
-from booster.checkpoint_io.torch_internals import local_tensor
-from booster.checkpoint_io.workers import Job, run_jobs
+from booster.checkpoint_io.core.torch_internals import local_tensor
+from booster.checkpoint_io.storage.direct_io import align
+from booster.checkpoint_io.storage.io_workers import Job, run_jobs
 from booster.plugins.gemini.placement import Chunk
 from booster.plugins.gemini.tiers import InMemory
-from booster.plugins.slices import Slice, Update, is_elementwise
+from booster.plugins.sliced_step import Slice, Update, is_elementwise
 
 
 class _Part(NamedTuple):

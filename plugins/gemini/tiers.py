@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from booster.checkpoint_io.buffers import WINDOW
-from booster.checkpoint_io.geometry import Shape
-from booster.checkpoint_io.storage.direct import align
-from booster.checkpoint_io.storage.paged import OnDisk, PagedFile
-from booster.checkpoint_io.workers import Job, Worker
+from booster.checkpoint_io.core.buffers import CHUNK_BYTES
+from booster.checkpoint_io.core.geometry import Shape
+from booster.checkpoint_io.storage.direct_io import align
+from booster.checkpoint_io.storage.io_workers import IOWorker, Job
+from booster.checkpoint_io.storage.mmap_file import MmapBacking, MmapFile
 
 
 class Tier(Enum):
@@ -26,7 +26,7 @@ class InMemory:
 
     def __init__(self, view: torch.Tensor) -> None:
         self.view = view
-        self.place: OnDisk | None = None
+        self.place: MmapBacking | None = None
 
     def in_place(self, start: int, stop: int, device: torch.device) -> torch.Tensor | None:
         """A range's own memory, if an optimizer on that device can work on it."""
@@ -42,21 +42,21 @@ class InMemory:
         """All of it has been written."""
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor, worker: Worker) -> None:
-    worker.mover.copy(target, source)
-    worker.mover.flush()
+def _copy(target: torch.Tensor, source: torch.Tensor, worker: IOWorker) -> None:
+    worker.stream.copy(target, source)
+    worker.stream.flush()
 
 
 class _Files:
     """An offload file, and a second like it once a background save needs one."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        self.first = PagedFile(folder, size)
+        self.first = MmapFile(folder, size)
         self.used = 0
 
     @cached_property
-    def second(self) -> PagedFile:
-        return PagedFile(self.first.folder, self.first.size)
+    def second(self) -> MmapFile:
+        return MmapFile(self.first.folder, self.first.size)
 
 
 class OnFile(InMemory):
@@ -72,8 +72,8 @@ class OnFile(InMemory):
         self.view = self._file.view(self._position, dtype, shape)
 
     @property
-    def place(self) -> OnDisk:  # type: ignore[override]
-        return OnDisk(self._file, self._freeze)
+    def place(self) -> MmapBacking:  # type: ignore[override]
+        return MmapBacking(self._file, self._freeze)
 
     def _freeze(self) -> None:
         self._next = self._files.second if self._file is self._files.first else self._files.first
@@ -84,8 +84,8 @@ class OnFile(InMemory):
     def _windows(self, start: int, values: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """`start` is a multiple of the disk's alignment, and so is the range's length unless it is the last."""
         data = values.view(torch.uint8) if len(values) else values
-        for at in range(0, len(data), WINDOW):
-            yield self._position + start * values.element_size() + at, data[at : at + WINDOW]
+        for at in range(0, len(data), CHUNK_BYTES):
+            yield self._position + start * values.element_size() + at, data[at : at + CHUNK_BYTES]
 
     def reads(self, start: int, target: torch.Tensor) -> Iterator[Job]:
         return (partial(_read, self._file, *window) for window in self._windows(start, target))
@@ -98,12 +98,12 @@ class OnFile(InMemory):
             self._move(self.view.dtype, tuple(self.view.shape))
 
 
-def _read(file: PagedFile, position: int, target: torch.Tensor, worker: Worker) -> None:
+def _read(file: MmapFile, position: int, target: torch.Tensor, worker: IOWorker) -> None:
     file.transfer(position, worker.buffer.bytes[: align(len(target))], writing=False)
     _copy(target, worker.buffer.tensor[: len(target)], worker)
 
 
-def _write(file: PagedFile, position: int, source: torch.Tensor, worker: Worker) -> None:
+def _write(file: MmapFile, position: int, source: torch.Tensor, worker: IOWorker) -> None:
     _copy(worker.buffer.tensor[: len(source)], source, worker)
     file.transfer(position, worker.buffer.bytes[: align(len(source))], writing=True)
 

@@ -11,23 +11,23 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from booster.checkpoint_io.torch_internals import uncompiled
-from booster.plugins import world
+from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.plugins import distributed
 from booster.plugins.colossalai_options import HYBRID, MOE, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.fsdp.blocks import find_blocks
 from booster.plugins.fsdp.sharding import ShardingOptions
+from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Splitting
 from booster.plugins.hybrid.execution import execute
-from booster.plugins.hybrid.grid import Grid, StageManager, check_sizes
+from booster.plugins.hybrid.mesh import ParallelDims, StageManager, check_sizes
 from booster.plugins.hybrid.optimizer import HybridOptimizer, as_hybrid
 from booster.plugins.hybrid.policy import Policy, find_policy
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
-from booster.plugins.optimizer_kinds import require_elementwise, require_independent_parameters
+from booster.plugins.optimizer_checks import require_elementwise, require_independent_parameters
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
-from booster.plugins.peers import Peers
 
 __all__ = ["HybridParallelPlugin", "MoeHybridParallelPlugin", "Policy"]
 
@@ -111,11 +111,11 @@ class HybridParallelPlugin(TorchFSDPPlugin):
     @property
     def dp_size(self) -> int:
         check_sizes(self.tp_size, self.pp_size, self._ep_size)
-        return world.size() // (self.tp_size * self.pp_size)
+        return distributed.size() // (self.tp_size * self.pp_size)
 
     @property
     def dp_rank(self) -> int:
-        return world.rank() // self.tp_size % self.dp_size
+        return distributed.rank() // self.tp_size % self.dp_size
 
     @property
     def dp_group(self) -> dist.ProcessGroup | None:
@@ -133,7 +133,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
     def stage_manager(self) -> StageManager | None:
         return StageManager(self._grid.pipeline.rank, self.pp_size) if self.pp_size > 1 else None
 
-    def data_peers(self) -> Peers:
+    def data_peers(self) -> ParallelGroup:
         return self._grid.data
 
     def connect(self, device: torch.device) -> None:
@@ -145,12 +145,12 @@ class HybridParallelPlugin(TorchFSDPPlugin):
             _ = self._grid
 
     @cached_property
-    def _grid(self) -> Grid:
+    def _grid(self) -> ParallelDims:
         """A script may ask for the groups before it has made a Booster."""
-        device = vars(self).get("_device") or world.find_device()
+        device = vars(self).get("_device") or distributed.find_device()
         check_sizes(self.tp_size, self.pp_size, self._ep_size)
-        world.join(device=device)
-        return Grid(device, self.tp_size, self.pp_size, self._ep_size)
+        distributed.init_process_group(device=device)
+        return ParallelDims(device, self.tp_size, self.pp_size, self._ep_size)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.tp_size * self._ep_size > 1 or self.zero_stage > 1:
@@ -191,7 +191,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         engine, device = engine_of(model), self.setting.device
         if not isinstance(engine, HybridEngine) or engine.grid is not self._grid:
             raise ValueError("This model was boosted by another Booster. Use that one.")
-        batch = microbatches.from_first_replica(world.move_to(next(data_iter), device), self._grid, device)
+        batch = microbatches.from_first_replica(distributed.move_to(next(data_iter), device), self._grid, device)
         count = self._count_microbatches(microbatches.rows_of(batch))
         parts = microbatches.divide(batch, count, engine.module, by_tokens=self.loss_weighting == "tokens")
         trainer = as_hybrid(optimizer) if optimizer is not None and torch.is_grad_enabled() else None
@@ -199,7 +199,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
 
     def _count_microbatches(self, rows: int) -> int:
         """Ranks whose passes have collectives must make equally many, though their batches may differ in size."""
-        peers = self._grid.data if self._passes_are_collective() else Peers(0, 1)
+        peers = self._grid.data if self._passes_are_collective() else ParallelGroup(0, 1)
         most, negated_fewest = peers.highest([rows, -rows])
         wanted = -(-most // self.microbatch_size) if self.microbatch_size else self.num_microbatches or self.pp_size
         return max(1, min(wanted, -negated_fewest))

@@ -12,21 +12,23 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from booster.checkpoint_io import ModelLayout, Piece, huggingface
-from booster.checkpoint_io.geometry import Shape
-from booster.checkpoint_io.pieces import tensor_pieces
-from booster.checkpoint_io.torch_internals import is_persistent, own_modules
-from booster.plugins.engine import Engine, EngineLayout, Setting
+from booster.checkpoint_io import ModelLayout, Piece
+from booster.checkpoint_io.core.geometry import Shape
+from booster.checkpoint_io.handlers.huggingface import is_pretrained
+from booster.checkpoint_io.layouts.pieces import tensor_pieces
+from booster.plugins import huggingface
+from booster.plugins.engine import ComputeConfig, Engine, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
-from booster.plugins.hybrid.averaging import Averaging
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
-from booster.plugins.hybrid.grid import Grid
-from booster.plugins.hybrid.holdings import Holdings, named_tensors
+from booster.plugins.hybrid.grad_sync import Averaging
+from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.pipeline import Pipeline
 from booster.plugins.hybrid.policy import Policy
+from booster.plugins.hybrid.shard_spec import ShardSpecs, named_tensors
 from booster.plugins.hybrid.stages import Handover, Stages, layer_list
 from booster.plugins.hybrid.tensor import TensorParallel
 from booster.plugins.hybrid.tensor_plan import TensorPlan
+from booster.plugins.torch_internals import is_persistent, own_modules
 
 
 @dataclass
@@ -59,13 +61,13 @@ class _Root(nn.Module):
 
 
 class HybridEngine(Engine):
-    def __init__(self, module: nn.Module, setting: Setting, grid: Grid, splitting: Splitting) -> None:
+    def __init__(self, module: nn.Module, setting: ComputeConfig, grid: ParallelDims, splitting: Splitting) -> None:
         """Everything is planned, and so checked, before the model is changed."""
         self.grid, self._splitting = grid, splitting
-        self.holdings = holdings = Holdings.whole(module, grid.data)
+        self.specs = specs = ShardSpecs.whole(module, grid.data)
         policy = splitting.policy
-        mark_rank_local(module, grid, holdings)
-        self._tensor_plan = TensorPlan(module, policy, grid.tensor, holdings) if grid.tensor.size > 1 else None
+        mark_rank_local(module, grid, specs)
+        self._tensor_plan = TensorPlan(module, policy, grid.tensor, specs) if grid.tensor.size > 1 else None
         self._sequence_layers: list[nn.Module] = []
         self._whole_sequences: list[nn.Module] = []
         if self._tensor_plan is not None and splitting.sequences:
@@ -73,25 +75,23 @@ class HybridEngine(Engine):
                 raise ValueError("Sequence parallelism does not work with experts. Turn it off.")
             self._sequence_layers = list(layer_list(module, policy, "Sequence parallelism").children())
             self._whole_sequences = self._tensor_plan.split_sequences(self._sequence_layers)
-        self._experts = ExpertPlan(module, policy, grid, holdings) if grid.experts.size > 1 else None
+        self._experts = ExpertPlan(module, policy, grid, specs) if grid.experts.size > 1 else None
         self._recompute = _recomputation(module, policy) if splitting.recompute else lambda: None
         self._stages, self.pipeline = None, None
         if grid.pipeline.size > 1:
-            self._stages = Stages(module, policy, grid, holdings, splitting.stages, splitting.layers_per_stage)
+            self._stages = Stages(module, policy, grid, specs, splitting.stages, splitting.layers_per_stage)
             self.pipeline = Pipeline(module, grid, splitting.stages, setting.device)
         self._turn: tuple[int, Handover | None] | None = None
-        self._has_cache = (
-            huggingface.is_pretrained(module) and "use_cache" in inspect.signature(module.forward).parameters
-        )
+        self._has_cache = is_pretrained(module) and "use_cache" in inspect.signature(module.forward).parameters
         self.syncing = True
-        self.averaging = Averaging(grid, holdings, setting.device)
+        self.averaging = Averaging(grid, specs, setting.device)
         super().__init__(module, setting)
         self.reduced = set(self.parameters)
         self._watch()
-        if holdings.is_split():
+        if specs.is_split():
             self.mark_partial("this rank has only a part of the model")
         if self._stages is not None or self._sequence_layers:
-            for model in filter(huggingface.is_pretrained, module.modules()):
+            for model in filter(is_pretrained, module.modules()):
                 model.register_forward_pre_hook(_refuse_inner_outputs, with_kwargs=True)
 
     def _watch(self) -> None:
@@ -103,22 +103,20 @@ class HybridEngine(Engine):
         return rank_local_names(self.module)
 
     def place(self) -> None:
-        module, device, grid, holdings = self.module, self.setting.device, self.grid, self.holdings
+        module, device, grid, specs = self.module, self.setting.device, self.grid, self.specs
         self._tensor = self._tensor_plan and TensorParallel(
             self._tensor_plan, grid.tensor, device, self._sequence_layers, self._whole_sequences
         )
         if self._experts is not None:
             self._experts.install()
         self._recompute()
-        holdings.shrink(module, device)
+        specs.shrink(module, device)
         self._root, self._sharding = _Root(module), None
         if (options := self._splitting.sharding) is None:
             super().place()
         else:
             named = dict(module.named_parameters())
-            ignored = {
-                p for name, p in named.items() if not holdings.by_name[name].held or not holdings.by_name[name].data
-            }
+            ignored = {p for name, p in named.items() if not specs.by_name[name].held or not specs.by_name[name].data}
             options = replace(
                 options,
                 blocks={name: block for name, block in options.blocks.items() if set(block.parameters()) - ignored},
@@ -131,7 +129,7 @@ class HybridEngine(Engine):
                 on_gradient=self.averaging.watch,
             )
             self._sharding = Sharding(self._root, self.setting, grid.data, options)
-        holdings.follow(module)
+        specs.follow(module)
 
     @contextmanager
     def turn(self, stage: int, received: Handover | None) -> Iterator[None]:
@@ -208,9 +206,9 @@ class HybridEngine(Engine):
             self._sharding.after_step(parameters)
         if self._splitting.share_buffers:
             buffers = [
-                (self.holdings.by_name[name], buffer)
+                (self.specs.by_name[name], buffer)
                 for name, buffer in self.module.named_buffers()
-                if name in self.holdings.by_name
+                if name in self.specs.by_name
                 and is_persistent(self.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
             ]
             for peers in dict.fromkeys([self.grid.data, self.grid.expert_data]):
@@ -245,7 +243,7 @@ def _refuse_inner_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> N
 def _recomputation(module: nn.Module, policy: Policy) -> Callable[[], None]:
     """A function that turns activation checkpointing on."""
     model: Any = module
-    if huggingface.is_pretrained(module) and model.supports_gradient_checkpointing:  # it knows to leave caches out
+    if is_pretrained(module) and model.supports_gradient_checkpointing:  # it knows to leave caches out
         return partial(huggingface.enable_checkpointing, model)
     layers = set(own_modules(layer_list(module, policy, "activation_checkpointing")).values())
 
@@ -261,20 +259,20 @@ class _HybridLayout(EngineLayout):
     def __init__(self, engine: HybridEngine) -> None:
         super().__init__(engine)
         self._grid = engine.grid
-        by_name = engine.holdings.by_name
-        self._holdings = {t: by_name[name] for name, t in named_tensors(self.module) if name in by_name}
-        unknown = [name for name, tensor in self.tensors.items() if tensor not in self._holdings]
-        if unknown and engine.holdings.is_split():
+        by_name = engine.specs.by_name
+        self._specs = {t: by_name[name] for name, t in named_tensors(self.module) if name in by_name}
+        unknown = [name for name, tensor in self.tensors.items() if tensor not in self._specs]
+        if unknown and engine.specs.is_split():
             raise ValueError(f"'{unknown[0]}' is no parameter or buffer that boost() saw, so its place is unknown.")
 
     def shapes(self) -> dict[str, Shape]:
-        return {n: self._holdings[t].shape if t in self._holdings else tuple(t.shape) for n, t in self.tensors.items()}
+        return {n: self._specs[t].shape if t in self._specs else tuple(t.shape) for n, t in self.tensors.items()}
 
     def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
-        if (holding := self._holdings.get(tensor)) is None:
+        if (spec := self._specs.get(tensor)) is None:
             return super().pieces_of(name, tensor)
-        if not holding.held:
+        if not spec.held:
             return []
-        teams = holding.data, self._grid.tensor, holding.stages
+        teams = spec.data, self._grid.tensor, spec.stages
         trusted = isinstance(tensor, nn.Parameter) or all(peers is None or peers.rank == 0 for peers in teams)
-        return [piece for own in tensor_pieces(name, tensor, authoritative=trusted) for piece in holding.place(own)]
+        return [piece for own in tensor_pieces(name, tensor, authoritative=trusted) for piece in spec.place(own)]

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from booster.checkpoint_io.torch_internals import map_tensors
 from booster.plugins.batches import call_on_batch
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Opaque
@@ -13,6 +12,7 @@ from booster.plugins.hybrid.microbatches import Microbatch
 from booster.plugins.hybrid.optimizer import HybridOptimizer
 from booster.plugins.hybrid.stages import Handover
 from booster.plugins.model_wrapper import ModelWrapper
+from booster.plugins.torch_internals import map_tensors
 
 
 def execute(

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from booster.plugins.hybrid.grid import Grid, divisors
-from booster.plugins.hybrid.holdings import Cut, Holdings
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.hybrid.mesh import ParallelDims, divisors
 from booster.plugins.hybrid.policy import Policy, select
-from booster.plugins.peers import Peers
+from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
 
 
 def rank_local_names(root: nn.Module) -> set[str]:
@@ -20,15 +20,15 @@ def rank_local_names(root: nn.Module) -> set[str]:
     return {name.removeprefix(".") for name in getattr(root, "_ddp_params_and_buffers_to_ignore", None) or ()}
 
 
-def mark_rank_local(root: nn.Module, grid: Grid, holdings: Holdings) -> None:
+def mark_rank_local(root: nn.Module, grid: ParallelDims, specs: ShardSpecs) -> None:
     """They are stored end to end along their first dimension, which counts a rank's experts."""
-    names = rank_local_names(root) & holdings.by_name.keys()
+    names = rank_local_names(root) & specs.by_name.keys()
     if names and grid.tensor.size > 1:
         raise ValueError("A model that divides its own experts among all ranks cannot also take a tp_size.")
-    for holding in {id(holdings.by_name[name]): holdings.by_name[name] for name in names}.values():
-        rows, *rest = holding.shape or (1,)
-        holding.shape, holding.data = (rows * grid.data.size, *rest), None
-        holding.cut = Cut.chunk(0, holding.shape[0], grid.data)
+    for spec in {id(specs.by_name[name]): specs.by_name[name] for name in names}.values():
+        rows, *rest = spec.shape or (1,)
+        spec.shape, spec.data = (rows * grid.data.size, *rest), None
+        spec.cut = DimRanges.chunk(0, spec.shape[0], grid.data)
 
 
 def _members(experts: nn.Module) -> nn.ModuleList | None:
@@ -56,7 +56,7 @@ def _count(name: str, experts: nn.Module) -> int:
 
 
 class ExpertPlan:
-    def __init__(self, root: nn.Module, policy: Policy, grid: Grid, holdings: Holdings) -> None:
+    def __init__(self, root: nn.Module, policy: Policy, grid: ParallelDims, specs: ShardSpecs) -> None:
         self._peers = peers = grid.experts
         named = {name: module for pattern in policy.experts for name, module in select(root, pattern).items()}
         self.counts = {module: _count(name, module) for name, module in named.items()}
@@ -71,20 +71,20 @@ class ExpertPlan:
                 f"ep_size of {divisors(gcd(*self.counts.values()))}."
             )
         for (name, experts), count in zip(named.items(), self.counts.values(), strict=True):
-            cut, members = Cut.chunk(0, count, peers), _members(experts)
+            cut, members = DimRanges.chunk(0, count, peers), _members(experts)
             for number, owner in enumerate(members or [experts]):
                 for tensor in (*owner.parameters(), *owner.buffers()):
-                    holding = holdings[tensor]
+                    spec = specs[tensor]
                     if members is None and tensor.shape[:1] != (count,):
                         continue
-                    if holding.cut is not None:
+                    if spec.cut is not None:
                         raise ValueError(f"The weights of '{name}' would be split in two ways. Keep one in the policy.")
                     # An expert's gradient adds up the losses of all who send it tokens, and each of those is a mean.
-                    holding.data, holding.factor = grid.expert_data, 1 / peers.size
+                    spec.data, spec.factor = grid.expert_data, 1 / peers.size
                     if members is None:
-                        holding.cut = cut
+                        spec.cut = cut
                     elif number * peers.size // count != peers.rank:
-                        holding.held = False
+                        spec.held = False
 
     def install(self) -> None:
         for experts, count in self.counts.items():
@@ -121,7 +121,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: torch.Tensor, after: torch.Tensor, sent: list[int], received: list[int], peers: Peers
+        ctx: Any, rows: torch.Tensor, after: torch.Tensor, sent: list[int], received: list[int], peers: ParallelGroup
     ) -> torch.Tensor:
         ctx.back, ctx.after = (received, sent, peers), (after.shape, after.dtype)
         return _all_to_all(rows, sent, received, peers)
@@ -135,14 +135,14 @@ class _Exchange(torch.autograd.Function):
 _exchange: Callable[..., torch.Tensor] = _Exchange.apply
 
 
-def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], peers: Peers) -> torch.Tensor:
+def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], peers: ParallelGroup) -> torch.Tensor:
     result = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(result, rows.contiguous(), received, sent, group=peers.group)
     return result
 
 
 def _dispatch(
-    peers: Peers,
+    peers: ParallelGroup,
     count: int,
     compute: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
     hidden_states: torch.Tensor,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from booster.checkpoint_io import huggingface
-from booster.checkpoint_io.torch_internals import map_leaves
+from booster.plugins import huggingface
 from booster.plugins.batches import leaves_of, map_batch
-from booster.plugins.hybrid.grid import Grid
+from booster.plugins.hybrid.mesh import ParallelDims
+from booster.plugins.torch_internals import map_leaves
 
 _IGNORED_LABEL = -100
 
@@ -35,7 +35,7 @@ def rows_of(batch: Any) -> int:
     return len(ids) if isinstance(ids, torch.Tensor) else next((n for n in lengths if n != 1), min(len(lengths), 1))
 
 
-def from_first_replica(batch: Any, grid: Grid, device: torch.device) -> Any:
+def from_first_replica(batch: Any, grid: ParallelDims, device: torch.device) -> Any:
     """All ranks that share a model must work on one batch, even if each has drawn its own masks or noise."""
     if grid.tensor.size * grid.pipeline.size == 1:
         return batch

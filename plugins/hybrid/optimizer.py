@@ -7,21 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from booster.checkpoint_io import OptimizerLayout, Piece
-from booster.checkpoint_io.geometry import Box
-from booster.checkpoint_io.torch_internals import edit_count
+from booster.checkpoint_io.core.geometry import Box
+from booster.checkpoint_io.core.torch_internals import tensor_version
+from booster.checkpoint_io.layouts.layout import ShardKey, box_key
 from booster.plugins import gradients
-from booster.plugins.engine import Engine, Setting
+from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.engine import HybridEngine
-from booster.plugins.hybrid.grid import Grid
-from booster.plugins.hybrid.holdings import Holding
+from booster.plugins.hybrid.mesh import ParallelDims
+from booster.plugins.hybrid.shard_spec import ShardSpec
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
-from booster.plugins.peers import Peers
-from booster.plugins.slices import is_elementwise
+from booster.plugins.sliced_step import is_elementwise
 from booster.plugins.zero import PartitionedLayout, PartitionedOptimizer
 
 
@@ -29,7 +29,14 @@ class HybridOptimizer(PartitionedOptimizer):
     """Its groups list every parameter on every rank. Those of other stages and experts are empty."""
 
     def __init__(
-        self, optim: Optimizer, setting: Setting, max_norm: float, norm_type: float, grid: Grid, *, partition: bool
+        self,
+        optim: Optimizer,
+        setting: ComputeConfig,
+        max_norm: float,
+        norm_type: float,
+        grid: ParallelDims,
+        *,
+        partition: bool,
     ) -> None:
         super().__init__(optim, setting, max_norm, norm_type)
         self._grid, self._partition = grid, partition
@@ -40,13 +47,13 @@ class HybridOptimizer(PartitionedOptimizer):
         engines = (engine for engine in self._all_engines() if isinstance(engine, HybridEngine))
         return next((engine for engine in engines if parameter in engine.parameters), None)
 
-    def _holding(self, parameter: torch.Tensor) -> Holding | None:
+    def _shard_spec(self, parameter: torch.Tensor) -> ShardSpec | None:
         engine = self._engine_of(parameter)
-        return None if engine is None else engine.holdings[parameter]
+        return None if engine is None else engine.specs[parameter]
 
-    def _peers(self, parameter: torch.Tensor) -> Peers | None:
-        holding = self._holding(parameter)
-        return holding.data if self._partition and holding is not None and holding.held else None
+    def _peers(self, parameter: torch.Tensor) -> ParallelGroup | None:
+        spec = self._shard_spec(parameter)
+        return spec.data if self._partition and spec is not None and spec.held else None
 
     def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
         self._all_engines = all_engines
@@ -54,22 +61,22 @@ class HybridOptimizer(PartitionedOptimizer):
             new = old
             for engine in all_engines():
                 new = engine.current(new)
-            self._cut_state(old, self._holding(new))
+            self._cut_state(old, self._shard_spec(new))
         super()._adopt(all_engines)
         while self._hooks:
             self._hooks.pop().remove()
         # A parameter outside the model, such as a loss's, is averaged over all ranks, but only one stage uses it.
         if (stages := self._grid.pipeline.size) > 1:
-            loose = [p for p in self.parameters if p.requires_grad and self._holding(p) is None]
+            loose = [p for p in self.parameters if p.requires_grad and self._shard_spec(p) is None]
             self._hooks = [parameter.register_hook(partial(torch.mul, other=stages)) for parameter in loose]
 
-    def _cut_state(self, parameter: torch.Tensor, holding: Holding | None) -> None:
+    def _cut_state(self, parameter: torch.Tensor, spec: ShardSpec | None) -> None:
         """Of state that the optimizer had before `boost`."""
-        if holding is not None and not holding.held:
+        if spec is not None and not spec.held:
             del self.state[parameter]
-        elif holding is not None and holding.cut is not None and holding.data is not None:
-            whole, state = torch.empty(holding.shape, device="meta"), self.state[parameter]
-            state.update({key: holding.cut.take(v) for key, v in state.items() if is_elementwise(key, v, whole)})
+        elif spec is not None and spec.cut is not None and spec.data is not None:
+            whole, state = torch.empty(spec.shape, device="meta"), self.state[parameter]
+            state.update({key: spec.cut.take(v) for key, v in state.items() if is_elementwise(key, v, whole)})
 
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
         super().backward(loss, inputs, retain_graph)
@@ -85,7 +92,9 @@ class HybridOptimizer(PartitionedOptimizer):
         self._seen = self._edit_counts()
 
     def _edit_counts(self) -> dict[torch.Tensor, int]:
-        return {parameter: edit_count(parameter.grad) for parameter in self.parameters if parameter.grad is not None}
+        return {
+            parameter: tensor_version(parameter.grad) for parameter in self.parameters if parameter.grad is not None
+        }
 
     def unscale_grad(self) -> None:
         seen, self._seen, grid = self._seen, {}, self._grid
@@ -118,9 +127,9 @@ class _HybridLayout(PartitionedLayout):
     def __init__(self, wrapper: HybridOptimizer) -> None:
         super().__init__(wrapper)
         self._real = self.parameters
-        self._holdings = {name: holding for name, p in self._real.items() if (holding := wrapper._holding(p))}
+        self._specs = {name: spec for name, p in self._real.items() if (spec := wrapper._shard_spec(p))}
         self.parameters = {
-            name: torch.empty(self._holdings[name].shape, dtype=p.dtype, device="meta") if name in self._holdings else p
+            name: torch.empty(self._specs[name].shape, dtype=p.dtype, device="meta") if name in self._specs else p
             for name, p in self._real.items()
         }
 
@@ -128,21 +137,21 @@ class _HybridLayout(PartitionedLayout):
         return self._real[name]
 
     def holds_state(self, name: str) -> bool:
-        return (name not in self._holdings or self._holdings[name].held) and super().holds_state(name)
+        return (name not in self._specs or self._specs[name].held) and super().holds_state(name)
 
-    def shard(self, name: str) -> Box | None:
-        box, parameter, holding = super().shard(name), self._real[name], self._holdings.get(name)
-        if holding is None or holding.cut is None:
-            return box
-        # Not a true box of the whole tensor, but different for each part, which is all that is asked of it.
-        box = box if isinstance(parameter, DTensor) and box else Box.whole(tuple(parameter.shape))
-        return Box((holding.cut.ranges[0][0], *box.offset), (1, *box.shape))
+    def shard_key(self, name: str) -> ShardKey | None:
+        key, spec = super().shard_key(name), self._specs.get(name)
+        if spec is None or spec.cut is None:
+            return key
+        # Where this rank's slice of the whole tensor starts, and then its FSDP shard of that slice.
+        start = spec.cut.ranges[0][0]
+        return ((start, start + 1), *(key or box_key(Box.whole(tuple(self._real[name].shape)))))
 
     def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
         pieces = super().elementwise_pieces(name, key, value, stored_name)
-        if pieces is None or name not in self._holdings:
+        if pieces is None or name not in self._specs:
             return pieces
-        return [piece for own in pieces for piece in self._holdings[name].place(own)]
+        return [piece for own in pieces for piece in self._specs[name].place(own)]
 
 
 def as_hybrid(optimizer: OptimizerWrapper) -> HybridOptimizer:

@@ -20,8 +20,8 @@ from torch.distributed.pipelining import (
     ScheduleLoopedBFS,
 )
 
-from booster.checkpoint_io.geometry import Shape
-from booster.plugins.hybrid.grid import Grid
+from booster.checkpoint_io.core.geometry import Shape
+from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.stages import Handover
 
 Forward = Callable[[int, int, Handover | None], Any]
@@ -59,7 +59,7 @@ class _Stage(nn.Module):
 
 
 class Pipeline:
-    def __init__(self, module: nn.Module, grid: Grid, stages: int, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, grid: ParallelDims, stages: int, device: torch.device) -> None:
         self._module, self._grid, self._stages, self._device = module, grid, stages, device
         self._known: dict[str, list[_Form]] = {}
         """For an outline of a microbatch, what each stage but the last hands over."""

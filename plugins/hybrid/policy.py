@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.handlers.huggingface import is_pretrained
+from booster.plugins import huggingface
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,7 @@ def find_policy(root: nn.Module) -> Policy:
     """What is known of the model. A field stays empty where nothing is."""
     if type(root).forward is nn.Sequential.forward:
         return Policy(tensor=dict(_linear_members(root, "")), layers="")
-    models = {name: module for name, module in root.named_modules() if huggingface.is_pretrained(module)}
+    models = {name: module for name, module in root.named_modules() if is_pretrained(module)}
     outermost = [name for name in models if not any(other != name and _within(name, other) for other in models)]
     return _prefixed(_of_pretrained(models[outermost[0]]), outermost[0]) if len(outermost) == 1 else Policy()
 

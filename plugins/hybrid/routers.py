@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from booster.checkpoint_io import huggingface
+from booster.checkpoint_io.handlers.huggingface import is_pretrained
+from booster.plugins import huggingface
 
 
 class Routers:
     def __init__(self, root: nn.Module) -> None:
-        self._model: Any = next((module for module in root.modules() if huggingface.is_pretrained(module)), None)
+        self._model: Any = next((module for module in root.modules() if is_pretrained(module)), None)
         self._routers = {} if self._model is None else huggingface.routers(self._model)
 
     def is_on(self) -> bool:

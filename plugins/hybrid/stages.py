@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from booster.checkpoint_io.errors import listing
-from booster.checkpoint_io.layout import EXTRA_STATE
-from booster.checkpoint_io.torch_internals import is_persistent, map_tensors, own_modules
-from booster.plugins.hybrid.grid import Grid
-from booster.plugins.hybrid.holdings import Holdings, named_tensors
+from booster.checkpoint_io.errors import join_truncated
+from booster.checkpoint_io.layouts.layout import EXTRA_STATE
+from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.policy import Policy, select
 from booster.plugins.hybrid.routers import Routers
+from booster.plugins.hybrid.shard_spec import ShardSpecs, named_tensors
+from booster.plugins.torch_internals import is_persistent, map_tensors, own_modules
 
 
 class Handover(NamedTuple):
@@ -73,7 +73,13 @@ class Stages:
     """Stage `s` is on pipeline rank `s % pp_size`. Build it while the model is still whole."""
 
     def __init__(
-        self, root: nn.Module, policy: Policy, grid: Grid, holdings: Holdings, count: int, sizes: Sequence[int] | None
+        self,
+        root: nn.Module,
+        policy: Policy,
+        grid: ParallelDims,
+        specs: ShardSpecs,
+        count: int,
+        sizes: Sequence[int] | None,
     ) -> None:
         self._root, self.count = root, count
         self._list = layer_list(root, policy, f"pp_size={grid.pipeline.size}")
@@ -99,13 +105,15 @@ class Stages:
         homes = dict.fromkeys(first, 0) | dict.fromkeys(last, count - 1)
         stage_of_layer = [stage for stage, size in enumerate(sizes) for _ in range(size)]
         homes |= {prefix + key: stage for key, stage in zip(self._layers, stage_of_layer, strict=True)}
-        self._mark(homes, grid, holdings)
+        self._mark(homes, grid, specs)
         self._twins = {name: _on_meta(module) for name, module in first.items()}
         self.routers = Routers(root)
 
-    def _mark(self, homes: dict[str, int], grid: Grid, holdings: Holdings) -> None:
+    def _mark(self, homes: dict[str, int], grid: ParallelDims, specs: ShardSpecs) -> None:
         if extra := [key for key in self._root.state_dict() if key.endswith(EXTRA_STATE)]:
-            raise ValueError(f"Under a pipeline, a checkpoint cannot hold {listing(extra, 3)}. Keep that in buffers.")
+            raise ValueError(
+                f"Under a pipeline, a checkpoint cannot hold {join_truncated(extra, 3)}. Keep that in buffers."
+            )
         ranks, places = grid.pipeline.size, defaultdict[torch.Tensor, set[int]](set)
         for name, tensor in named_tensors(self._root):
             *path, own_name = name.split(".")
@@ -118,11 +126,11 @@ class Stages:
                 )
             places[tensor] |= set(range(ranks)) if stage is None else {stage % ranks}
         for tensor, holders in places.items():
-            holding = holdings[tensor]
-            holding.held &= grid.pipeline.rank in holders
+            spec = specs[tensor]
+            spec.held &= grid.pipeline.rank in holders
             if len(holders) > 1:
-                holding.stages = grid.across(tuple(sorted(holders)))
-                holding.factor *= len(holders)
+                spec.stages = grid.across(tuple(sorted(holders)))
+                spec.factor *= len(holders)
 
     def run(self, stage: int, call: Callable[[], Any], received: Handover | None, kwargs: dict[str, Any]) -> Any:
         """The model's outputs in the last stage, and otherwise a `Handover`. `call` calls it with `kwargs`."""

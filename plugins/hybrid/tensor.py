@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from booster.checkpoint_io import huggingface
-from booster.checkpoint_io.torch_internals import is_view, untraced
-from booster.plugins.hybrid.holdings import Cut
+from booster.checkpoint_io.core.torch_internals import disable_dynamo
+from booster.plugins import huggingface
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.hybrid.shard_spec import DimRanges
 from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
-from booster.plugins.peers import Peers
+from booster.plugins.torch_internals import is_view
 
 _SEQUENCE = Shard(1)
 
@@ -27,7 +28,12 @@ class TensorParallel:
     """Build it while the parameters are still whole."""
 
     def __init__(
-        self, plan: TensorPlan, peers: Peers, device: torch.device, layers: list[nn.Module], whole: list[nn.Module]
+        self,
+        plan: TensorPlan,
+        peers: ParallelGroup,
+        device: torch.device,
+        layers: list[nn.Module],
+        whole: list[nn.Module],
     ) -> None:
         """Under sequence parallelism, the `layers` see a part of each sequence, but for their modules in `whole`."""
         self._peers, self._device = peers, device
@@ -49,7 +55,7 @@ class TensorParallel:
     def _install(self, module: Any, style: Style, number: int) -> None:
         size = module.weight.shape[weight_dim(module, style)]
         if style.kind == "embedding":
-            ((start, count),) = Cut.chunk(0, size, self._peers).ranges
+            ((start, count),) = DimRanges.chunk(0, size, self._peers).ranges
             if module.padding_idx is not None:
                 module.padding_idx = module.padding_idx - start if start <= module.padding_idx < start + count else None
             module.register_forward_pre_hook(partial(self._own_ids, start, count, size))
@@ -72,7 +78,7 @@ class TensorParallel:
         finally:
             self._sequences, self._copied = True, None
 
-    @untraced
+    @disable_dynamo
     def _reseed(self, place: int, *, own: bool, pass_seed: int | None = None) -> None:
         """Begin the random stream of a place in the model: this rank's own where activations are split.
 
@@ -84,7 +90,7 @@ class TensorParallel:
         if self._device.type != "cpu":
             torch.get_device_module(self._device).manual_seed(seed)
 
-    @untraced
+    @disable_dynamo
     def _move(
         self, x: torch.Tensor, source: Placement, target: Placement, *, size: int = 0, grad: Placement | None = None
     ) -> torch.Tensor:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from booster.checkpoint_io import huggingface
-from booster.checkpoint_io.errors import listing
-from booster.plugins.hybrid.grid import divisors
-from booster.plugins.hybrid.holdings import Cut, Holdings
+from booster.checkpoint_io.errors import join_truncated
+from booster.plugins import huggingface
+from booster.plugins.groups import ParallelGroup
+from booster.plugins.hybrid.mesh import divisors
 from booster.plugins.hybrid.policy import Policy, select
-from booster.plugins.peers import Peers
+from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
 
 
 class Style(NamedTuple):
@@ -41,7 +41,9 @@ def weight_dim(module: nn.Module, style: Style) -> int:
 def _parse(text: str, name: str, module: nn.Module) -> Style:
     base, _, count = text.partition(":")
     if base not in _STYLES or (count and not (base == "packed_colwise" and count.isdigit() and int(count))):
-        raise ValueError(f"'{name}' has the tensor-parallel style {text!r}. Pass a policy with: {listing(_STYLES)}.")
+        raise ValueError(
+            f"'{name}' has the tensor-parallel style {text!r}. Pass a policy with: {join_truncated(_STYLES)}."
+        )
     style = _STYLES[base]._replace(packed=int(count)) if count else _STYLES[base]
     linear = type(module).forward is nn.Linear.forward or huggingface.is_transposed_linear(module)
     embedding = isinstance(module, nn.Embedding) and module.max_norm is None and not module.sparse
@@ -56,8 +58,8 @@ def _parse(text: str, name: str, module: nn.Module) -> Style:
 
 
 class TensorPlan:
-    def __init__(self, root: nn.Module, policy: Policy, peers: Peers, holdings: Holdings) -> None:
-        self._root, self._peers, self._holdings = root, peers, holdings
+    def __init__(self, root: nn.Module, policy: Policy, peers: ParallelGroup, specs: ShardSpecs) -> None:
+        self._root, self._peers, self._specs = root, peers, specs
         self._names = {module: name for name, module in root.named_modules()}
         self.styles = {
             module: _parse(text, name, module)
@@ -114,15 +116,15 @@ class TensorPlan:
 
     def _mark(self, module: nn.Module, style: Style) -> None:
         for name, parameter in module.named_parameters():
-            holding = self._holdings[parameter]
+            spec = self._specs[parameter]
             if style.kind == "heads":
-                holding.factor = self._peers.size
+                spec.factor = self._peers.size
             elif name == "weight" or style.kind == "column":
                 dim = weight_dim(module, style) if name == "weight" else 0
-                cut = Cut.chunk(dim, parameter.shape[dim], self._peers, style.packed)
-                if holding.cut not in (None, cut) or holding.data is None:
+                cut = DimRanges.chunk(dim, parameter.shape[dim], self._peers, style.packed)
+                if spec.cut not in (None, cut) or spec.data is None:
                     raise ValueError(f"The policy splits '{self._names[module]}.{name}' in two ways. Keep one.")
-                holding.cut, holding.tensor_replicas = cut, False
+                spec.cut, spec.tensor_replicas = cut, False
 
     def split_sequences(self, layers: list[nn.Module]) -> list[nn.Module]:
         """Let the layers work on a part of each sequence. Returns their modules that need all of it."""
@@ -140,6 +142,6 @@ class TensorPlan:
                 f"their weights 'colwise' or 'rowwise'. '{self._names[(odd or layers)[0]]}' is not. Turn it off."
             )
         for parameter in (parameter for layer in layers for parameter in layer.parameters()):
-            if self._holdings[parameter].tensor_replicas:
-                self._holdings[parameter].factor = self._peers.size
+            if self._specs[parameter].tensor_replicas:
+                self._specs[parameter].factor = self._peers.size
         return parents

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from booster import Booster, CheckpointError
-from booster.checkpoint_io.background import BACKGROUND
+from booster.checkpoint_io.api.process import PROCESS
 from tests import faults
 from tests.checkpoint_io.test_portability import Large
 from tests.ranks import run
@@ -45,7 +45,7 @@ def many(plugin, folder):
     for step in range(20):
         trained.booster.save_checkpoint(folder / str(step), trained.state, use_async=True)
         assert step == 0 or (folder / str(step - 1) / "checkpoint.json").exists()
-        buffers.add(tuple(slab.address for slab in BACKGROUND.arena._slabs))
+        buffers.add(tuple(slab.address for slab in PROCESS.stager._slabs))
         expected.append(trained.values())
         trained.train(1)
     assert len(buffers) <= 2  # it grows once, when the optimizer gets state

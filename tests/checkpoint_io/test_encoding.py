@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from booster import CheckpointError
-from booster.checkpoint_io.encoding import decode, encode
+from booster.checkpoint_io.formats.json_codec import decode, encode
 
 
 def round_trip(value):

@@ -19,7 +19,7 @@ from booster import (
     CheckpointMissingError,
     CheckpointTimeoutError,
 )
-from booster.checkpoint_io.storage.lock import Lock
+from booster.checkpoint_io.storage.lock import FileLock
 from tests import faults
 from tests.ranks import run
 from tests.training import assert_same, flip, rank, start, values_of
@@ -277,7 +277,7 @@ def test_the_order_of_a_commit(tmp_path):
 
 
 def test_a_folder_that_another_job_is_saving_into(tmp_path):
-    lock = Lock(tmp_path)
+    lock = FileLock(tmp_path)
     assert lock.acquire()
     with pytest.raises(CheckpointError, match="Another job is saving"):
         Booster("cpu", checkpoint_timeout=0.2).save_model(torch.nn.Linear(2, 2), tmp_path, shard=True)

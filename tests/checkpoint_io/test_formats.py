@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from booster import Booster, CheckpointManager, PerRank
-from booster.checkpoint_io import index
+from booster.checkpoint_io.save import index_builder
 from booster.checkpoint_io.version import FORMAT_VERSION
 from tests.checkpoint_io.test_whole_run import Box
 from tests.ranks import run
@@ -43,7 +43,7 @@ def plain_values(state):
 
 
 def write(folder):
-    index.MAX_LISTED_PIECES = 0  # as in a large job
+    index_builder.MAX_LISTED_PIECES = 0  # as in a large job
     booster, state = build("zero3")
     model, optimizer = state["model"], state["optimizer"]
     booster.backward(model(next(iter(state["data"]))).sin().sum(), optimizer)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from booster.checkpoint_io.geometry import Box, chunk_box, covers_exactly, range_boxes, window_cuts
+from booster.checkpoint_io.core.geometry import Box, chunk_box, chunk_slices, covers_exactly, range_boxes
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 
@@ -89,7 +89,7 @@ def test_chunks_are_those_of_torch(size, outer, inner):
 def test_windows_deliver_each_wanted_element_once(data, shape, itemsize, skipped, per_window):
     stored, wanted = data.draw(boxes_in(shape)), data.draw(boxes_in(shape))
     stream, found = [-1] * skipped + elements(shape, stored), []
-    for number, cut in window_cuts(skipped * itemsize, itemsize, stored, wanted, per_window * itemsize):
+    for number, cut in chunk_slices(skipped * itemsize, itemsize, stored, wanted, per_window * itemsize):
         window = stream[number * per_window : (number + 1) * per_window]
         slab = np.array(window[cut.position // itemsize :][: cut.slab.numel]).reshape(cut.slab.shape)
         assert slab[cut.part.slices(cut.slab)].ravel().tolist() == elements(shape, cut.part)

@@ -6,9 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from booster.checkpoint_io import torch_internals as internals
+from booster.checkpoint_io.core import torch_internals as internals
+from booster.plugins import torch_internals as training_internals
 from tests.ranks import run
 
 
@@ -18,6 +20,8 @@ def distributed_names():
     dist.barrier()
     assert internals.default_store().check(["note0", "note1"])
     tensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    assert internals.is_dtensor(tensor) and not internals.is_dtensor(tensor.to_local())
+    assert internals.is_fsdp_class(type(fully_shard(nn.Linear(2, 2)))) and not internals.is_fsdp_class(nn.Linear)
     assert internals.local_tensor(tensor).data_ptr() == tensor.to_local().data_ptr()
 
 
@@ -28,32 +32,36 @@ def test_distributed_names():
 def test_module_names():
     norm = nn.BatchNorm1d(2)
     norm.register_buffer("cache", torch.ones(1), persistent=False)
-    assert isinstance(norm, internals.BatchNormBase) and isinstance(nn.InstanceNorm1d(2), internals.RunningNormBase)
-    assert internals.is_persistent(norm, "running_mean") and not internals.is_persistent(norm, "cache")
+    assert isinstance(norm, training_internals.BatchNormBase) and isinstance(
+        nn.InstanceNorm1d(2), training_internals.RunningNormBase
+    )
+    assert training_internals.is_persistent(norm, "running_mean") and not training_internals.is_persistent(
+        norm, "cache"
+    )
     compiled = torch.compile(norm, backend="eager")
     assert internals.uncompiled(compiled) is norm is internals.uncompiled(norm)
     assert f"{internals.COMPILED_PREFIX}weight" in compiled.state_dict()
     assert not internals.has_loading_code(norm)
     norm.register_load_state_dict_post_hook(lambda *_: None)
     assert internals.has_loading_code(norm)
-    internals.convert_tensors(norm, torch.Tensor.double)
-    internals.own_parameters(norm)["weight"] = norm.bias + 3
+    training_internals.convert_tensors(norm, torch.Tensor.double)
+    training_internals.own_parameters(norm)["weight"] = norm.bias + 3
     assert norm.weight.tolist() == [3, 3] and norm.cache.dtype == torch.float64
 
 
 def test_tensor_names():
     tensor = torch.ones(2)
-    internals.scale_in_place([tensor], torch.tensor(2.0))
-    assert internals.is_view(tensor[:1]) and not internals.is_view(tensor)
-    assert internals.map_tensors(torch.Tensor.tolist, {"a": (tensor, 1)}) == {"a": ([2, 2], 1)}
-    assert internals.map_leaves(str, [(1,), {"a": 2}], tuple) == ["(1,)", {"a": "2"}]
-    assert internals.tensors_in([1, {"a": tensor}])[0] is tensor
+    training_internals.scale_in_place([tensor], torch.tensor(2.0))
+    assert training_internals.is_view(tensor[:1]) and not training_internals.is_view(tensor)
+    assert training_internals.map_tensors(torch.Tensor.tolist, {"a": (tensor, 1)}) == {"a": ([2, 2], 1)}
+    assert training_internals.map_leaves(str, [(1,), {"a": 2}], tuple) == ["(1,)", {"a": "2"}]
+    assert training_internals.tensors_in([1, {"a": tensor}])[0] is tensor
 
 
 def test_a_skipped_step_does_not_alarm_the_scheduler():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    internals.mark_stepped(optimizer)
+    training_internals.mark_stepped(optimizer)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         scheduler.step()
@@ -64,7 +72,7 @@ def test_step_hooks_run_once():
     optimizer, calls = torch.optim.SGD(nn.Linear(1, 1).parameters()), []
     optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
     optimizer.register_step_post_hook(lambda *_: calls.append("after"))
-    with internals.step_hooks_once(optimizer):
+    with training_internals.step_hooks_once(optimizer):
         optimizer.step(), optimizer.step()
     assert calls == ["before", "after"]
 
@@ -72,18 +80,29 @@ def test_step_hooks_run_once():
 def test_autograd_names():
     x, order = torch.ones(2, requires_grad=True), []
     y = x * 2
-    y.register_hook(lambda _: internals.after_backward(lambda: order.append("end")))
+    y.register_hook(lambda _: training_internals.after_backward(lambda: order.append("end")))
     x.register_hook(lambda _: order.append("leaf"))
     y.sum().backward()
     assert order == ["leaf", "end"]
-    before = internals.edit_count(x.grad)
+    before = internals.tensor_version(x.grad)
     x.grad[:1].zero_()
-    assert internals.edit_count(x.grad) == before + 1
+    assert internals.tensor_version(x.grad) == before + 1
 
 
 def test_tables_and_rebuilding():
     twice = nn.Sequential(*[nn.Tanh()] * 2)
-    assert list(internals.own_modules(twice)) == ["0", "1"]
+    assert list(training_internals.own_modules(twice)) == ["0", "1"]
     rebuild, arguments = torch.arange(6.0)[2:].__reduce_ex__(2)
     assert internals.rebuild_tensor(*arguments).equal(rebuild(*arguments))
-    assert internals.untraced(lambda x: -x)(-1) == 1
+
+
+def test_a_function_with_dynamo_disabled_runs_outside_the_compiled_graph():
+    def double_unless_compiling(x):
+        return x if torch.compiler.is_compiling() else 2 * x
+
+    def compiled_result(function):
+        torch.compiler.reset()
+        return torch.compile(lambda x: function(x) + 1, backend="eager")(torch.tensor(5)).item()
+
+    assert compiled_result(double_unless_compiling) == 6
+    assert compiled_result(internals.disable_dynamo(double_unless_compiling)) == 11

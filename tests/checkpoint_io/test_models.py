@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from booster import Booster, CheckpointError, CheckpointMismatchError, CheckpointMissingError
-from booster.checkpoint_io.dtypes import DTYPES
+from booster.checkpoint_io.core.dtypes import DTYPES
 from tests.ranks import run
 from tests.training import Net, assert_same, start, values_of
 

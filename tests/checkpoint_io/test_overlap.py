@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from booster import Booster, CheckpointError, CheckpointManager, read_tensors
-from booster.checkpoint_io import overlap, planning
-from booster.checkpoint_io.background import BACKGROUND
-from booster.checkpoint_io.save import Save
-from booster.checkpoint_io.snapshot import Arena
+from booster.checkpoint_io.api.process import PROCESS
+from booster.checkpoint_io.save import overlapped_staging
+from booster.checkpoint_io.save.staging import Stager
 from booster.plugins.gemini.tiers import OnFile
 from tests import faults
 from tests.ranks import run
@@ -23,34 +22,34 @@ from tests.training import DEEPSPEED, GEMINI, assert_same, rank, start
 @contextlib.contextmanager
 def copy_held_up():
     """Until the event is set. The tests' small tensors count as large."""
-    gate, real = threading.Event(), Arena.snapshot
+    gate, real = threading.Event(), Stager.stage
 
-    def snapshot(*args):
+    def stage(*args):
         assert threading.current_thread().name != "booster-save" or gate.wait(60)
         return real(*args)
 
-    with mock.patch.object(Arena, "snapshot", snapshot), mock.patch.object(overlap, "SMALL", 0):
+    with mock.patch.object(Stager, "stage", stage), mock.patch.object(overlapped_staging, "SMALL_BYTES", 0):
         try:
             yield gate
         finally:
             gate.set()
 
 
-def pass_the_trial(save, booster):
-    overlap._quiet.clear()
-    with copy_held_up():
+def warm_up(save, booster):
+    booster.checkpoint_io.session._watch_history.clear()
+    with mock.patch.object(overlapped_staging, "SMALL_BYTES", 0):
         save()
     booster.wait()
 
 
 def passes_go_on_and_the_step_waits(plugin, folder, precision=None):
     trained = start(plugin, batchnorm=plugin != "hybrid:zero_stage=1", booster={"mixed_precision": precision}).train(1)
-    pass_the_trial(
-        lambda: trained.booster.save_checkpoint(folder / "trial", trained.state, use_async="overlap"), trained.booster
+    warm_up(
+        lambda: trained.booster.save_checkpoint(folder / "warm-up", trained.state, use_async="overlap"), trained.booster
     )
     for number in range(2):  # with a new plan, and with the known one
         if not number:
-            planning._plans.clear()
+            trained.booster.checkpoint_io.session._plan_cache.clear()
         expected = trained.values()
         with copy_held_up() as gate:
             trained.booster.save_checkpoint(folder / str(number), trained.state, use_async="overlap")
@@ -78,7 +77,7 @@ def test_the_checkpoint_has_the_values_at_the_time_of_the_call(tmp_path, plugin,
 def test_an_optimizer_that_was_never_boosted_waits_too(tmp_path):
     booster, model = Booster("cpu"), torch.nn.Linear(2, 2)
     optimizer, expected = torch.optim.SGD(model.parameters(), lr=1), model.weight.detach().clone()
-    pass_the_trial(lambda: booster.save_model(model, tmp_path / "m", use_async="overlap"), booster)
+    warm_up(lambda: booster.save_model(model, tmp_path / "m", use_async="overlap"), booster)
     with copy_held_up() as gate:
         booster.save_model(model, tmp_path / "m", use_async="overlap")
         model(torch.ones(2)).sum().backward()
@@ -103,9 +102,7 @@ EDITS = {
 def edited(folder):
     trained = start("zero3").train(1)
     for edit in EDITS.values():
-        pass_the_trial(
-            lambda: trained.booster.save_checkpoint(folder, trained.state, use_async="overlap"), trained.booster
-        )
+        warm_up(lambda: trained.booster.save_checkpoint(folder, trained.state, use_async="overlap"), trained.booster)
         for fails in (True, False):
             before, expected = faults.files_in(folder), trained.values()
             with copy_held_up(), torch.no_grad():
@@ -123,16 +120,15 @@ def edited(folder):
         assert_same(trained.load(folder).values(), expected)
 
 
-def test_an_edit_in_the_window_commits_nothing_and_the_next_save_copes_with_it(tmp_path):
+def test_an_edit_before_the_step_commits_nothing_and_the_next_save_copes_with_it(tmp_path):
     run(2, edited, tmp_path)
 
 
 def test_what_every_forward_pass_changes_is_found_by_the_first_save_and_none_fails(tmp_path):
     booster, model = Booster("cpu"), torch.nn.Embedding(1000, 16, max_norm=1.0)
-    overlap._quiet.clear()
     for step in range(3):
-        expected, gate, real = model.weight.detach().clone(), threading.Event(), Save.finish
-        with copy_held_up(), mock.patch.object(Save, "finish", lambda save: gate.wait(60) and real(save)):  # noqa: B023
+        expected, gate = model.weight.detach().clone(), threading.Event()
+        with faults.before(["mkdir"], lambda *_, gate=gate: gate.wait(60)):
             booster.save_model(model, tmp_path / str(step), shard=True, use_async="overlap")
             model(torch.tensor([step]))
             gate.set()
@@ -140,27 +136,27 @@ def test_what_every_forward_pass_changes_is_found_by_the_first_save_and_none_fai
         assert read_tensors(tmp_path / str(step))["weight"].equal(expected) and not model.weight.equal(expected)
 
 
-def one_rank_on_trial(folder):
+def one_rank_warming_up(folder):
     trained = start("zero3").train(1)
-    pass_the_trial(lambda: trained.booster.save_checkpoint(folder, trained.state, use_async="overlap"), trained.booster)
+    warm_up(lambda: trained.booster.save_checkpoint(folder, trained.state, use_async="overlap"), trained.booster)
     expected = trained.train(1).values()
     if rank() == 1:
-        overlap._quiet.clear()
-    with mock.patch.object(overlap, "SMALL", 0):
+        trained.booster.checkpoint_io.session._watch_history.clear()
+    with mock.patch.object(overlapped_staging, "SMALL_BYTES", 0):
         trained.booster.save_checkpoint(folder, trained.state, use_async="overlap")
     assert_same(trained.train(1).load(folder).values(), expected)
 
 
-def test_ranks_need_not_agree_on_the_trial(tmp_path):
-    run(2, one_rank_on_trial, tmp_path)
+def test_ranks_need_not_agree_on_the_warm_up(tmp_path):
+    run(2, one_rank_warming_up, tmp_path)
 
 
 @pytest.mark.parametrize("rows", [4, 1000])
 def test_small_tensors_and_replaced_data_keep_the_values_of_the_call(tmp_path, rows):
     booster, model = Booster("cpu"), torch.nn.Embedding(rows, 16).requires_grad_(False)
-    expected, small = model.weight.clone(), overlap.SMALL
-    pass_the_trial(lambda: booster.save_model(model, tmp_path / "m", use_async="overlap"), booster)
-    with copy_held_up(), mock.patch.object(overlap, "SMALL", small):
+    expected, small = model.weight.clone(), overlapped_staging.SMALL_BYTES
+    warm_up(lambda: booster.save_model(model, tmp_path / "m", use_async="overlap"), booster)
+    with copy_held_up(), mock.patch.object(overlapped_staging, "SMALL_BYTES", small):
         booster.save_model(model, tmp_path / "m", use_async="overlap")
         if rows == 4:
             model.weight.data[1, 1] = 7
@@ -176,12 +172,10 @@ def test_an_interrupted_call_neither_holds_up_the_step_nor_commits(tmp_path, sta
             real(work)
         raise KeyboardInterrupt
 
-    trained, real = start("single").train(1), BACKGROUND.start
-    pass_the_trial(
-        lambda: trained.booster.save_checkpoint(tmp_path, trained.state, use_async="overlap"), trained.booster
-    )
+    trained, real = start("single").train(1), PROCESS.saves.start
+    warm_up(lambda: trained.booster.save_checkpoint(tmp_path, trained.state, use_async="overlap"), trained.booster)
     before = faults.files_in(tmp_path)
-    with copy_held_up(), mock.patch.object(BACKGROUND, "start", interrupt):
+    with copy_held_up(), mock.patch.object(PROCESS.saves, "start", interrupt):
         with pytest.raises(KeyboardInterrupt):
             trained.booster.save_checkpoint(tmp_path, trained.state, use_async="overlap")
         trained.train(1)
@@ -204,12 +198,12 @@ def test_a_full_offload_disk_is_an_error_on_every_rank(tmp_path):
 
 def test_a_save_that_fails_before_its_copy_does_not_hold_up_the_step(tmp_path):
     trained = start("single").train(1)
-    with mock.patch.object(Arena, "snapshot", side_effect=MemoryError("no room")):
+    with mock.patch.object(Stager, "stage", side_effect=MemoryError("no room")):
         trained.booster.save_checkpoint(tmp_path, trained.state, use_async="overlap")
         trained.train(1)
         with pytest.raises(CheckpointError, match="no room"):
             trained.booster.wait()
-    assert not overlap._open
+    assert PROCESS.step_guard.snapshot is None
 
 
 def test_a_misspelt_mode_is_refused(tmp_path):

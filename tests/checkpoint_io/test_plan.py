@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from booster import CheckpointError
-from booster.checkpoint_io.dtypes import DTYPES
-from booster.checkpoint_io.fragments import fragments_of
-from booster.checkpoint_io.geometry import Box, covers_exactly
-from booster.checkpoint_io.plan import Request, make_plan
-from booster.checkpoint_io.shares import share_of
-from booster.checkpoint_io.tilings import Offer, summarise
+from booster.checkpoint_io.core.dtypes import DTYPES
+from booster.checkpoint_io.core.geometry import Box, covers_exactly
+from booster.checkpoint_io.planning.fragments import fragments_of
+from booster.checkpoint_io.planning.global_plan import PlanRequest, make_global_plan
+from booster.checkpoint_io.planning.rank_plan import make_rank_plan
+from booster.checkpoint_io.planning.tilings import WriteItem, make_local_plan
 from tests.checkpoint_io.test_geometry import shapes, tilings
 
 
@@ -24,10 +24,10 @@ class Asked(NamedTuple):
 
 def shares(asked, ranks):
     outlines = {}
-    holdings = [[summarise(offers) for offers in each.offers] for each in asked]
+    holdings = [[make_local_plan(offers) for offers in each.offers] for each in asked]
     holdings = [[h._replace(outline=outlines.setdefault(h.outline, h.outline)) for h in each] for each in holdings]
-    plan = make_plan([Request(own, *each[1:]) for own, each in zip(holdings, asked, strict=True)], ranks)
-    return [share_of(plan, rank) for rank in range(ranks)]
+    plan = make_global_plan([PlanRequest(own, *each[1:]) for own, each in zip(holdings, asked, strict=True)], ranks)
+    return [make_rank_plan(plan, rank) for rank in range(ranks)]
 
 
 def plan_files(asked, ranks):
@@ -41,7 +41,7 @@ def requests(draw, ranks):
         shape, dtype = draw(shapes), draw(st.sampled_from(["F32", "BF16", "U8", "I64"]))
         for box in draw(tilings(Box.whole(shape))):
             for rank in draw(st.sets(st.integers(0, ranks - 1), min_size=1)):
-                offers[rank].append(Offer(f"t{number}", dtype, shape, box))
+                offers[rank].append(WriteItem(f"t{number}", dtype, shape, box))
     return Asked(offers, draw(st.booleans()), draw(st.none() | st.integers(1, 400)))
 
 
@@ -61,7 +61,7 @@ def test_every_element_is_written_once_from_a_rank_that_holds_it(job):
             assert covers_exactly(shape, tuple(box for entry in stored for _, box in entry.sources))
         for entry in entries:
             assert all(
-                Offer(entry.name, entry.dtype, entry.shape, box) in request.offers[r] for r, box in entry.sources
+                WriteItem(entry.name, entry.dtype, entry.shape, box) in request.offers[r] for r, box in entry.sources
             )
             assert not request.whole or entry.box == Box.whole(entry.shape)
         if request.shard_bytes is None:
@@ -100,7 +100,7 @@ def test_senders_send_what_owners_expect(job):
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 6), st.booleans())
 def test_replicas_are_balanced_by_bytes(sizes, ranks, whole):
-    offers = [Offer(f"t{number}", "U8", (size,), Box.whole((size,))) for number, size in enumerate(sizes)]
+    offers = [WriteItem(f"t{number}", "U8", (size,), Box.whole((size,))) for number, size in enumerate(sizes)]
     loads = [0] * ranks
     for file in plan_files([Asked([offers] * ranks, whole, 10**9)], ranks):
         loads[file.owner] += file.size
@@ -108,8 +108,8 @@ def test_replicas_are_balanced_by_bytes(sizes, ranks, whole):
 
 
 def test_replicas_make_up_for_uneven_shares():
-    own = Asked([[Offer("moments", "U8", (100,), Box.whole((100,)))], []], False, 10**9)
-    replicas = [Offer(f"w{number}", "U8", (50,), Box.whole((50,))) for number in range(2)]
+    own = Asked([[WriteItem("moments", "U8", (100,), Box.whole((100,)))], []], False, 10**9)
+    replicas = [WriteItem(f"w{number}", "U8", (50,), Box.whole((50,))) for number in range(2)]
     files = plan_files([Asked([replicas] * 2, True, 10**9), own], 2)
     assert [(file.request, file.owner, file.size) for file in files] == [(0, 1, 100), (1, 0, 100)]
 
@@ -117,11 +117,11 @@ def test_replicas_make_up_for_uneven_shares():
 @pytest.mark.parametrize(
     ("second", "words"),
     [
-        (Offer("w", "F32", (4,), Box((1,), (3,))), "overlap or leave gaps"),
-        (Offer("w", "F32", (4,), Box((3,), (1,))), "overlap or leave gaps"),
-        (Offer("w", "F16", (4,), Box((2,), (2,))), r"F32 \[4\] on rank 0 and F16 \[4\] on rank 1"),
+        (WriteItem("w", "F32", (4,), Box((1,), (3,))), "overlap or leave gaps"),
+        (WriteItem("w", "F32", (4,), Box((3,), (1,))), "overlap or leave gaps"),
+        (WriteItem("w", "F16", (4,), Box((2,), (2,))), r"F32 \[4\] on rank 0 and F16 \[4\] on rank 1"),
     ],
 )
 def test_a_wrong_layout_is_refused(second, words):
     with pytest.raises(CheckpointError, match=words):
-        plan_files([Asked([[Offer("w", "F32", (4,), Box((0,), (2,)))], [second]], False, 100)], 2)
+        plan_files([Asked([[WriteItem("w", "F32", (4,), Box((0,), (2,)))], [second]], False, 100)], 2)

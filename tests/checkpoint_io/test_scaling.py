@@ -8,8 +8,7 @@ import torch
 
 from benchmarks import scaling
 from booster import Booster, CheckpointDamagedError
-from booster.checkpoint_io import index, planning
-from booster.checkpoint_io.team import Team, current_link
+from booster.checkpoint_io.save import index_builder, plan_exchange
 from booster.cli import main
 from tests.checkpoint_io.test_untrusted import reseal
 from tests.ranks import run
@@ -18,7 +17,7 @@ from tests.training import assert_same, rank, start
 
 def plans_made(folder):
     booster, made = Booster("cpu", plugin="ddp"), []
-    with mock.patch.object(planning, "share_of", side_effect=planning.share_of) as planned:
+    with mock.patch.object(plan_exchange, "make_rank_plan", side_effect=plan_exchange.make_rank_plan) as planned:
         for value in [
             {"a": torch.ones(4)},
             {"a": torch.zeros(4)},
@@ -29,7 +28,8 @@ def plans_made(folder):
         ]:
             booster.save_model(booster.boost(torch.nn.ParameterDict(value))[0], folder, shard=True)
             made.append(planned.call_count)
-        planning._plans.clear() if rank() else None
+        if rank() == 1:
+            booster.checkpoint_io.session._plan_cache.clear()
         booster.save_model(booster.boost(torch.nn.ParameterDict(value))[0], folder, shard=True)
         return [*made, planned.call_count]
 
@@ -39,8 +39,10 @@ def test_a_plan_serves_again_until_something_changes_on_any_rank(tmp_path):
 
 
 def relay():
-    team = Team(current_link(), "test", 30)
-    return team.lead(team.rank * 10, lambda values: [(values, number) for number in range(team.size)])
+    comm = Booster("cpu", plugin="ddp").checkpoint_io.session.connect("test")
+    with comm.sharing_errors():
+        values = comm.gather(comm.rank * 10)
+        return comm.scatter([(values, number) for number in range(comm.size)])
 
 
 @pytest.mark.parametrize("ranks", [5, 6])
@@ -49,7 +51,7 @@ def test_gathering_and_scattering_along_the_tree(ranks):
 
 
 def save_tiled(plugin, folder):
-    index.MAX_LISTED_PIECES = 0
+    index_builder.MAX_LISTED_PIECES = 0
     trained = start(plugin).train(2)
     trained.save(folder, size_per_shard=0.001)
     return trained.values()
@@ -89,7 +91,7 @@ def test_a_malformed_tiled_index_is_damage(tmp_path):
 
 
 def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors(monkeypatch):
-    monkeypatch.setattr(index, "MAX_LISTED_PIECES", 0)  # else the smallest is listed, and larger than the rest
+    monkeypatch.setattr(index_builder, "MAX_LISTED_PIECES", 0)  # else the smallest is listed, and larger than the rest
 
     def measure(layers, ranks):
         return scaling.ours(scaling.Llama(layers, 512, 1024, 128, 1024), ranks, 1)

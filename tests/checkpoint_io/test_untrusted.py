@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from booster import Booster, CheckpointDamagedError, CheckpointError, CheckpointManager
-from booster.checkpoint_io.documents import checksum, compact, parsing
-from booster.checkpoint_io.encoding import decode
-from booster.checkpoint_io.header import parse_header
-from booster.checkpoint_io.manifest import Manifest
+from booster.checkpoint_io.formats.checksummed_json import checksum, compact_json, parsing
+from booster.checkpoint_io.formats.json_codec import decode
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.safetensors_header import parse_header
 from tests.ranks import run
 from tests.training import start
 
@@ -44,7 +44,7 @@ def mutate(data, value):
 
 def reseal(path, document):
     document = {key: value for key, value in document.items() if key != "booster_checksum"}
-    path.write_text(json.dumps({**document, "booster_checksum": checksum(compact(document).encode())}))
+    path.write_text(json.dumps({**document, "booster_checksum": checksum(compact_json(document).encode())}))
 
 
 def save(folder):
@@ -100,8 +100,8 @@ def test_fuzzed_headers(original, data):
         del table["__metadata__"]
     else:
         metadata = table["__metadata__"]
-        metadata.update(booster_checksum="0" * 16, booster=compact(mutate(data, json.loads(metadata["booster"]))))
-    head = raw[:8] + compact(mutate(data, table)).encode()
+        metadata.update(booster_checksum="0" * 16, booster=compact_json(mutate(data, json.loads(metadata["booster"]))))
+    head = raw[:8] + compact_json(mutate(data, table)).encode()
     head = head.replace(b"0" * 16, checksum(head).encode(), 1)
     loads_or_explains(lambda: parse_header(head, len(raw) - 8 - length + len(head), "file"))
 

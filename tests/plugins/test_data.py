@@ -21,15 +21,15 @@ from torch.utils.data import (
 )
 
 from booster import Booster
-from booster.checkpoint_io.encoding import decode, encode
-from booster.plugins.data import Share, distribute
-from booster.plugins.data.dealing import deal
+from booster.checkpoint_io.formats.json_codec import decode, encode
+from booster.plugins.data import DataShard, distribute
+from booster.plugins.data.sharding import shard_indices
 from tests.ranks import run
 
 
 def loaders(ranks, dataset, batch_size, seed=3, **options):
     plain = DataLoader(dataset, batch_size, **options)
-    return [distribute(plain, Share(rank, ranks, seed)) for rank in range(ranks)]
+    return [distribute(plain, DataShard(rank, ranks, seed)) for rank in range(ranks)]
 
 
 def steps(team, limit=None):
@@ -48,7 +48,7 @@ def resumed(team, saved):
 @given(st.integers(0, 60), st.integers(0, 60), st.integers(1, 5), st.integers(1, 5), st.booleans())
 def test_dealing(count, start, batch_size, ranks, drop_last):
     start = min(start, count)
-    hands = [list(deal(count, start, batch_size, rank, ranks, drop_last)) for rank in range(ranks)]
+    hands = [list(shard_indices(count, start, batch_size, rank, ranks, drop_last)) for rank in range(ranks)]
     assert len({tuple(position for _, position in hand) for hand in hands}) == 1
     assert all(0 < len(places) <= batch_size for hand in hands for places, _ in hand)
     seen = Counter(place for hand in hands for places, _ in hand for place in places)
@@ -57,7 +57,7 @@ def test_dealing(count, start, batch_size, ranks, drop_last):
     if drop_last or (batch_size > 1 and count - start >= ranks):
         assert seen == Counter(range(start, stop))
     for step, (_, position) in enumerate(hands[0]):
-        assert list(deal(count, position, batch_size, 0, ranks, drop_last)) == hands[0][step + 1 :]
+        assert list(shard_indices(count, position, batch_size, 0, ranks, drop_last)) == hands[0][step + 1 :]
 
 
 def test_the_order_depends_only_on_seed_and_epoch():

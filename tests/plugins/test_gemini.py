@@ -189,7 +189,7 @@ def resident_file_pages(folder):
 
 
 def streamed(folder):
-    from booster.checkpoint_io.background import BACKGROUND
+    from booster.checkpoint_io.api.process import PROCESS
 
     plugin = f"gemini:offload_disk_frac=1,offload_dir={folder / 'offload'}"
     booster, model = Booster("cpu", plugin=plugin), nn.Linear(301, 301)
@@ -199,7 +199,7 @@ def streamed(folder):
         train(model, optimizer, 1)
         booster.save_checkpoint(folder / "c", state, use_async=True)
         booster.load_checkpoint(folder / "c", state)
-        assert resident_file_pages(folder) == 0 and not BACKGROUND.arena._slabs
+        assert resident_file_pages(folder) == 0 and not PROCESS.stager._slabs
     assert len(offload_files(folder)) == 3  # the state, its twin, and the copy of the weights
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from booster import Booster, CheckpointDamagedError, CheckpointError, CheckpointManager
-from booster.checkpoint_io.storage import local
+from booster.checkpoint_io.storage import posix
 from tests import faults
 from tests.checkpoint_io.test_crashes import assert_old_then_new, reference, step_held_by
 from tests.ranks import run
@@ -224,7 +224,7 @@ def test_the_newest_checkpoint_that_is_complete_across_hosts_is_resumed(tmp_path
 def as_machines(base, hosts, paths):
     """Ranks that cannot tell from inodes whether they share a folder, as on NFS."""
     os.environ["GROUP_RANK"] = socket_name = hosts[rank()]
-    local.machine, socket.gethostname = lambda: socket_name, lambda: socket_name
+    posix.host_id, socket.gethostname = lambda: socket_name, lambda: socket_name
     trained, folder = start("zero3"), base / paths[rank()] / "c"
     with warnings.catch_warnings(record=True) as caught:
         trained.booster.save_checkpoint(folder, trained.state)
@@ -245,7 +245,7 @@ def beside_another_job(base, hosts):
         if ".booster-probe-" in str(path) and "other" not in str(path) and rank() == 0:
             (base / ".booster-probe-other-0").touch()
 
-    local.machine = lambda: hosts[rank()]
+    posix.host_id = lambda: hosts[rank()]
     with faults.before(["open"], another_job):
         for _ in range(2):
             Booster("cpu").save_model(torch.nn.Linear(2, 2), base / "m.safetensors")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from booster import Booster, CheckpointDamagedError, CheckpointError, CheckpointManager
-from booster.checkpoint_io import copying
+from booster.checkpoint_io.run import copy
 from tests import faults
 from tests.checkpoint_io.test_crashes import assert_old_then_new, reference, step_held_by
 from tests.storage.test_s3 import large
@@ -64,8 +64,8 @@ def test_a_new_checkpoint_on_a_wiped_disk_is_newer_than_the_mirrors(tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds up copying until it is set."""
-    opened, real = threading.Event(), copying._copy_shard
-    monkeypatch.setattr(copying, "_copy_shard", lambda *args: opened.wait(60) and real(*args))
+    opened, real = threading.Event(), copy._copy_shard
+    monkeypatch.setattr(copy, "_copy_shard", lambda *args: opened.wait(60) and real(*args))
     yield opened
     opened.set()
 

@@ -23,7 +23,8 @@ from booster import (
     CheckpointMissingError,
     read_tensors,
 )
-from booster.checkpoint_io.storage import lease, multipart, s3
+from booster.checkpoint_io.storage import lease
+from booster.checkpoint_io.storage.s3 import backend, multipart
 from booster.cli import main
 from tests.checkpoint_io.test_crashes import assert_old_then_new, reference, step_held_by, trained_alone
 from tests.checkpoint_io.test_huggingface import build, open_strictly
@@ -151,7 +152,7 @@ def test_ranks_fetch_their_share_in_few_requests(bucket):
 
 
 def test_a_large_single_file_is_replaced_by_a_copy_on_the_server(bucket, monkeypatch):
-    monkeypatch.setattr(s3, "COPY_PART", 6 * MIB)
+    monkeypatch.setattr(backend, "COPY_PART", 6 * MIB)
     booster, url = Booster("cpu", storage_options=bucket.options), f"{bucket.url}/m.safetensors"
     for seed in (1, 2):
         booster.save_model(large(seed), url)
@@ -228,7 +229,7 @@ def test_the_pauses_grow_and_leave_the_random_state_alone(bucket, monkeypatch):
     import random
 
     pauses, state = [], random.getstate()
-    monkeypatch.setattr("booster.checkpoint_io.storage.retrying.time", type("time", (), {"sleep": pauses.append}))
+    monkeypatch.setattr("booster.checkpoint_io.storage.retry.time", type("time", (), {"sleep": pauses.append}))
     bucket.rule = lambda request: (500, "InternalError")
     with pytest.raises(CheckpointError, match=r"kept failing.*500"):
         read_tensors(f"{bucket.url}/m", storage_options=bucket.options)
@@ -340,11 +341,11 @@ def test_the_manager_prunes_resumes_and_skips_damage(bucket):
 
 
 def test_a_second_job_is_kept_out_and_a_dead_ones_lease_expires(bucket, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT", 0.2)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
     booster, other = Booster("cpu", storage_options=bucket.options), json.dumps({"token": "x", "machine": "y"}).encode()
     bucket.put(".booster-lock", other)
     with CheckpointManager(booster, bucket.url, {}, use_async=False) as manager:
-        monkeypatch.setattr(lease, "BEAT", 0.5)
+        monkeypatch.setattr(lease, "RENEW_SECONDS", 0.5)
         with pytest.raises(CheckpointError, match="Another live job"):
             CheckpointManager(booster, bucket.url, {}).resume()
         manager.save(1)

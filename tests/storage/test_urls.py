@@ -13,7 +13,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from booster import Booster, CheckpointError, CheckpointManager
-from booster.checkpoint_io.storage.resolving import resolve
+from booster.checkpoint_io.storage.resolve import resolve
 from tests import faults
 from tests.checkpoint_io.test_crashes import assert_old_then_new, step_held_by
 from tests.ranks import run

@@ -1,0 +1,148 @@
+"""Loading a whole run into the objects of a `state`, from one of Booster's checkpoints or another library's."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from booster.checkpoint_io.api.session import Session
+from booster.checkpoint_io.core.monitor import logger
+from booster.checkpoint_io.errors import CheckpointMismatchError, join_truncated, mismatched
+from booster.checkpoint_io.foreign import open_foreign
+from booster.checkpoint_io.formats.checksummed_json import parsing
+from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
+from booster.checkpoint_io.formats.filenames import MANIFEST, RANKS_SUFFIX, RNG, TENSORS_SUFFIX, checkpoint_root
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.open import missing_error
+from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.handlers.base import Context, StateItem
+from booster.checkpoint_io.handlers.flatten import flatten_state
+from booster.checkpoint_io.handlers.model import ModelHandler
+from booster.checkpoint_io.handlers.objects import ObjectHandler, PerRankHandler
+from booster.checkpoint_io.handlers.rng import prepare_rng_load
+from booster.checkpoint_io.handlers.scheduler import SchedulerHandler
+from booster.checkpoint_io.layouts.stateful import ValidatedStateful
+from booster.checkpoint_io.load.pipeline import LoadRequest
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions
+
+
+def load_checkpoint(
+    session: Session,
+    path: PathLike,
+    state: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    restore_rng: bool = True,
+    verify_first: bool = False,
+    trust_pickle: bool = False,
+    options: StorageOptions = None,
+) -> dict[str, Any]:
+    """Returns the metadata."""
+
+    def prepare(context: Context) -> tuple[list[LoadRequest], dict[str, Any]]:
+        root = checkpoint_root(context.path)
+        if Manifest.exists(root):
+            reader = RunReader(root, context.rank_info)
+            identity, metadata = reader.manifest.save_id, reader.read_metadata()
+            requests = _prepare_own(context, reader, flatten_state(state), strict, restore_rng)
+        elif root == context.path and (contents := open_foreign(root, context.rank_info)) is not None:
+            identity, metadata = contents.identity, dict(contents.metadata)
+            requests = _prepare_foreign(context, contents, flatten_state(state), strict)
+        else:
+            raise missing_error(root, f"whole-run checkpoint ({MANIFEST})")
+        after_load = partial(
+            session.callbacks.run, "after_load", context.comm, checkpoint_root(context.given_path), metadata
+        )
+        return [*requests, LoadRequest(identity, apply=after_load)], metadata
+
+    return session.load(
+        "load_checkpoint", path, prepare, verify_first=verify_first, trust_pickle=trust_pickle, options=options
+    )
+
+
+def _prepare_own(
+    context: Context, reader: RunReader, items: list[StateItem], strict: bool, restore_rng: bool
+) -> list[LoadRequest]:
+    problems = {item.name: problem for item in items if (problem := _why_not_loadable(item, reader, context.comm.size))}
+    if problems and strict:
+        fix = f"It holds: {join_truncated(reader.items)}. Leave these out of state, or pass strict=False to skip them."
+        raise mismatched(reader.root, "state", problems.values(), fix)
+    _report_skipped(context, reader.root, list(problems.values()))
+    folders = [item.name + suffix for item in items for suffix in ("", TENSORS_SUFFIX, RANKS_SUFFIX)]
+    reader.manifest.check_hosts(reader.root / name for name in ([*folders, RNG] if restore_rng else folders))
+    requests, mismatches = [], []
+    for item in items:
+        if item.name not in problems:
+            try:
+                requests.append(item.handler.load(context, reader, item, strict=strict))
+            except CheckpointMismatchError as error:
+                mismatches.append(str(error))
+    if mismatches:
+        raise CheckpointMismatchError("\n".join(mismatches))
+    if context.comm.is_coordinator and {item.name for item in items} >= reader.items.keys():
+        reader.verify_side_files()
+    scaler = context.layouts.runtime_info().loss_scaler
+    if scaler is not None and reader.loss_scale is not None:
+        with parsing(reader.manifest.path):
+            if problem := scaler.check_state(reader.loss_scale):
+                raise ValueError(problem)
+        requests.append(LoadRequest("loss scale", apply=partial(scaler.load_state_dict, reader.loss_scale)))
+    if restore_rng:
+        requests.append(prepare_rng_load(context, reader))
+    return requests
+
+
+def _why_not_loadable(item: StateItem, reader: RunReader, world_size: int) -> str | None:
+    if item.name not in reader.items:
+        return f"{item.label} is not in the checkpoint"
+    if (saved := reader.items[item.name].kind) != item.handler.kind:
+        return f"{item.label} was saved as '{saved}' and is now '{item.handler.kind}'"
+    if isinstance(item.handler, PerRankHandler) and reader.world_size != world_size:
+        return f"{item.label} is per rank, for {reader.world_size} ranks, and there are {world_size} now"
+    return None
+
+
+def _prepare_foreign(
+    context: Context, contents: CheckpointContents, items: list[StateItem], strict: bool
+) -> list[LoadRequest]:
+    found = {item.name: _match_foreign(contents, item, items) for item in items}
+    problems = [f"{item.label} matches nothing in it by name" for item in items if found[item.name] is None]
+    if problems and strict:
+        held = join_truncated(f"{name} ({saved.kind})" for name, saved in contents.items.items())
+        fix = f"It holds: {held}. Use those names in state, leave these out, or pass strict=False to skip them."
+        raise mismatched(contents.path, "state", problems, fix)
+    _report_skipped(context, contents.path, problems)
+    requests = [
+        item.handler.load_foreign(context, contents, saved, item, strict=strict)
+        for item in items
+        if (saved := found[item.name]) is not None
+    ]
+    scaler, loss_scale = context.layouts.runtime_info().loss_scaler, contents.loss_scale
+    if scaler is not None and loss_scale is not None and scaler.check_state(loss_scale) is None:
+        requests.append(LoadRequest("loss scale", apply=partial(scaler.load_state_dict, loss_scale)))
+    return requests
+
+
+def _match_foreign(contents: CheckpointContents, item: StateItem, items: list[StateItem]) -> SavedItem | None:
+    handler = item.handler
+    if isinstance(handler, PerRankHandler) or isinstance(item.value, ValidatedStateful):
+        return None  # No other format has such state, of which a loader's position is an example.
+    alone = not isinstance(handler, ObjectHandler) and sum(other.handler is handler for other in items) == 1
+    if (name := contents.match(handler.kind, item.name, alone=alone)) is not None:
+        return contents.items[name]
+    if not isinstance(handler, ObjectHandler | SchedulerHandler):
+        return None
+    # The kinds in other formats are guessed from structure. An object may look like a model or a scheduler.
+    names = (
+        contents.match(other.kind, item.name, alone=False) for other in (ObjectHandler, ModelHandler, SchedulerHandler)
+    )
+    candidates = (contents.items[name] for name in names if name is not None)
+    return next((saved for saved in candidates if saved.value is not None), None)
+
+
+def _report_skipped(context: Context, path: Location, problems: list[str]) -> None:
+    if problems:
+        warnings.warn(f"Not loaded from {path}: {'; '.join(problems)}.", stacklevel=2)
+        if context.comm.is_coordinator:
+            logger.info("Skipped part of the state while loading %s: %s", path, "; ".join(problems))

@@ -1,0 +1,62 @@
+"""The owner of all that the CheckpointIOs of one process must share."""
+
+import atexit
+import os
+import sys
+import traceback
+from contextlib import nullcontext
+from itertools import count
+
+from booster.checkpoint_io.core.background import BackgroundRunner
+from booster.checkpoint_io.core.monitor import Monitor
+from booster.checkpoint_io.distributed.group import GlooGroup
+from booster.checkpoint_io.save.overlapped_staging import StepGuard
+from booster.checkpoint_io.save.staging import Stager
+
+
+class ProcessState:
+    """One save runs at a time, so its thread, staging memory and connection serve every CheckpointIO."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, GlooGroup] = {}
+        self._mirror_numbers = count()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the save in flight and free the staging memory, as a forked child must."""
+        self.saves = BackgroundRunner("booster-save")
+        self.save_monitor: Monitor | None = None
+        """That of the background save, for the progress bar of whoever waits for it."""
+        self.stager, self.eager_stager = Stager(), Stager()
+        self.step_guard = StepGuard()
+
+    def group(self, name: str) -> GlooGroup:
+        """The connection for one kind of traffic in the current job."""
+        if name not in self._groups or self._groups[name].is_outdated:
+            self._groups[name] = GlooGroup(name)
+        return self._groups[name]
+
+    def new_mirror_group(self) -> GlooGroup:
+        """All ranks open mirrors in the same order, so the number identifies one."""
+        return GlooGroup(f"mirror-{next(self._mirror_numbers)}")
+
+    def wait_for_save(self) -> None:
+        """Block until the background save, if any, has ended, and raise its error once."""
+        monitor, self.save_monitor = self.save_monitor, None
+        with monitor.progress_bar() if monitor else nullcontext():
+            self.saves.wait()
+
+    def at_exit(self) -> None:
+        try:
+            self.saves.wait()
+        except Exception:
+            print("A background save failed, and the program ended before it heard of that:", file=sys.stderr)
+            traceback.print_exc()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)  # An exception in an exit handler would leave the exit status at 0.
+
+
+PROCESS = ProcessState()
+atexit.register(PROCESS.at_exit)
+os.register_at_fork(after_in_child=PROCESS.reset)

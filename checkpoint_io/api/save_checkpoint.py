@@ -1,0 +1,66 @@
+"""Saving a whole run as one transaction: named objects, random generators, the loss scale and metadata."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from booster.checkpoint_io.api.arguments import Async
+from booster.checkpoint_io.api.session import Session
+from booster.checkpoint_io.formats.filenames import METADATA, SOURCES
+from booster.checkpoint_io.formats.user_metadata import serialise_metadata, simplify_metadata
+from booster.checkpoint_io.formats.whole_run import describe_run
+from booster.checkpoint_io.handlers.flatten import flatten_state
+from booster.checkpoint_io.handlers.model import ModelHandler
+from booster.checkpoint_io.handlers.rng import add_rng
+from booster.checkpoint_io.handlers.source_archive import SourceArchive
+from booster.checkpoint_io.run.managed_step import ManagedStep
+from booster.checkpoint_io.save.dedup import DedupState
+from booster.checkpoint_io.save.request import SaveRequest
+from booster.checkpoint_io.storage.remote import relative
+from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions
+
+
+def save_checkpoint(
+    session: Session,
+    path: PathLike,
+    state: Mapping[str, Any],
+    metadata: object,
+    use_async: Async,
+    sources: SourceArchive,
+    *,
+    options: StorageOptions = None,
+    managed: ManagedStep | None = None,
+    dedup: DedupState | None = None,
+) -> None:
+    with session.saving("save_checkpoint", path, use_async, options) as (context, request):
+        comm, root, runtime = context.comm, context.path, context.layouts.runtime_info()
+        request.root, request.managed, request.dedup = root, managed, dedup
+        request.metadata = simplify_metadata(metadata)
+        session.callbacks.run("before_save", comm, root, request.metadata)
+        request.documents[root / METADATA] = serialise_metadata(request.metadata)
+        items = {item.name: item.handler.save(context, request, item) for item in flatten_state(state)}
+        loss_scale = None if runtime.loss_scaler is None else runtime.loss_scaler.state_dict()
+        request.manifest = describe_run(runtime.plugin, comm.size, loss_scale, items)
+        add_rng(context, request)
+        if comm.is_coordinator and (archive := sources.read(root)) is not None:
+            request.documents[root / SOURCES] = archive
+        if managed is not None:
+            managed.check_metrics()
+        if dedup is not None:
+            _mark_frozen(request, dedup)
+
+
+def _mark_frozen(request: SaveRequest, dedup: DedupState) -> None:
+    """Mark the weights that no saved optimizer trains, so that they get files of their own.
+
+    This is only a guess about which files will stay the same. Whether a file is shared depends on its hash.
+    """
+    trained = {name.rpartition(":")[2] for names in request.trained for name in names}
+    for tensors in request.sets:
+        if tensors.target.kind == ModelHandler.kind:
+            folder = relative(tensors.target.folder, request.base)
+            tensors.frozen = {
+                name
+                for name, weight in tensors.optimizer_updated.items()
+                if not weight.requires_grad or (request.trained and name not in trained)
+                if (folder, name) not in dedup.modified
+            }

@@ -1,0 +1,178 @@
+"""Running one save or load: after the one before, on all ranks, and on the right thread."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from booster.checkpoint_io.api import arguments
+from booster.checkpoint_io.api.arguments import Async
+from booster.checkpoint_io.api.process import PROCESS
+from booster.checkpoint_io.callbacks import Callbacks
+from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError
+from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
+from booster.checkpoint_io.handlers.base import Context
+from booster.checkpoint_io.layouts.layout import Layouts
+from booster.checkpoint_io.load.multi_host import combine_host_disks
+from booster.checkpoint_io.load.pipeline import LoadPlan, LoadRequest, load, plan_load
+from booster.checkpoint_io.save.overlapped_staging import OverlappedSnapshot, WatchHistory
+from booster.checkpoint_io.save.pipeline import save
+from booster.checkpoint_io.save.plan_exchange import PlanCache
+from booster.checkpoint_io.save.request import SaveRequest
+from booster.checkpoint_io.save.snapshot import Snapshot, StagedSnapshot
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve
+
+T = TypeVar("T")
+
+PrepareLoad = Callable[[Context], tuple[Sequence[LoadRequest], T]]
+"""Opens the checkpoint at the context's path. Returns what to load, and the result for the caller."""
+
+
+class Session:
+    """The settings of one CheckpointIO, and what it remembers from one save to the next."""
+
+    def __init__(self, layouts: Layouts, timeout: float, *, progress_bar: bool = True) -> None:
+        self._layouts, self.timeout, self._progress_bar = layouts, timeout, progress_bar
+        self.storage_options: StorageOptions = None
+        """For a URL that comes without any."""
+        self.callbacks = Callbacks()
+        self.last_report: CheckpointReport | None = None
+        self._plan_cache: PlanCache = {}
+        self._watch_history: WatchHistory = {}
+
+    def connect(self, call: str, label: str | None = None) -> Communicator:
+        """Wait for the background save, and then for all ranks to make the same `call`. Errors use the `label`."""
+        PROCESS.wait_for_save()
+        comm = Communicator(PROCESS.group("checkpoints"), label or call, self.timeout)
+        comm.connect(call)
+        return comm
+
+    def _start(
+        self, operation: Literal["save", "load"], path: object, call: str, label: str
+    ) -> tuple[Communicator, Monitor]:
+        monitor = Monitor(operation, str(path), PROCESS.group("checkpoints").rank, quiet=not self._progress_bar)
+        with monitor.phase("wait"):
+            PROCESS.wait_for_save()
+            self.last_report = None
+            return self.connect(call, label), monitor
+
+    def _finish(self, report: CheckpointReport) -> None:
+        self.last_report = report
+        self.callbacks.report(report)
+
+    @contextmanager
+    def saving(
+        self, name: str, path: PathLike, use_async: Async = False, options: StorageOptions = None
+    ) -> Iterator[tuple[Context, SaveRequest]]:
+        """The block fills in the request. When it ends, the save runs, or starts in the background."""
+        overlap, shown = arguments.overlaps(use_async), _for_messages(path)
+        mode = f", use_async={use_async if overlap else True!r}" if use_async else ""
+        # Each node may keep the checkpoint in a folder of its own. `guess_topology` compares the rest of the path.
+        compared = f".../{shown.name}" if isinstance(shown, Path) else shown
+        comm, monitor = self._start("save", shown, f"{name}({compared}{mode})", f"{name}({shown}{mode})")
+        with monitor.progress_bar(), ExitStack() as layouts:
+            with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
+                context = layouts.enter_context(
+                    Context(self._layouts, comm, resolve(path, options, self.storage_options))
+                )
+                request = SaveRequest()
+                yield context, request
+                snapshot = self._take_snapshot(comm, request, use_async, monitor)
+            run = partial(save, comm, request, snapshot, self._plan_cache, self.callbacks, monitor)
+            if isinstance(snapshot, StagedSnapshot):
+                return self._run_in_background(run, snapshot, monitor)
+            report = run()
+        self._finish(report)
+
+    def _take_snapshot(self, comm: Communicator, request: SaveRequest, use_async: Async, monitor: Monitor) -> Snapshot:
+        if not use_async:
+            return Snapshot(request)
+        folder = self._layouts.runtime_info().snapshot_folder
+        if use_async != "overlap":
+            return StagedSnapshot(request, PROCESS.stager, folder, monitor)
+        snapshot = OverlappedSnapshot(request, PROCESS.stager, folder, monitor, self._watch_history, PROCESS.step_guard)
+        snapshot.stage_eager(comm, PROCESS.eager_stager)
+        return snapshot
+
+    def _run_in_background(
+        self, run: Callable[[], CheckpointReport], snapshot: StagedSnapshot, monitor: Monitor
+    ) -> None:
+        try:
+            with _gc_paused():
+                PROCESS.saves.start(lambda: self._finish(run()))
+                going_on = snapshot.wait_until_training_may_resume()
+        except BaseException:
+            snapshot.abandon()
+            raise
+        if going_on:
+            PROCESS.save_monitor = monitor
+        else:
+            PROCESS.saves.wait()
+
+    def load(
+        self,
+        name: str,
+        path: PathLike,
+        prepare: PrepareLoad[T],
+        num_threads: int | None = None,
+        low_cpu_mem_mode: bool = True,
+        *,
+        verify_first: bool = False,
+        trust_pickle: bool = False,
+        options: StorageOptions = None,
+    ) -> T:
+        # Ranks may read copies at different paths, as from each host's hub cache. Their contents are compared instead.
+        shown = _for_messages(path)
+        comm, monitor = self._start("load", shown, name, f"{name}({shown})")
+        with monitor.progress_bar(), trusting_pickles(trust_pickle), ExitStack() as cleanup:
+            with monitor.phase("plan"):
+                with comm.sharing_errors():
+                    location = resolve(path, options, self.storage_options)
+                    threads = arguments.choose_threads(location, num_threads, low_cpu_mem_mode)
+                    comm.barrier()
+                try:
+                    context = cleanup.enter_context(Context(self._layouts, comm, location))
+                    plan, result = _plan_load(context, prepare, verify_first)
+                except CheckpointTimeoutError:
+                    raise
+                except CheckpointError:
+                    # The files may be spread over the hosts' disks. Listing those is slow, so it is the second try.
+                    if (hosts := combine_host_disks(comm, location)) is None:
+                        raise
+                    cleanup.close()
+                    cleanup.enter_context(hosts.serving())
+                    context = cleanup.enter_context(Context(self._layouts, comm, hosts.path, location))
+                    plan, result = _plan_load(context, prepare, verify_first)
+            report = load(comm, plan, threads, monitor)
+        self._finish(report)
+        return result
+
+
+def _plan_load(context: Context, prepare: PrepareLoad[T], verify_first: bool) -> tuple[LoadPlan, T]:
+    with _gc_paused(), context.comm.sharing_errors():
+        requests, result = prepare(context)
+        return plan_load(context.comm, requests, verify_first=verify_first), result
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Describing state makes many small objects, which would trigger collections over the whole program's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _for_messages(path: PathLike) -> Location | str:
+    """The path without credentials. A bad one is reported later, on every rank."""
+    with suppress(CheckpointError):
+        return resolve(path)
+    return "..."

@@ -1,0 +1,1 @@
+"""Making a save visible atomically, and recovering from a crash in the middle of that."""

@@ -1,0 +1,1 @@
+"""Building blocks that know nothing of checkpoints' files: boxes, buffers, threads and monitoring."""

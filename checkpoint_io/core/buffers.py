@@ -1,0 +1,105 @@
+"""Host memory for staging, and the copies between it and tensors on any device."""
+
+import copy
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from booster.checkpoint_io.core.geometry import ChunkSlice, Shape
+
+CHUNK_BYTES = 4 << 20
+"""The unit of I/O, of exchange between ranks, and of staging memory."""
+
+
+class Buffer:
+    """Page-aligned host memory, seen both as bytes and as tensors."""
+
+    def __init__(self, size: int, *, pinned: bool) -> None:
+        self.size, self.pinned = size, pinned
+        with torch.inference_mode(False):
+            if pinned:
+                self.tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            else:
+                memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                with suppress(AttributeError, OSError):
+                    memory.madvise(mmap.MADV_HUGEPAGE)  # Huge pages mean fewer faults and fewer I/O segments.
+                self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        self.bytes = self.tensor.numpy().data
+        self.address = self.tensor.data_ptr()
+
+    def from_offset(self, position: int) -> "Buffer":
+        """A view of this buffer that starts at `position`."""
+        rest = copy.copy(self)
+        rest.size, rest.address = self.size - position, self.address + position
+        rest.tensor, rest.bytes = self.tensor[position:], self.bytes[position:]
+        return rest
+
+    def view(self, position: int, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+        count = torch.Size(shape).numel() * dtype.itemsize
+        return self.tensor[position : position + count].view(dtype).view(shape)
+
+    def select(self, chunk_slice: ChunkSlice, dtype: torch.dtype) -> torch.Tensor:
+        slab = self.view(chunk_slice.position, dtype, chunk_slice.slab.shape)
+        return slab if chunk_slice.part == chunk_slice.slab else slab[chunk_slice.part.slices(chunk_slice.slab)]
+
+
+_free: dict[bool, list[Buffer]] = {False: [], True: []}
+os.register_at_fork(after_in_child=_free[False].clear)
+
+
+@contextmanager
+def pooled_buffer(*, pinned: bool) -> Iterator[Buffer]:
+    """A chunk-sized buffer from a pool that lives as long as the process."""
+    try:
+        buffer = _free[pinned].pop()
+    except IndexError:
+        buffer = Buffer(CHUNK_BYTES, pinned=pinned)
+    yield buffer
+    _free[pinned].append(buffer)  # After an error it is dropped, as a transfer into it may still be pending.
+
+
+class CopyStream:
+    """Copies tensors for one thread. Device copies run on a side stream, and `flush` waits for them."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, torch.Stream] = {}
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if target.is_cpu and source.is_cpu:
+            if (
+                target.dtype == source.dtype
+                and target.shape == source.shape
+                and is_contiguous_host(target)
+                and is_contiguous_host(source)
+            ):
+                # `copy_` would start an OpenMP team for each of our threads.
+                ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+            else:
+                target.copy_(source)
+            return
+        host, device = (target, source.device) if target.is_cpu else (source, target.device)
+        if device not in self._streams:
+            self._streams[device] = torch.Stream(device)
+        with self._streams[device]:
+            target.copy_(source, non_blocking=host.is_contiguous())
+
+    def flush(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+
+
+def is_contiguous_host(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are simply the bytes of host memory from its `data_ptr` on."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+_Chunk = ctypes.c_ubyte * CHUNK_BYTES
+
+
+def memory_at(address: int, length: int) -> memoryview:
+    """View up to one chunk of a tensor's memory. Unlike `Tensor.numpy`, this leaves its storage resizable."""
+    return memoryview(_Chunk.from_address(address)).cast("B")[:length]

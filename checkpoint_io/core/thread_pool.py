@@ -1,0 +1,78 @@
+"""The thread pool behind all parallel I/O.
+
+It is not a `ThreadPoolExecutor`, which takes no work once the interpreter is exiting. A background save may still be
+running then.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+MAX_REQUESTS = 16
+"""How many small requests to remote storage are in flight at once."""
+
+
+def run_workers(
+    worker: Callable[[Iterator[T]], None], queues: Iterable[Sequence[T]], threads: int
+) -> list[BaseException]:
+    """Run up to `threads` workers for each queue. Each gets an iterator that takes the queue's items in order.
+
+    After an error, no further item is handed out. Returns the errors in the order in which they were raised.
+    """
+    errors: list[BaseException] = []
+
+    def take(queue: deque[T]) -> Iterator[T]:
+        while not errors:
+            try:
+                item = queue.popleft()
+            except IndexError:
+                return
+            yield item
+
+    def run(queue: deque[T]) -> None:
+        try:
+            worker(take(queue))
+        except BaseException as error:
+            errors.append(error)
+
+    pool = [
+        threading.Thread(target=run, args=(queue,), name="booster-io", daemon=True)
+        for queue in map(deque, queues)
+        for _ in range(min(threads, len(queue)))
+    ]
+    for thread in pool:
+        thread.start()
+    try:
+        for thread in pool:
+            thread.join()
+    except BaseException as interrupt:
+        errors.append(interrupt)
+        for thread in pool:
+            thread.join(1)
+        raise
+    return errors
+
+
+def parallel_map(function: Callable[[T], U], items: Iterable[T], threads: int = MAX_REQUESTS) -> list[U]:
+    """Like `map`, on threads. If several items fail, the error of the first in the list is raised."""
+    numbered = list(enumerate(items))
+    if len(numbered) < 2 or threads < 2:
+        return [function(item) for _, item in numbered]
+    results: dict[int, U] = {}
+    errors: dict[int, BaseException] = {}
+
+    def work(queue: Iterator[tuple[int, T]]) -> None:
+        for number, item in queue:
+            try:
+                results[number] = function(item)
+            except BaseException as error:
+                errors[number] = error
+                raise
+
+    if run_workers(work, [numbered], threads):
+        raise errors[min(errors)]
+    return [results[number] for number in range(len(numbered))]

@@ -1,0 +1,85 @@
+"""The private names and behaviours of torch that checkpoints rely on. tests/checkpoint_io/test_internals.py pins each."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+COMPILED_PREFIX = "_orig_mod."
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def disable_dynamo(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler until the function is called."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def is_dtensor(value: object) -> "TypeGuard[DTensor]":
+    """Importing DTensor takes half as long as importing torch, and none can exist until something has imported it."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_fsdp_class(kind: type) -> bool:
+    """Whether `fully_shard` made this class. Like `is_dtensor`, it imports nothing."""
+    return issubclass(kind, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's memory of a tensor. Unlike `to_local`, it costs no autograd call."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper, or the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return tensor._version
+
+
+def has_loading_code(root: nn.Module) -> bool:
+    """Whether `load_state_dict` would run any code but torch's own."""
+    functions = (
+        function
+        for module in root.modules()
+        for function in (type(module)._load_from_state_dict, *module._load_state_dict_post_hooks.values())
+    )
+    return any(not getattr(function, "__module__", "").startswith("torch.") for function in functions)
+
+
+def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
+    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        hook(optimizer)
+
+
+def rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *_: object) -> torch.Tensor:
+    """Rebuild a tensor from the arguments that `torch.save` pickles, without its backward hooks."""
+    tensor: torch.Tensor = torch._utils._rebuild_tensor_v2(storage, offset, size, stride, False, OrderedDict())
+    return tensor
+
+
+@contextmanager
+def bad_arguments_as_value_error() -> Iterator[None]:
+    """Turn torch's RuntimeError for a bad argument into a ValueError, to tell it from a failing device."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error

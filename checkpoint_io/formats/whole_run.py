@@ -1,0 +1,77 @@
+"""What the manifest of a whole-run checkpoint says of the run: written by `describe_run`, read by `RunReader`."""
+
+import platform
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import cache
+from importlib import metadata as packages
+from typing import Any, NamedTuple
+
+from booster.checkpoint_io.formats.checksummed_json import Content, parse_count, parsing
+from booster.checkpoint_io.formats.contents import RankInfo
+from booster.checkpoint_io.formats.filenames import METADATA, SaveTarget
+from booster.checkpoint_io.formats.json_codec import decode, encode
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.open import open_index
+from booster.checkpoint_io.formats.stored import StoredTensorSet
+from booster.checkpoint_io.formats.user_metadata import parse_metadata
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.version import LIBRARY_VERSION
+
+
+class ItemEntry(NamedTuple):
+    """The manifest's entry for one object of the `state`."""
+
+    kind: str
+    has_tensors: bool
+    """Whether an object that is stored as JSON also has a tensor set."""
+
+
+def describe_run(plugin: str | None, world_size: int, loss_scale: object, items: dict[str, Content]) -> Content:
+    return {
+        "time": datetime.now(timezone.utc).isoformat(),
+        "versions": _library_versions(),
+        "plugin": plugin,
+        "world_size": world_size,
+        "loss_scale": encode(loss_scale, "the loss scale"),
+        "parts": items,
+    }
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {"booster": LIBRARY_VERSION, "python": platform.python_version()}
+    for name in ("torch", "numpy", "transformers"):
+        with suppress(packages.PackageNotFoundError):
+            versions[name] = packages.version(name)
+    return versions
+
+
+class RunReader:
+    """A whole-run checkpoint, opened by one rank. Each document is verified against the manifest as it is read."""
+
+    def __init__(self, root: Location, rank_info: RankInfo) -> None:
+        self.root, self._rank_info = root, rank_info
+        self.manifest = Manifest.read(root)
+        self.manifest.prefetch()
+        content = self.manifest.content
+        with parsing(self.manifest.path):
+            self.items = {
+                name: ItemEntry(str(fields["kind"]), bool(fields.get("tensors")))
+                for name, fields in content["parts"].items()
+            }
+            self.world_size = parse_count(content["world_size"])
+            self.loss_scale = decode(content["loss_scale"])
+        self.provenance = {key: content.get(key) for key in ("time", "plugin", "world_size", "versions")}
+
+    def read_metadata(self) -> dict[str, Any]:
+        return parse_metadata(self.manifest.read_document(self.root / METADATA), self.root / METADATA)
+
+    def open_tensors(self, target: SaveTarget) -> StoredTensorSet:
+        return open_index(self.manifest.read_json(target.entry), target.entry, target.kind, self._rank_info)
+
+    def verify_side_files(self) -> None:
+        """Check the documents that no load needs, such as a model's config."""
+        for path in self.manifest.documents:
+            if not path.name.endswith(".index.json"):
+                self.manifest.read_document(path)

@@ -1,0 +1,1 @@
+"""One handler for each kind of object, which turns it into a save or load request."""

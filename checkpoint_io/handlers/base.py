@@ -1,0 +1,111 @@
+"""What a handler does for its kind of object: save it, load it, describe it without a model, and convert it."""
+
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo, SavedItem
+from booster.checkpoint_io.formats.lazy_tree import read_tree
+from booster.checkpoint_io.formats.stored import StoredTensor
+from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.layouts.layout import Layouts, ModelLayout, OptimizerLayout
+from booster.checkpoint_io.load.pipeline import LoadRequest
+from booster.checkpoint_io.save.request import SaveRequest
+from booster.checkpoint_io.storage.remote import Location
+
+
+class Context(ExitStack):
+    """One save or load as a handler sees it. The layouts that it opens stay valid until it is closed."""
+
+    def __init__(
+        self, layouts: Layouts, comm: Communicator, path: Location, given_path: Location | None = None
+    ) -> None:
+        super().__init__()
+        self.layouts, self.comm, self.path = layouts, comm, path
+        self.given_path = given_path or path
+        """The path that the user gave. It differs from `path` while a load reads the disks of all hosts as one."""
+        self.rank_info = RankInfo(comm.rank, comm.size, comm.on_progress)
+
+    def model_layout(self, model: nn.Module) -> ModelLayout:
+        _check_type(model, nn.Module, "model")
+        return self.enter_context(self.layouts.model_layout(model))
+
+    def optimizer_layout(self, optimizer: Optimizer) -> OptimizerLayout:
+        _check_type(optimizer, Optimizer, "optimizer")
+        return self.enter_context(self.layouts.optimizer_layout(optimizer))
+
+
+def _check_type(value: object, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise CheckpointError(f"The {name} must be a {kind.__name__}, not a {type(value).__name__}.")
+
+
+class StateItem(NamedTuple):
+    """One object of a whole-run checkpoint's `state`."""
+
+    name: str
+    """Its path within the checkpoint."""
+    label: str
+    """How the user would write it, such as state['models'][0]."""
+    handler: "Handler"
+    value: Any
+
+
+class Handler(ABC):
+    kind: ClassVar[str]
+    """What the manifest calls such an object."""
+
+    @abstractmethod
+    def accepts(self, value: object) -> bool:
+        """Whether this is the handler for an object that has `state_dict` and `load_state_dict`."""
+
+    @abstractmethod
+    def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
+        """Add the object to the request. Returns its entry in the manifest."""
+
+    @abstractmethod
+    def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
+        """Prepare to load the object from one of Booster's checkpoints."""
+
+    @abstractmethod
+    def open(self, reader: RunReader, name: str) -> SavedItem:
+        """Describe the saved object without a live one, and without reading its tensors."""
+
+    def load_foreign(
+        self, context: Context, contents: CheckpointContents, saved: SavedItem, item: StateItem, *, strict: bool
+    ) -> LoadRequest:
+        """Prepare to load the object from `saved`, which is in another library's checkpoint."""
+        return LoadRequest(item.name, apply=partial(item.value.load_state_dict, read_tree(saved.value)))
+
+    def manifest_entry(self, class_: type | None, **more: object) -> Content:
+        return {"kind": self.kind, "class": class_ and f"{class_.__module__}.{class_.__qualname__}", **more}
+
+
+class Export(NamedTuple):
+    """A saved object of any format, in the terms of Booster's own."""
+
+    tensors: dict[str, StoredTensor] | None
+    content: Content
+
+
+class ConvertibleHandler(Handler):
+    """The handler of a kind that `booster convert` carries from one format to another."""
+
+    @abstractmethod
+    def export(self, saved: SavedItem) -> Export: ...
+
+    def export_documents(self, saved: SavedItem, path: Location) -> dict[Location, bytes]:
+        """The files, other than a tensor set, that the object has when it is stored at `path`."""
+        return {}
+
+    @abstractmethod
+    def to_state_dict(self, content: Content, tensors: dict[str, torch.Tensor]) -> Any:
+        """The ordinary `state_dict` for an export whose tensors have been read."""

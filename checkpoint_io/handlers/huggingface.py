@@ -1,0 +1,144 @@
+"""What checkpoints need to know of transformers models, private names included. It never imports transformers first."""
+
+import copy
+import fnmatch
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io.core.dtypes import dtype_name
+from booster.checkpoint_io.core.torch_internals import is_fsdp_class
+from booster.checkpoint_io.formats.stored import FunctionReader, StoredTensor, read_box
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.remote import Location
+
+_COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "vocab.*",
+    "merges.txt",
+)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _is_transformers_5() -> bool:
+    """ColossalAI keeps its users on transformers 4."""
+    return not sys.modules["transformers"].__version__.startswith("4.")
+
+
+def user_class(module: nn.Module) -> type:
+    """A module's class as it was before FSDP replaced it."""
+    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not is_fsdp_class(kind))
+
+
+def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
+    """The files that `from_pretrained` needs beside the weights."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [user_class(model).__name__]
+    config.dtype = dtype_name(dtype or model.dtype)
+    vars(config).pop("transformers_weights", None)  # it names the file that the model was loaded from
+    files = {}
+    if getattr(model, "_auto_class", None):
+        from transformers.dynamic_module_utils import custom_object_save
+
+        with tempfile.TemporaryDirectory() as folder:
+            for owner in (object.__new__(user_class(model)), config):
+                if getattr(owner, "_auto_class", None):
+                    custom_object_save(owner, folder, config=config)
+            files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    files["config.json"] = config.to_json_string(use_diff=True).encode()
+    if model.can_generate() and model.generation_config is not None:
+        options = {"keys_to_pop": ["compile_config"]} if _is_transformers_5() else {}
+        text = model.generation_config.to_json_string(use_diff=True, **options)
+        files["generation_config.json"] = text.encode()
+    return files
+
+
+def restored_ties(model: Any) -> set[str]:
+    """The names that `from_pretrained` ties again by itself."""
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    if not hasattr(model, "all_tied_weights_keys") and model.config.tie_word_embeddings:  # before transformers 5
+        return set(model._tied_weights_keys or ())
+    return {*ties, *ties.values()}
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    patterns = (*(model._keys_to_ignore_on_load_missing or ()), *map(re.escape, model._keys_to_ignore_on_save or ()))
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def may_be_unused(model: Any, name: str) -> bool:
+    """Whether `from_pretrained` would ignore a key without a warning, as it does with some old buffers."""
+    legacy = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
+    return any(re.search(pattern, name) for pattern in (*(model._keys_to_ignore_on_load_unexpected or ()), *legacy))
+
+
+def translate(model: Any, tensors: dict[str, StoredTensor], wanted: Collection[str]) -> dict[str, StoredTensor]:
+    """Give stored tensors the names and shapes that they have in the model's memory, as `from_pretrained` would."""
+    if all(name in wanted for name in tensors) or not _is_transformers_5():
+        return tensors
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    known = dict.fromkeys(wanted, True)
+    result: dict[str, StoredTensor] = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(tensors, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if name not in known:
+            name, pattern = rename_source_key(key, [], [], model.base_model_prefix, known)
+        if pattern is None:
+            result[name] = tensors[key]
+        else:
+            groups.setdefault(name, []).append((key, pattern))
+    for name, members in groups.items():
+        converter = next(each for each in converters if members[0][1] in each.source_patterns)
+        result.update(_converted(model, converter, name, [(key, pattern, tensors[key]) for key, pattern in members]))
+    return result
+
+
+_converting = threading.Lock()
+
+
+def _converted(
+    model: Any, converter: Any, name: str, members: list[tuple[str, str, StoredTensor]]
+) -> dict[str, StoredTensor]:
+    """Describe tensors that are built from several stored ones, such as fused experts. Each is built when read."""
+
+    def convert(read: Callable[[StoredTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+        with _converting:
+            instance = copy.deepcopy(converter)
+            for key, pattern, tensor in members:
+                instance.add_tensor(name, key, pattern, read(tensor))
+            results = instance.convert(name, model=model, config=model.config)
+            return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    reader = FunctionReader(lambda key: convert(read_box)[key])
+    meta_tensors = convert(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    return {
+        key: StoredTensor.whole(value.dtype, tuple(value.shape), reader, key) for key, value in meta_tensors.items()
+    }
+
+
+def read_companions(folder: Location) -> dict[str, bytes]:
+    """The config and tokenizer files beside a transformers model's weights."""
+    if not (folder / "config.json").is_file():
+        return {}
+    files = [folder / name for pattern in _COMPANIONS for name in fnmatch.filter(fs.listdir(folder), pattern)]
+    return {file.name: fs.read_bytes(file, 1 << 28) for file in files if file.is_file()}

@@ -1,0 +1,155 @@
+"""Any other object with a `state_dict`: its state is stored as JSON, with its tensors in a set of their own.
+
+An object that is the same on all ranks is one document. Each rank's own state is JSON too, but is stored as a uint8
+tensor named after the rank, so that ranks write and read only their own.
+"""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from booster.checkpoint_io.core.torch_internals import is_dtensor
+from booster.checkpoint_io.errors import CheckpointError, damaged, mismatched
+from booster.checkpoint_io.formats.checksummed_json import (
+    Content,
+    checksum,
+    compact_json,
+    dump_document,
+    parse_object,
+    parsing,
+    verify_document,
+)
+from booster.checkpoint_io.formats.contents import SavedItem
+from booster.checkpoint_io.formats.filenames import RANKS_SUFFIX, TENSORS_SUFFIX, item_target
+from booster.checkpoint_io.formats.json_codec import decode, encode
+from booster.checkpoint_io.formats.stored import Fill, StoredTensorSet, read_box
+from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.handlers.base import Context, Handler, StateItem
+from booster.checkpoint_io.layouts.pieces import Piece, tensor_pieces
+from booster.checkpoint_io.layouts.stateful import ValidatedStateful
+from booster.checkpoint_io.load.pipeline import LoadRequest
+from booster.checkpoint_io.save.request import SaveRequest, TensorSet
+from booster.checkpoint_io.storage.remote import Location
+
+_COMPARED_BYTES = 1 << 14
+"""Tensors up to this size are compared between ranks, to warn of state that should have been marked per rank."""
+
+
+class ObjectHandler(Handler):
+    kind = "object"
+
+    def accepts(self, value: object) -> bool:
+        return True
+
+    def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
+        data, tensors = _split_off_tensors(item.value.state_dict(), f"{item.label}.state_dict()", "state")
+        request.documents[context.path / item.name] = dump_document({"kind": self.kind, "state": data})
+        if not isinstance(item.value, DataLoader):
+            small = [t for t in tensors.values() if not is_dtensor(t) and t.nbytes <= _COMPARED_BYTES]
+            request.replica_hashes[item.label] = checksum(compact_json([data, encode(small[:64], item.label)]).encode())
+        if tensors:
+            pieces = [
+                piece
+                for name, tensor in tensors.items()
+                for piece in tensor_pieces(
+                    name, tensor, authoritative=context.comm.is_coordinator or is_dtensor(tensor)
+                )
+            ]
+            request.sets.append(TensorSet(item_target(context.path / (item.name + TENSORS_SUFFIX), "state"), pieces))
+        return self.manifest_entry(type(item.value), tensors=bool(tensors))
+
+    def open(self, reader: RunReader, name: str) -> SavedItem:
+        data, stored = self._read(reader, name)
+        tensors: dict[str, Any] = stored.tensors if stored else {}
+        with parsing(reader.root / name):
+            return SavedItem(self.kind, stored, decode(data, tensors.__getitem__))
+
+    def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
+        data, stored = self._read(reader, item.name)
+        return _prepare_load(item, reader.root / item.name, data, stored, "state")
+
+    def _read(self, reader: RunReader, name: str) -> tuple[Any, StoredTensorSet | None]:
+        """The encoded state, and its tensors if it has any."""
+        path = reader.root / name
+        body = verify_document(reader.manifest.read_json(path), path)
+        if body is None or "state" not in body:
+            raise damaged(path, "it holds no state")
+        target = item_target(reader.root / (name + TENSORS_SUFFIX), "state")
+        return body["state"], reader.open_tensors(target) if reader.items[name].has_tensors else None
+
+
+class PerRankHandler(Handler):
+    kind = "per_rank"
+
+    def accepts(self, value: object) -> bool:
+        # A DataLoader with a state, such as torchdata's, has its own position on each rank.
+        return value.per_rank if isinstance(value, ValidatedStateful) else isinstance(value, DataLoader)
+
+    def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
+        folder = context.path / (item.name + RANKS_SUFFIX)
+        add_rank_state(request, item.value.state_dict(), f"{item.label}.state_dict()", folder, context.comm.rank)
+        return self.manifest_entry(type(item.value))
+
+    def open(self, reader: RunReader, name: str) -> SavedItem:
+        return SavedItem(self.kind, reader.open_tensors(item_target(reader.root / (name + RANKS_SUFFIX), "state")))
+
+    def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
+        stored, rank = self.open(reader, item.name).tensor_set, context.comm.rank
+        return _prepare_load(item, stored.path, read_rank_state(stored, rank), stored, f"rank{rank}")
+
+
+def _split_off_tensors(state: Any, label: str, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The state as JSON data that refers to its tensors by name, and those tensors."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def sink(tensor: torch.Tensor, where: str) -> str:
+        tensors[name := prefix + where.removeprefix(label)] = tensor
+        return name
+
+    return encode(state, label, sink), tensors
+
+
+def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Location, rank: int) -> None:
+    data, tensors = _split_off_tensors(state, label, f"rank{rank}")
+    if any(is_dtensor(tensor) for tensor in tensors.values()):
+        raise CheckpointError(f"{label} holds DTensors, which all ranks share. Take it out of PerRank.")
+    text = compact_json({"state": data}).encode()
+    text = text.ljust(1 << len(text).bit_length())  # a steady size lets background saves reuse their plan
+    pieces: list[Piece] = tensor_pieces(f"rank{rank}.json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
+    pieces += [piece for name, tensor in tensors.items() for piece in tensor_pieces(name, tensor)]
+    request.sets.append(TensorSet(item_target(folder, "state"), pieces))
+
+
+def read_rank_state(stored: StoredTensorSet, rank: int) -> Any:
+    """One rank's encoded state."""
+    with parsing(stored.path):
+        return parse_object(read_box(stored.tensors[f"rank{rank}.json"]).numpy().tobytes(), stored.path)["state"]
+
+
+def _prepare_load(
+    item: StateItem, path: Location, data: Any, stored: StoredTensorSet | None, prefix: str
+) -> LoadRequest:
+    """Tensors are read into new memory, placed like those that the object has now."""
+    present: dict[str, torch.Tensor] = {}
+    if stored is not None:
+        with suppress(Exception):  # an object that has not been used yet may have no state to give
+            present = _split_off_tensors(item.value.state_dict(), "", prefix)[1]
+    fills: list[Fill] = []
+
+    def source(name: str) -> torch.Tensor:
+        tensor, like = (stored.tensors if stored else {})[name], present.get(name)
+        if like is not None and like.shape == tensor.shape:
+            value = torch.empty_like(like, dtype=tensor.dtype, requires_grad=False)
+        else:
+            value = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if like is None else like.device)
+        fills.extend((tensor, piece) for piece in tensor_pieces(name, value))
+        return value
+
+    with parsing(path):
+        state = decode(data, source)
+    if isinstance(item.value, ValidatedStateful) and (problem := item.value.check_state(state)):
+        raise mismatched(path, item.label, [problem], "Build it as it was when saved, or leave it out of state.")
+    return LoadRequest(item.name, fills, partial(item.value.load_state_dict, state), stored.nbytes if stored else 0)

@@ -1,0 +1,1 @@
+"""What a plugin implements to tell the engine where its tensors are."""

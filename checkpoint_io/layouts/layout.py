@@ -1,0 +1,233 @@
+"""Layouts: a model's or an optimizer's tensors as one rank holds them.
+
+The classes here cover plain tensors, which are replicas, and DTensors. A plugin that keeps state in another way
+overrides them; the engine knows nothing else about plugins.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from booster.checkpoint_io.core.geometry import Box, Shape
+from booster.checkpoint_io.core.torch_internals import (
+    COMPILED_PREFIX,
+    has_loading_code,
+    is_dtensor,
+    is_fsdp_class,
+    local_tensor,
+    uncompiled,
+)
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.layouts.pieces import Piece, shard_box, tensor_pieces
+from booster.checkpoint_io.layouts.stateful import ValidatedStateful
+
+EXTRA_STATE = "_extra_state"
+
+ShardKey = tuple[tuple[int, int], ...]
+"""(start, stop) pairs that tell one rank's part of a parameter from the others'. A plugin chooses the coordinates."""
+
+
+def box_key(box: Box) -> ShardKey:
+    return tuple((start, start + size) for start, size in zip(*box, strict=True))
+
+
+def canonical_fqn(key: str) -> str:
+    """A `state_dict` key without the prefix of `torch.compile`."""
+    return key.replace(COMPILED_PREFIX, "")
+
+
+def without_wrappers(names: list[str]) -> list[str]:
+    """Another library's keys without the prefixes of `torch.compile` and DistributedDataParallel."""
+    names = list(map(canonical_fqn, names))
+    while names and all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return names
+
+
+def reshard(module: nn.Module) -> None:
+    """Put FSDP's shards back in place of any gathered parameters, as a forward pass without backward leaves them."""
+    for child in module.modules():
+        if is_fsdp_class(type(child)):
+            cast(Any, child).reshard()
+
+
+def _memory_id(tensor: torch.Tensor) -> object:
+    """A key that two tensors share if they view the same memory in the same way."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+        return id(tensor)
+    return (
+        (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if tensor.numel()
+        else id(tensor)
+    )
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+class ModelLayout:
+    def __init__(self, module: nn.Module, *, synchronised: bool = True) -> None:
+        """`synchronised` says that something keeps plain parameters equal on all ranks, so any rank may save them."""
+        self._synchronised = synchronised
+        self.module = module = uncompiled(module)
+        reshard(module)
+        self._entries = module.state_dict(keep_vars=True)
+        self.tensors: dict[str, torch.Tensor] = {}
+        """One name for each distinct tensor."""
+        self.aliases: dict[str, str] = {}
+        """The further names of tied tensors, each with its name in `tensors`."""
+        self.extra: dict[str, Any] = {}
+        """Entries that are no weights: the values of `get_extra_state`."""
+        self.float_dtype: torch.dtype | None = None
+        """The type of the stored weights, if the module's own are working copies in another."""
+        first: dict[object, str] = {}
+        for key, value in self._entries.items():
+            name = canonical_fqn(key)
+            if not isinstance(value, torch.Tensor) or name.endswith(EXTRA_STATE):
+                self.extra[name] = value
+            elif (original := first.setdefault(_memory_id(value), name)) == name:
+                self.tensors[name] = value
+            else:
+                self.aliases[name] = original
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def pieces(self) -> list[Piece]:
+        return [piece for name, tensor in self.tensors.items() for piece in self.pieces_of(name, tensor)]
+
+    def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
+        # Each rank updates its buffers from its own batches; as in DDP, those of rank 0 count.
+        in_sync = is_dtensor(tensor) or (self._synchronised and isinstance(tensor, nn.Parameter))
+        return tensor_pieces(name, tensor, authoritative=in_sync or is_first_rank())
+
+    def before_save(self) -> None:
+        """Raise if the model is in no state to be saved."""
+
+    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+        """Called once the pieces of `names` hold their new values."""
+        live = {_memory_id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
+        # A state_dict hook may hand out copies, which only the module's own loading can put to use.
+        if extra or has_loading_code(self.module) or any(_memory_id(self.tensors[name]) not in live for name in names):
+            entries = self._entries
+            entries.update({key: extra[canonical_fqn(key)] for key in entries if canonical_fqn(key) in extra})
+            self.module.load_state_dict(entries, strict=False)
+
+
+class OptimizerLayout:
+    def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
+        self.optimizer = optimizer
+        self.groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+        self.parameters: dict[str, torch.Tensor] = {
+            names[p]: p for group in optimizer.param_groups for p in group["params"]
+        }
+
+    def before_save(self) -> None:
+        """Raise if the optimizer is in no state to be saved."""
+
+    def holds_state(self, name: str) -> bool:
+        """Whether this rank keeps any state for a parameter."""
+        return True
+
+    def shard_key(self, name: str) -> ShardKey | None:
+        """Identifies the part of a parameter that this rank updates. None if the parameter is not sharded."""
+        parameter = self.key(name)
+        box = shard_box(parameter) if is_dtensor(parameter) else None
+        return None if box is None else box_key(box)
+
+    def key(self, name: str) -> torch.Tensor:
+        """The parameter as the optimizer knows it. `parameters` may hold meta tensors with the whole shapes."""
+        return self.parameters[name]
+
+    def state(self, name: str) -> Mapping[Any, Any]:
+        state: Mapping[Any, Any] = self.optimizer.state.get(self.key(name), {})
+        return state
+
+    def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
+        """The pieces of a state value that has one element for each of the parameter's. None for any other value."""
+        return tensor_pieces(stored_name, value) if self._is_elementwise(name, key, value) else None
+
+    def _is_elementwise(self, name: str, key: str, value: Any) -> bool:
+        parameter = self.key(name)
+        return (
+            key != "step"
+            and isinstance(value, torch.Tensor)
+            and value.layout == torch.strided
+            and value.shape == parameter.shape
+            and is_dtensor(value) == is_dtensor(parameter)
+        )
+
+    def allocate(self, name: str, key: str, dtype: torch.dtype) -> Any:
+        """Memory for an element-wise state value: the present one if it fits, so that a load needs no more."""
+        present = self.state(name).get(key)
+        if present is not None and self._is_elementwise(name, key, present) and present.dtype == dtype:
+            return present
+        return torch.empty_like(self.key(name), dtype=dtype, requires_grad=False)
+
+    def device(self, name: str) -> torch.device:
+        return local_tensor(self.key(name)).device
+
+    def install(self, states: dict[str, dict[Any, Any]]) -> None:
+        """Make the loaded values the optimizer's whole state."""
+        for name in self.parameters:
+            self.optimizer.state.pop(self.key(name), None)
+            if states.get(name):
+                self.optimizer.state[self.key(name)] = states[name]
+
+
+class RuntimeInfo(NamedTuple):
+    """What a save needs to know of the plugin, besides the layouts."""
+
+    plugin: str | None = None
+    device: torch.device = torch.device("cpu")
+    """Its random generator is saved."""
+    loss_scaler: ValidatedStateful | None = None
+    snapshot_folder: Path | None = None
+    """Where a background save keeps its copy, if memory is too scarce for that."""
+
+
+class Layouts(Protocol):
+    """What a plugin gives its CheckpointIO. A layout is valid within its context."""
+
+    def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]: ...
+
+    def optimizer_layout(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerLayout]: ...
+
+    def runtime_info(self) -> RuntimeInfo: ...
+
+
+class PlainLayouts:
+    """Layouts of objects that no plugin has wrapped."""
+
+    def runtime_info(self) -> RuntimeInfo:
+        return RuntimeInfo()
+
+    @contextmanager
+    def model_layout(self, model: nn.Module) -> Iterator[ModelLayout]:
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            yield ModelLayout(model.module)
+        else:
+            yield ModelLayout(model, synchronised=False)
+
+    @contextmanager
+    def optimizer_layout(self, optimizer: Optimizer) -> Iterator[OptimizerLayout]:
+        if not all("param_names" in group for group in optimizer.param_groups):
+            raise CheckpointError(
+                "Optimizer state is stored by parameter name, and this optimizer's names are unknown. Pass it to "
+                "boost() with its model, or build it from model.named_parameters()."
+            )
+        names = {
+            parameter: canonical_fqn(name)
+            for group in optimizer.param_groups
+            for name, parameter in zip(group["param_names"], group["params"], strict=True)
+        }
+        if len(set(names.values())) != len(names):
+            raise CheckpointError("Two of this optimizer's parameters have the same name. Pass it to boost().")
+        yield OptimizerLayout(optimizer, names)

@@ -1,0 +1,89 @@
+"""Pieces: how a plugin tells the engine which part of which tensor a rank holds."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io.core.geometry import Box, Shape, chunk_box, range_boxes
+from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.storage.mmap_file import MmapBacking
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A box of the tensor `name`, and the local memory that holds it.
+
+    Equal boxes on several ranks are replicas, and any one of them is saved. Set `authoritative=False` on a replica that
+    may have drifted (BatchNorm statistics off rank 0): it is loaded into, but never saved.
+    """
+
+    name: str
+    global_shape: Shape
+    offset: Shape
+    view: torch.Tensor
+    authoritative: bool = True
+    on_disk: MmapBacking | None = None
+    """Set if the view is a mapped file, so that saves and loads keep little of it in memory."""
+    box: Box = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "box", Box(self.offset, tuple(self.view.shape)))
+
+    def select(self, part: Box) -> torch.Tensor:
+        """The memory of a box that lies within this piece."""
+        return self.view if part.shape == self.view.shape else self.view[part.slices(self.box)]
+
+
+def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True) -> list[Piece]:
+    """This rank's pieces of a plain tensor (all of it) or of a DTensor (what its placements state)."""
+    if nn.parameter.is_lazy(tensor):
+        raise CheckpointError(f"'{name}' belongs to a lazy module and has no shape yet. Run one forward pass first.")
+    view = local_tensor(tensor)
+    if view.is_meta:
+        raise CheckpointError(f"'{name}' is on the meta device and has no memory. Pass its model to boost() first.")
+    if view.layout != torch.strided or view.is_quantized or type(view).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        raise CheckpointError(
+            f"'{name}' is a sparse, quantized or custom tensor ({type(view).__name__}, {view.layout}, {view.dtype}), "
+            "which safetensors cannot hold. Keep it as dense tensors."
+        )
+    shape = tuple(tensor.shape)
+    offset = (0,) * len(shape)
+    if is_dtensor(tensor):
+        box = shard_box(tensor)
+        if box is not None and not box.numel and all(shape):
+            return []
+        if box is None or box.shape != view.shape:
+            raise CheckpointError(
+                f"'{name}' has the placements {tensor.placements} and a shard of {list(view.shape)}, which is not one "
+                f"regular box of final values out of {list(shape)}. Redistribute it to Shard or Replicate."
+            )
+        offset = box.offset
+    return [Piece(name, shape, offset, view.detach() if view.requires_grad else view, authoritative)]
+
+
+def flat_pieces(name: str, shape: Shape, start: int, values: torch.Tensor) -> list[Piece]:
+    """The pieces of a tensor whose flattened elements from `start` on are `values`."""
+    if not all(shape):
+        return [Piece(name, shape, (0,) * len(shape), values.view(shape))]
+    boxes = range_boxes(Box.whole(shape), start, start + len(values))
+    parts = values.split([box.numel for box in boxes]) if boxes else ()
+    return [Piece(name, shape, box.offset, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True)]
+
+
+def shard_box(tensor: "DTensor") -> Box | None:
+    """The part of a DTensor that this rank holds, or None if its placements do not make that one box."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    placements, mesh = tensor.placements, tensor.device_mesh
+    if any(type(placement) not in (Shard, Replicate) for placement in placements):
+        return None
+    dims = tuple(placement.dim if isinstance(placement, Shard) else None for placement in placements)
+    return chunk_box(tuple(tensor.shape), dims, mesh.shape, tuple(mesh.get_coordinate() or ()))

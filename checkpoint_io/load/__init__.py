@@ -1,0 +1,1 @@
+"""Carrying out `LoadRequest`s on all ranks. Start at `pipeline.load`."""

@@ -1,0 +1,1 @@
+"""`CheckpointManager`, which decides when a run saves, resumes and stops."""

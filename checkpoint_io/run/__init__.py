@@ -1,0 +1,1 @@
+"""The directory of a run's checkpoints: listing, pruning and mirroring them."""

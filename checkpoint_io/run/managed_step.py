@@ -1,0 +1,53 @@
+"""The place of one save in a manager's run."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.json_codec import encode
+from booster.checkpoint_io.formats.user_metadata import simplify
+from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
+from booster.checkpoint_io.run.mirror import Mirror
+
+
+@dataclass
+class ManagedStep:
+    directory: DistributedRunDirectory
+    step: int
+    metrics: Mapping[str, Any] | None
+    mirror: Mirror | None
+    force_mirror: bool
+    owner: object
+    """The manager. This reference keeps it, and so the folders' locks, alive while the save and its copy run."""
+
+    def check_metrics(self) -> None:
+        """Replace the user's metrics with plain numbers, or raise."""
+        self.metrics = _metric_values(self.metrics, self.directory.local.retention.best_metric)
+
+    def begin(self, comm: Communicator) -> Content:
+        """Mark the step as being written. On the coordinator, returns the manifest's "run" field."""
+        self.directory.begin_step(comm, self.step)
+        sequence = 1 + max(self.directory.last_sequence(), self.mirror.sequence if self.mirror else 0)
+        return {"step": self.step, "sequence": sequence, "metrics": encode(self.metrics, "metrics")}
+
+
+def _metric_values(metrics: Mapping[str, Any] | None, best_metric: str | None) -> dict[str, float]:
+    values = {}
+    for name, given in (metrics or {}).items():
+        value = simplify(given, f"metrics[{name!r}]")
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if not isinstance(value, int | float | None):
+            raise CheckpointError(
+                f"metrics[{name!r}] must be a number, not {given!r:.80}. Put other values in metadata."
+            )
+        if value is not None:
+            values[str(name)] = float(value)
+    if metrics and best_metric and best_metric not in metrics:
+        warnings.warn(
+            f"The metrics {list(metrics)} lack {best_metric!r}, so this save cannot be the best.", stacklevel=2
+        )
+    return values

@@ -1,0 +1,1 @@
+"""Carrying out a `SaveRequest` on all ranks. Start at `pipeline.save`."""

@@ -1,0 +1,197 @@
+"""`use_async="overlap"`: copying weights and optimizer state while the next forward and backward pass run.
+
+Only an optimizer's step should change those tensors, so the next step waits for the copy. To be safe, they are watched
+until then, through torch's version counter and a few sampled values. The first save of a tensor is a warm-up, in which
+the call waits for the copy. A tensor that is seen to change is copied eagerly from then on, and unless that save was a
+warm-up, it fails before it commits.
+"""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from booster.checkpoint_io.core.monitor import Monitor
+from booster.checkpoint_io.core.torch_internals import disable_dynamo, tensor_version
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.errors import CheckpointError, join_truncated
+from booster.checkpoint_io.layouts.pieces import Piece
+from booster.checkpoint_io.planning.rank_plan import PieceKey
+from booster.checkpoint_io.save.request import SaveRequest
+from booster.checkpoint_io.save.snapshot import StagedSnapshot
+from booster.checkpoint_io.save.staging import Stager
+from booster.checkpoint_io.storage.remote import relative
+
+SAMPLES = 4
+SMALL_BYTES = 16 << 10
+"""A tensor up to this size is cloned at once, which costs no more than sampling it."""
+
+WatchHistory = dict[tuple[str, str], bool]
+"""For each tensor that has been watched, by its set's folder and its name: whether it has always stayed unchanged."""
+
+
+class StepGuard:
+    """Makes every optimizer in the process wait for the overlapped copy in flight, before it steps."""
+
+    def __init__(self) -> None:
+        self.snapshot: OverlappedSnapshot | None = None
+        self._hook: RemovableHandle | None = None
+
+    def guard(self, snapshot: "OverlappedSnapshot") -> None:
+        self.snapshot = snapshot
+        if self._hook is None:
+            self._hook = register_optimizer_step_pre_hook(self.before_step)
+
+    @disable_dynamo
+    def before_step(self, *_: object) -> None:
+        if (snapshot := self.snapshot) is not None:
+            snapshot.before_step()
+
+    def remove_hook(self) -> None:
+        """Only the training thread may call this, because a step on that thread iterates over torch's hooks."""
+        hook, self._hook = self._hook, None
+        if hook is not None:
+            hook.remove()
+
+
+class OverlappedSnapshot(StagedSnapshot):
+    def __init__(
+        self,
+        request: SaveRequest,
+        stager: Stager,
+        folder: Path | None,
+        monitor: Monitor,
+        history: WatchHistory,
+        guard: StepGuard,
+    ) -> None:
+        """Construct it on the training thread. It sorts the pieces by when they are copied, and clones small ones."""
+        super().__init__(request, stager, folder, monitor)
+        self._history, self._guard = history, guard
+        self._eager: dict[PieceKey, Piece] = {}
+        self._deferred: dict[PieceKey, tuple[str, str]] = {}
+        """The pieces that are copied in the background, each with its key in the history."""
+        self._versions: list[tuple[PieceKey, torch.Tensor, int]] = []
+        folders = [relative(s.target.folder, request.root) if request.root else s.target.kind for s in request.sets]
+        for key, piece in list(self.pieces.items()):
+            if piece.on_disk is not None or not piece.authoritative:
+                continue
+            view, tensor = piece.view, request.sets[key[0]].optimizer_updated.get(piece.name)
+            name = folders[key[0]], piece.name
+            if view.nbytes <= SMALL_BYTES:
+                self.pieces[key] = replace(piece, view=view.clone())
+            elif tensor is None or view.is_inference() or not history.get(name, True):
+                self._eager[key] = piece  # A forward pass may change it.
+            else:
+                if view is tensor:  # An assignment to its `.data` must not reach the save.
+                    self.pieces[key] = replace(piece, view=view.detach())
+                self._deferred[key] = name
+                self._versions += [(key, tensor, tensor_version(tensor)), (key, view, tensor_version(view))]
+        self._is_warmup = any(name not in history for name in self._deferred.values())
+        self._samples = _Samples({key: self.pieces[key].view for key in self._deferred})
+        self._samples_at_call = self._samples.take()
+        self._changed: set[PieceKey] = set()
+        self._watching, self._lock = True, threading.Lock()
+
+    def stage_eager(self, comm: Communicator, stager: Stager) -> None:
+        """On the training thread, copy what cannot wait. `stager` must be another than that for the rest."""
+        self._freeze_mapped(self.pieces.values())
+        if self._eager:
+            self.pieces |= stager.stage(self._eager, comm.on_progress, self._folder)
+            self._eager = {}
+        comm.barrier()
+        self._guard.guard(self)
+        self._monitor.training_resumes()
+
+    def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
+        with self._monitor.phase("stage"):
+            self.pieces = {key: self.pieces[key] for key in needed}
+            deferred = {key: piece for key, piece in self.pieces.items() if key in self._deferred}
+            copies = self._stager.stage(deferred, comm.on_progress, self._folder)
+            self.pieces |= copies
+            # Sampling the copies catches a change that is undone again before the next step.
+            self._note_changes(_Samples({key: piece.view for key, piece in copies.items()}))
+        if self._is_warmup:
+            self._monitor.training_resumes()
+        self._copy_ended.set()
+
+    def wait_until_training_may_resume(self) -> bool:
+        if self._is_warmup:  # Ranks need not agree on this, as it changes none of their messages.
+            self._copy_ended.wait()
+        return True
+
+    def before_step(self) -> None:
+        if not self._copy_ended.is_set():
+            started = time.perf_counter()
+            self._copy_ended.wait()
+            self._monitor.training_waited(time.perf_counter() - started)
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        """Compare the live tensors once more, at the next step or the end of the write, whichever comes first.
+
+        The end of the copy would be too early: torch counts an edit when it is over, and one may be under way then.
+        """
+        with self._lock:
+            if not self._watching:
+                return
+            try:
+                self._changed |= {key for key, tensor, version in self._versions if tensor_version(tensor) != version}
+                self._note_changes(self._samples)
+            except BaseException:
+                self._abandoned = True  # The tensors cannot be compared later, so the save must not commit.
+                raise
+            finally:
+                self._watching, self._versions, self._samples = False, [], _Samples({})
+                self._guard.snapshot = None
+
+    def _note_changes(self, samples: "_Samples") -> None:
+        self._changed |= {key for key, value in samples.take().items() if value != self._samples_at_call[key]}
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self.close()
+
+    def verify(self) -> None:
+        self._stop_watching()
+        super().verify()
+        self._history.update(dict.fromkeys(self._deferred.values(), True))
+        self._history.update({self._deferred[key]: False for key in self._changed})
+        if self._changed and not self._is_warmup:
+            names = join_truncated(sorted({f"'{name}'" for _, name, _ in self._changed}), 4)
+            raise CheckpointError(
+                f"{names} changed between the save call and the next optimizer step, so nothing was saved. Later saves "
+                "will copy such tensors at once. To spare this one, make the change before saving, or after wait()."
+            )
+
+    def close(self) -> None:
+        super().close()
+        self._stop_watching()
+
+
+class _Samples:
+    """A few elements of each tensor, from its first to its last, fetched in one operation for each device and type."""
+
+    def __init__(self, tensors: Mapping[PieceKey, torch.Tensor]) -> None:
+        self._groups: dict[tuple[torch.device, torch.dtype], dict[PieceKey, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            # The samples lie on the diagonal, so that they are the same elements whatever the strides.
+            stride = sum(
+                (size - 1) // (SAMPLES - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            self._groups[tensor.device, tensor.dtype][key] = tensor.as_strided((SAMPLES,), (stride,))
+
+    def take(self) -> dict[PieceKey, bytes]:
+        taken: dict[PieceKey, bytes] = {}
+        for (_, dtype), views in self._groups.items():
+            data, size = (
+                torch.cat(list(views.values())).cpu().view(torch.uint8).numpy().tobytes(),
+                SAMPLES * dtype.itemsize,
+            )
+            taken |= {key: data[number * size : (number + 1) * size] for number, key in enumerate(views)}
+        return taken

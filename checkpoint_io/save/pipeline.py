@@ -1,0 +1,172 @@
+"""A save from its request to the commit. `save` is the whole sequence."""
+
+import tempfile
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from booster.checkpoint_io.callbacks import Callbacks
+from booster.checkpoint_io.commit.transaction import SCRATCH
+from booster.checkpoint_io.commit.two_phase import TwoPhaseCommit
+from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.distributed.topology import confirm_topology
+from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.filenames import SaveTarget, temp_path
+from booster.checkpoint_io.formats.index import FileInfo
+from booster.checkpoint_io.formats.manifest import FINGERPRINTS
+from booster.checkpoint_io.formats.torch_file import repack
+from booster.checkpoint_io.planning.rank_plan import FileKey
+from booster.checkpoint_io.save.dedup import LinkedFiles, link_unchanged_files
+from booster.checkpoint_io.save.index_builder import build_index
+from booster.checkpoint_io.save.plan_exchange import PlanCache, SavePlan, exchange_plan
+from booster.checkpoint_io.save.request import SaveRequest
+from booster.checkpoint_io.save.snapshot import Snapshot
+from booster.checkpoint_io.save.writer import FileTask, write_files
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.remote import Location, relative
+
+
+def save(
+    comm: Communicator,
+    request: SaveRequest,
+    snapshot: Snapshot,
+    plan_cache: PlanCache,
+    callbacks: Callbacks,
+    monitor: Monitor,
+) -> CheckpointReport:
+    """Every rank calls it, on the background thread if the save has one. When it returns, the checkpoint is durable."""
+    managed, targets = request.managed, [each.target for each in request.sets]
+    with closing(snapshot), comm.sharing_errors():
+        with monitor.phase("plan"):
+            plan = exchange_plan(comm, request, plan_cache)
+            request.release_tensors()
+
+        snapshot.stage(comm, plan.rank_plan.needed)
+
+        with monitor.phase("begin"):
+            if managed is None:
+                topology = confirm_topology(comm, request.base, plan.topology)
+            else:
+                topology = managed.directory.topology
+                request.manifest["run"] = managed.begin(comm)
+
+        commit = TwoPhaseCommit(comm, topology, request.base, targets, has_manifest=request.root is not None)
+        # The inner block makes all ranks stop writing before `close` removes the files of a failed save.
+        with closing(commit), comm.sharing_errors():
+            with monitor.phase("begin"):
+                owners = [[file.owner for file in each.files] for each in plan.global_plan.sets if comm.is_coordinator]
+                own_paths = commit.begin(request.documents, owners)
+                paths = {file.key: path for file, path in zip(plan.rank_plan.files_to_write, own_paths, strict=True)}
+
+            linked = _link(comm, request, plan, snapshot, paths, monitor)
+
+            with monitor.phase("write"):
+                written = _write(comm, request, plan, snapshot, paths, linked, commit, monitor)
+                snapshot.verify()
+
+            with monitor.phase("commit"):
+                files = commit.collect(linked.own | written)
+                if comm.is_coordinator:
+                    _add_indexes(request, plan, commit.files, files, linked)
+                nbytes = commit.commit(request.documents, request.manifest)
+
+        # The callback runs before pruning, as it may want a checkpoint that is about to be removed.
+        with monitor.phase("finish"):
+            for path in request.obsolete if topology.is_leader else ():
+                fs.remove(path)
+            if request.root is not None:
+                callbacks.run("after_commit", comm, request.root, request.metadata)
+            if managed is None:
+                comm.barrier()
+
+        if managed is not None:
+            with monitor.phase("prune"):
+                managed.directory.finish_step(comm, managed.step)
+
+    if managed is not None and managed.mirror is not None:
+        with monitor.phase("mirror"):
+            managed.mirror.maybe_copy(comm, managed.step, force=managed.force_mirror, owner=managed.owner)
+    return monitor.finish(nbytes, sum(linked.sizes.values()))
+
+
+def _link(
+    comm: Communicator,
+    request: SaveRequest,
+    plan: SavePlan,
+    snapshot: Snapshot,
+    paths: dict[FileKey, Location],
+    monitor: Monitor,
+) -> LinkedFiles:
+    has_frozen_files = any(file.frozen for each in plan.global_plan.sets for file in each.files)
+    if request.dedup is None or request.managed is None or not has_frozen_files:
+        return LinkedFiles()
+    with monitor.phase("link"):
+        folders = [relative(each.target.folder, request.base) for each in request.sets]
+        return link_unchanged_files(
+            comm, request.dedup, folders, plan.rank_plan, snapshot.pieces, paths, request.managed.directory
+        )
+
+
+def _write(
+    comm: Communicator,
+    request: SaveRequest,
+    plan: SavePlan,
+    snapshot: Snapshot,
+    paths: dict[FileKey, Location],
+    linked: LinkedFiles,
+    commit: TwoPhaseCommit,
+    monitor: Monitor,
+) -> dict[Location, FileInfo]:
+    """A file in torch's format is first written as safetensors, to a scratch file, and then repacked."""
+    to_write = [file for file in plan.rank_plan.files_to_write if file.key not in linked.sizes]
+    to_send = [file for file in plan.rank_plan.files_to_send if file.key not in linked.sizes]
+    with ExitStack() as cleanup:
+        tasks, scratch_files = [], {}
+        for file in to_write:
+            target, path = request.sets[file.set_index].target, paths[file.key]
+            if target.torch_format:
+                path = scratch_files[file.key] = _scratch_path(target, path, commit, cleanup)
+            body: Content = {"kind": "shard"}
+            if target.shard_bytes is None:  # A single file has no index, so its header holds the content.
+                body = {"kind": target.kind, "content": plan.contents[file.set_index]}
+            tasks.append(FileTask(file, path, body))
+        infos = write_files(comm, tasks, to_send, snapshot.pieces, monitor, sequential=commit.sequential)
+        for task in tasks:
+            if scratch := scratch_files.get(task.plan.key):
+                to_state_dict = request.sets[task.plan.set_index].to_state_dict
+                arrange = partial(to_state_dict, task.body["content"]) if "content" in task.body else dict
+                infos[paths[task.plan.key]] = repack(scratch, paths[task.plan.key], arrange, comm.on_progress)
+                fs.remove(scratch)
+    return {paths[file.key]: infos[paths[file.key]] for file in to_write}
+
+
+def _scratch_path(target: SaveTarget, path: Location, commit: TwoPhaseCommit, cleanup: ExitStack) -> Path:
+    """Beside the final file if that is on an ordinary disk, and otherwise in the system's temporary folder."""
+    final = target.entry if target.shard_bytes is None else path
+    beside = temp_path(final.with_name(final.name + SCRATCH), commit.save_id)
+    if not commit.sequential and (local := fs.local_path(beside)) is not None:
+        cleanup.callback(fs.remove, local)
+        return local
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="booster-")), beside.name)
+
+
+def _add_indexes(
+    request: SaveRequest,
+    plan: SavePlan,
+    paths: list[list[Location]],
+    infos: dict[Location, FileInfo],
+    linked: LinkedFiles,
+) -> None:
+    """On the coordinator, add what is known only once the files are written: their indexes and fingerprints."""
+    for number, each in enumerate(request.sets):
+        if each.target.shard_bytes is not None:
+            files = [(path.name, infos[path]) for path in paths[number]]
+            request.documents[each.target.entry] = build_index(
+                each.target.kind, plan.contents[number], plan.global_plan.sets[number], plan.global_plan.tilings, files
+            )
+    if linked.fingerprints:
+        request.manifest[FINGERPRINTS] = {
+            relative(paths[set_index][number], request.base): fingerprint
+            for (set_index, number), fingerprint in sorted(linked.fingerprints.items())
+        }

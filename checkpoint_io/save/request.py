@@ -1,0 +1,110 @@
+"""What a save is to store, as one rank describes it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from booster.checkpoint_io.core.dtypes import DTYPE_NAMES
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.filenames import SaveTarget
+from booster.checkpoint_io.layouts.pieces import Piece
+from booster.checkpoint_io.planning.rank_plan import PieceKey
+from booster.checkpoint_io.planning.tilings import LocalPlan, WriteItem, make_local_plan
+from booster.checkpoint_io.run.managed_step import ManagedStep
+from booster.checkpoint_io.save.dedup import DedupState
+from booster.checkpoint_io.storage.remote import Location
+
+
+class ContentMerger:
+    """How the ranks' contents for a tensor set become one. By default, that of rank 0 counts."""
+
+    def dedup_key(self, content: Content) -> object:
+        """Ranks with the same key hold equivalent content, so only the lowest one sends it."""
+        return None
+
+    def merge(self, contents: list[Content]) -> Content:
+        return contents[0]
+
+    def needs_all_ranks(self, merged: Content) -> bool:
+        """Whether the merged content shows that every rank must send its own after all."""
+        return False
+
+
+@dataclass
+class TensorSet:
+    """One rank's view of the tensors that go under one index or into one file."""
+
+    target: SaveTarget
+    pieces: list[Piece]
+    content: Content = field(default_factory=dict)
+    merger: ContentMerger = field(default_factory=ContentMerger)
+    whole: bool = False
+    """Whether each tensor is assembled in one file, as model weights are, or stays in pieces."""
+    float_dtype: torch.dtype | None = None
+    """The type to store floating-point tensors as."""
+    to_state_dict: Callable[[Content, dict[str, torch.Tensor]], Any] = lambda content, tensors: tensors
+    """Builds the object that a single file in torch's format holds."""
+    optimizer_updated: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The tensors that only an optimizer's step should change, as the user's code refers to them."""
+    frozen: Collection[str] = ()
+    """The names of the tensors that not even a step should change."""
+
+    def local_plan(self) -> LocalPlan:
+        if len({(piece.name, piece.box) for piece in self.pieces}) != len(self.pieces):
+            (name, _), _ = Counter((piece.name, piece.box) for piece in self.pieces).most_common(1)[0]
+            raise CheckpointError(f"Two tensors would be stored as '{name}'. Rename one.")
+        items = []
+        for piece in self.pieces:
+            dtype = self.float_dtype if self.float_dtype and piece.view.is_floating_point() else piece.view.dtype
+            if dtype not in DTYPE_NAMES:
+                raise CheckpointError(f"'{piece.name}' is {dtype}, which safetensors cannot hold. Convert it.")
+            if piece.authoritative:
+                items.append(
+                    WriteItem(piece.name, DTYPE_NAMES[dtype], piece.global_shape, piece.box, piece.name in self.frozen)
+                )
+        return make_local_plan(items)
+
+
+@dataclass
+class SaveRequest:
+    """Everything that one save stores. Of `documents` and `manifest`, only the coordinator's are used."""
+
+    sets: list[TensorSet] = field(default_factory=list)
+    documents: dict[Location, bytes] = field(default_factory=dict)
+    """Small files with fixed names."""
+    obsolete: list[Location] = field(default_factory=list)
+    """Files to remove once the save is committed."""
+
+    # The rest is for whole-run checkpoints.
+    root: Location | None = None
+    """The folder that gets the manifest."""
+    manifest: Content = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """The user's metadata, for the callbacks."""
+    replica_hashes: dict[str, str] = field(default_factory=dict)
+    """A hash of each object that should be the same on all ranks."""
+    trained: list[list[str]] = field(default_factory=list)
+    """The names of each optimizer's parameters."""
+    managed: ManagedStep | None = None
+    """The checkpoint's place in a manager's run."""
+    dedup: DedupState | None = None
+    """None if no files are to be shared with the checkpoint before."""
+
+    @property
+    def base(self) -> Location:
+        """The folder that holds all the files."""
+        return self.root or (self.sets[0].target.folder if self.sets else next(iter(self.documents)).parent)
+
+    def pieces(self) -> dict[PieceKey, Piece]:
+        return {
+            (number, piece.name, piece.box): piece for number, each in enumerate(self.sets) for piece in each.pieces
+        }
+
+    def release_tensors(self) -> None:
+        """Drop the references to live tensors, some of which may be temporary copies."""
+        for each in self.sets:
+            each.pieces, each.optimizer_updated = [], {}

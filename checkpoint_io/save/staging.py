@@ -1,0 +1,91 @@
+"""Staging: copying a rank's pieces to host memory, or to a file, which is reused by each background save."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
+from booster.checkpoint_io.core.geometry import range_boxes
+from booster.checkpoint_io.layouts.pieces import Piece
+from booster.checkpoint_io.planning.rank_plan import PieceKey
+from booster.checkpoint_io.storage.base import OnProgress
+from booster.checkpoint_io.storage.io_workers import IOWorker, Job, run_jobs
+from booster.checkpoint_io.storage.mmap_file import MmapBacking, MmapFile, releasing_pages
+
+_SLAB = 1 << 30
+_STRIDE = 32 << 20
+"""Bytes in one copy job, so that threads can share one large tensor."""
+
+
+class Stager:
+    def __init__(self) -> None:
+        self._slabs: list[Buffer] = []
+        self._file: MmapFile | None = None
+
+    def stage(
+        self, all_pieces: Mapping[PieceKey, Piece], on_progress: OnProgress, folder: Path | None
+    ) -> dict[PieceKey, Piece]:
+        """Copy the pieces that are not memory-mapped, into a file in `folder` if given. This overwrites the last copies."""
+        pieces = {key: piece for key, piece in all_pieces.items() if piece.on_disk is None}
+        tensors = [piece.view for piece in pieces.values()]
+        views, backing = (self._allocate(tensors), None) if folder is None else self._allocate_file(tensors, folder)
+        copies = {
+            key: replace(piece, view=view, on_disk=backing)
+            for (key, piece), view in zip(pieces.items(), views, strict=True)
+        }
+        stride = _STRIDE if backing is None else CHUNK_BYTES
+        jobs: list[Job] = []
+        batch: list[tuple[torch.Tensor, torch.Tensor]] = []
+        size = 0
+        for key, piece in pieces.items():
+            box, step = piece.box, stride // piece.view.element_size()
+            for start in range(0, box.numel, step):
+                for part in range_boxes(box, start, min(box.numel, start + step)):
+                    batch.append((copies[key].select(part), piece.select(part)))
+                    size += batch[-1][0].nbytes
+                if size >= stride:
+                    jobs.append(partial(_copy, batch))
+                    batch, size = [], 0
+        with releasing_pages([backing], on_progress) as progress:
+            run_jobs([[*jobs, partial(_copy, batch)]], tensors, progress)
+        return {**all_pieces, **copies}
+
+    def _allocate_file(self, tensors: list[torch.Tensor], folder: Path) -> tuple[list[torch.Tensor], MmapBacking]:
+        *starts, size = accumulate(map(_aligned_size, tensors), initial=0)
+        self._slabs = []
+        if self._file is None or self._file.folder != folder or self._file.size < size:
+            self._file = None
+            self._file = MmapFile(folder, size)
+        views = [self._file.view(start, t.dtype, tuple(t.shape)) for start, t in zip(starts, tensors, strict=True)]
+        return views, MmapBacking(self._file, lambda: None)
+
+    def _allocate(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        pinned = any(not tensor.is_cpu for tensor in tensors)
+        if pinned:
+            self._slabs = [slab for slab in self._slabs if slab.pinned]
+        sizes = list(map(_aligned_size, tensors))
+        left, used, views = sum(sizes), [0] * len(self._slabs), []
+        for tensor, size in zip(tensors, sizes, strict=True):
+            number = next((n for n, slab in enumerate(self._slabs) if used[n] + size <= slab.size), len(used))
+            if number == len(used):
+                # torch rounds pinned allocations up to a power of two, so all of that is put to use.
+                self._slabs.append(Buffer(1 << (max(size, min(left, _SLAB), 4096) - 1).bit_length(), pinned=pinned))
+                used.append(0)
+            views.append(self._slabs[number].view(used[number], tensor.dtype, tuple(tensor.shape)))
+            used[number] += size
+            left -= size
+        return views
+
+
+def _aligned_size(tensor: torch.Tensor) -> int:
+    return -(-tensor.nbytes // 64) * 64
+
+
+def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]], worker: IOWorker) -> None:
+    for target, source in pairs:
+        worker.stream.copy(target, source)
+    worker.stream.flush()

@@ -1,0 +1,88 @@
+"""The threads that carry out a save's or a load's chunks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from booster.checkpoint_io.core.buffers import Buffer, CopyStream, pooled_buffer
+from booster.checkpoint_io.core.thread_pool import run_workers
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.base import OnProgress
+from booster.checkpoint_io.storage.direct_io import DirectReader
+from booster.checkpoint_io.storage.ranges import MAX_REQUEST_BYTES
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.storage.sequential import WriteAborted
+
+THREADS = 4
+REMOTE_THREADS = 8
+"""Remote storage gets more, because each request waits for the network."""
+MAX_THREADS = 32
+
+
+def threads_for(path: Location) -> int:
+    return REMOTE_THREADS if fs.is_remote(path) else THREADS
+
+
+class IOWorker:
+    """The buffers, copy stream and open file that one thread reuses from job to job."""
+
+    def __init__(self, cleanup: ExitStack, pinned: bool) -> None:
+        self._cleanup, self._pinned = cleanup, pinned
+        self._reader: DirectReader | None = None
+        self.stream = CopyStream()
+        cleanup.callback(self._close_reader)
+
+    @cached_property
+    def buffer(self) -> Buffer:
+        return self._cleanup.enter_context(pooled_buffer(pinned=self._pinned))
+
+    @cached_property
+    def receive_buffer(self) -> Buffer:
+        return self._cleanup.enter_context(pooled_buffer(pinned=False))
+
+    @cached_property
+    def request_buffer(self) -> Buffer:
+        """Room for one request to remote storage, which spans several chunks."""
+        return Buffer(MAX_REQUEST_BYTES, pinned=self._pinned)
+
+    def reader(self, path: Path) -> DirectReader:
+        """An open file. Only the last is kept, as a checkpoint can have more files than a process has descriptors."""
+        if self._reader is None or self._reader.path != path:
+            self._close_reader()
+            self._reader = DirectReader(path)
+        return self._reader
+
+    def _close_reader(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.close()
+
+
+Job = Callable[[IOWorker], object]
+
+
+def run_jobs(
+    queues: Sequence[Sequence[Job]], tensors: Iterable[torch.Tensor], on_progress: OnProgress, threads: int = THREADS
+) -> None:
+    """Run each queue's jobs in order, on threads of its own. The first error stops all queues, and is raised.
+
+    `tensors` are those that the jobs read or write. `on_progress` is called after each job.
+    """
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    for device in devices:
+        torch.accelerator.synchronize(device)  # The workers' streams do not wait for the training streams.
+
+    def work(jobs: Iterator[Job]) -> None:
+        with ExitStack() as cleanup, torch.inference_mode():
+            for device in devices:
+                torch.accelerator.set_device_index(device)  # Otherwise pinning would open a context on device 0.
+            worker = IOWorker(cleanup, pinned=bool(devices))
+            for job in jobs:
+                job(worker)
+                on_progress()
+
+    if errors := run_workers(work, queues, threads):
+        raise next((error for error in errors if not isinstance(error, WriteAborted)), errors[0])

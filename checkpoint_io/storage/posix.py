@@ -1,0 +1,91 @@
+"""Helpers for file descriptors and OS errors."""
+
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from booster.checkpoint_io.errors import damaged
+from booster.checkpoint_io.storage.sequential import Append
+
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
+"""How a file system says that it lacks a feature."""
+REFUSED_BY_MOUNTS = UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.ESPIPE}
+
+
+@cache
+def host_id() -> str:
+    """A name that all processes on this host share until it reboots."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    return socket.gethostname()
+
+
+@contextmanager
+def with_filename(path: object) -> Iterator[None]:
+    """Attach the path to errors of calls that only know a descriptor."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Report a listed file that is gone or unreadable as damage. Denied access is no damage."""
+    try:
+        with with_filename(path):
+            yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise damaged(path, "the file is missing") from None
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ELOOP, errno.ENAMETOOLONG):
+            raise damaged(path, os.strerror(error.errno)) from error
+        raise
+
+
+def write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        if not count:
+            raise OSError(errno.EIO, "The file system accepted no data")
+        data, offset = data[count:], offset + count
+
+
+def flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves data in the drive's cache
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[int]:
+    """Create a file and yield its descriptor. The file is durable once the block ends."""
+    with with_filename(path):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            yield descriptor
+            flush(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[Append]:
+    """Like `creating`, for a file that is written from start to end."""
+    position = 0
+
+    def append(data: memoryview) -> None:
+        nonlocal position
+        with with_filename(path):
+            write_all(descriptor, data, position)
+        position += len(data)
+
+    with creating(path) as descriptor:
+        yield append

@@ -1,0 +1,153 @@
+"""Converting a checkpoint. Tensors pass through a file beside the result, so that memory stays bounded."""
+
+import errno
+import json
+import re
+import tempfile
+from contextlib import AbstractContextManager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import torch
+
+from booster.checkpoint_io.api.session import Session
+from booster.checkpoint_io.core.dtypes import dtype_name
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats.checksummed_json import Content, read_object
+from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem, distinguishing_words
+from booster.checkpoint_io.formats.filenames import METADATA, RNG, FileNames, SaveTarget, item_name
+from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, read_into
+from booster.checkpoint_io.formats.user_metadata import serialise_metadata
+from booster.checkpoint_io.formats.whole_run import describe_run
+from booster.checkpoint_io.handlers import huggingface
+from booster.checkpoint_io.handlers.base import Context, ConvertibleHandler
+from booster.checkpoint_io.handlers.model import check_range, export_weights
+from booster.checkpoint_io.handlers.registry import HANDLERS
+from booster.checkpoint_io.layouts.layout import PlainLayouts
+from booster.checkpoint_io.layouts.pieces import Piece
+from booster.checkpoint_io.save.request import SaveRequest, TensorSet
+from booster.checkpoint_io.storage import fs, posix
+from booster.checkpoint_io.storage.direct_io import align
+from booster.checkpoint_io.storage.mmap_file import MmapBacking, MmapFile
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.tools.verify import Progress
+
+
+def _saving(path: Location) -> AbstractContextManager[tuple[Context, SaveRequest]]:
+    return Session(PlainLayouts(), float("inf"), progress_bar=False).saving("convert", path)
+
+
+def _scratch_file(target: Location, size: int) -> MmapFile:
+    if (local := fs.local_path(target)) is not None:
+        try:
+            return MmapFile(local.parent, size)
+        except OSError as error:
+            if error.errno not in posix.REFUSED_BY_MOUNTS | {errno.ENODEV}:
+                raise
+    return MmapFile(Path(tempfile.gettempdir()), size)
+
+
+def _stage(
+    tensors: dict[str, StoredTensor], target: Location, progress: Progress, dtype: torch.dtype | None = None
+) -> list[Piece]:
+    *starts, size = accumulate((align(tensor.nbytes) for tensor in tensors.values()), initial=0)
+    progress(0, sum(tensor.nbytes for tensor in tensors.values()))
+    file, pieces = _scratch_file(target, size), []
+    for (name, tensor), start in zip(tensors.items(), starts, strict=True):
+        view = file.view(start, tensor.dtype, tensor.shape)
+        pieces.append(
+            Piece(name, tensor.shape, (0,) * len(tensor.shape), view, on_disk=MmapBacking(file, lambda: None))
+        )
+        read_into(tensor, pieces[-1])
+        if dtype is not None:
+            check_range(pieces[-1:], dtype)
+            file.release()
+        progress(tensor.nbytes, 0)
+    return pieces
+
+
+def _convertible_items(contents: CheckpointContents) -> dict[str, tuple[ConvertibleHandler, SavedItem]]:
+    """The models, optimizers and schedulers, under the keys that a script would give them."""
+    items: dict[str, tuple[ConvertibleHandler, SavedItem]] = {}
+    for name, saved in contents.items.items():
+        if isinstance(handler := HANDLERS[saved.kind], ConvertibleHandler):
+            key = name.removesuffix("_state_dict") if distinguishing_words(name) else saved.kind
+            if contents.provenance.get("plugin"):  # Booster wrote it, so its names came from a script's keys.
+                key = re.sub(r"^modeling\b", "model", unquote(name))
+            items[key if key not in items else name] = handler, saved
+    if not items:
+        raise CheckpointError(f"{contents.path} holds no model, optimizer or scheduler to convert.")
+    return items
+
+
+def to_booster(contents: CheckpointContents, target: Location, shard_bytes: int, progress: Progress) -> list[str]:
+    """Returns the keys under which `load_checkpoint` finds the objects."""
+    items, entries = _convertible_items(contents), {}
+    with _saving(target) as (_, request):
+        request.root = target
+        request.documents[target / METADATA] = serialise_metadata(contents.metadata)
+        # Readers recognise a whole-run checkpoint that has lost its manifest by this folder.
+        request.documents[target / RNG / "none"] = b"Converted without random state.\n"
+        for key, (handler, saved) in items.items():
+            name = item_name(*key.split("/"))
+            entries[name] = handler.manifest_entry(None)
+            tensors, content = handler.export(saved)
+            if tensors is not None:
+                place = SaveTarget.sharded(target / name, FileNames(handler.kind), shard_bytes)
+                request.sets.append(TensorSet(place, _stage(tensors, target, progress), content, whole=True))
+            request.documents |= handler.export_documents(saved, target / name)
+        request.manifest = describe_run(f"converted from {contents.format}", 1, contents.loss_scale, entries)
+    return list(items)
+
+
+def to_huggingface(
+    stored: StoredTensorSet,
+    target: Location,
+    config: Location | None,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+    progress: Progress,
+) -> None:
+    """`config` is a config.json, or its folder. By default, the one beside the weights."""
+    config = config or stored.path.parent
+    config = config / "config.json" if config.is_dir() else config
+    if not config.is_file():
+        raise CheckpointError(f"transformers needs the model's config, and there is no {config}. Pass --config.")
+    tensors, content = export_weights(stored, alias_tied=False)
+    settings = {
+        key: value for key, value in read_object(config).items() if key not in ("torch_dtype", "transformers_weights")
+    }
+    floats = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
+    settings["dtype"] = dtype_name(dtype or next(floats, torch.float32))
+
+    with _saving(target) as (_, request):
+        files = {**huggingface.read_companions(config.parent), "config.json": json.dumps(settings, indent=2).encode()}
+        request.documents = {target / name: data for name, data in files.items()}
+        place, pieces = (
+            SaveTarget.sharded(target, FileNames("model"), shard_bytes),
+            _stage(tensors, target, progress, dtype),
+        )
+        request.sets.append(TensorSet(place, pieces, content, whole=True, float_dtype=dtype))
+
+
+def to_torch(contents: CheckpointContents, target: Location, progress: Progress) -> list[str]:
+    """Write one `torch.save` dict of ordinary `state_dict`s, with the metadata beside them. Returns their keys."""
+    items = _convertible_items(contents)
+    exports = {key: handler.export(saved) for key, (handler, saved) in items.items()}
+    tensors = {
+        f"{key}\0{name}": tensor for key, each in exports.items() for name, tensor in (each.tensors or {}).items()
+    }
+
+    def to_dict(_: Content, values: dict[str, torch.Tensor]) -> dict[str, Any]:
+        result = dict(contents.metadata)
+        for key, (handler, _saved) in items.items():
+            own = {name: values[f"{key}\0{name}"] for name in exports[key].tensors or ()}
+            result[key] = handler.to_state_dict(exports[key].content, own)
+        return result
+
+    with _saving(target) as (_, request):
+        place = SaveTarget(target, "state", None, None, torch_format=True)
+        request.sets.append(TensorSet(place, _stage(tensors, target, progress), whole=True, to_state_dict=to_dict))
+    return list(items)

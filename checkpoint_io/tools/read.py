@@ -1,0 +1,81 @@
+"""Opening a checkpoint of any format, and reading chosen tensors of it."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+
+from booster.checkpoint_io.errors import CheckpointMismatchError, damaged, join_truncated
+from booster.checkpoint_io.foreign import open_foreign
+from booster.checkpoint_io.formats.checksummed_json import parsing
+from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo
+from booster.checkpoint_io.formats.filenames import checkpoint_root
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.open import missing_error
+from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
+from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, read_box
+from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.handlers.registry import HANDLERS
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve
+
+
+def open_any(path: Location) -> CheckpointContents:
+    root = checkpoint_root(path)
+    if Manifest.exists(root):
+        return _open_own(RunReader(root, RankInfo()))
+    if (contents := open_foreign(path, RankInfo())) is None:
+        raise missing_error(path, "checkpoint of a known format")
+    return contents
+
+
+def _open_own(reader: RunReader) -> CheckpointContents:
+    if unknown := {entry.kind for entry in reader.items.values()} - HANDLERS.keys():
+        raise damaged(reader.manifest.path, f"it lists an object of the unknown kind {min(unknown)!r:.40}")
+    items = {name: HANDLERS[entry.kind].open(reader, name) for name, entry in reader.items.items()}
+    return CheckpointContents(
+        reader.root,
+        "Booster",
+        reader.manifest.save_id,
+        items,
+        reader.read_metadata(),
+        reader.provenance,
+        reader.loss_scale,
+    )
+
+
+def named_tensors(stored: StoredTensorSet) -> dict[str, StoredTensor]:
+    """The tensors under all their names, including the aliases of tied weights."""
+    with parsing(stored.path):
+        aliases = stored.content.get("aliases", {})
+        return stored.tensors | {alias: stored.tensors[original] for alias, original in aliases.items()}
+
+
+def read_tensors(
+    path: PathLike,
+    names: str | Iterable[str] | None = None,
+    *,
+    part: str | None = None,
+    trust_pickle: bool = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, torch.Tensor]:
+    """Read whole tensors into host memory from a checkpoint of any known format. It needs no model and no other rank.
+
+    Args:
+        names: names, or patterns such as "model.layers.0.*". By default, all. Only their bytes are read.
+        part: which object to read from, such as "ema" or "optimizer". By default, the model.
+    """
+    with trusting_pickles(trust_pickle):
+        contents = open_any(resolve(path, storage_options))
+    kinds = [item.kind for item in contents.items.values() if item.tensors is not None]
+    exact = contents.items[part].kind if part in contents.items else None
+    kind = exact or ("optimizer" if "optim" in (part or "") or set(kinds) == {"optimizer"} else "model")
+    tensors, chosen = named_tensors(contents.choose(kind, part, "part=").tensor_set), []
+    for pattern in ["*"] if names is None else [names] if isinstance(names, str) else names:
+        matches = [pattern] if pattern in tensors else [name for name in tensors if fnmatchcase(name, pattern)]
+        if not matches and names is not None:
+            raise CheckpointMismatchError(
+                f"{contents.path} has no tensor {pattern!r}. It has: {join_truncated(tensors, 10)}."
+            )
+        chosen += matches
+    return {name: read_box(tensors[name]) for name in dict.fromkeys(chosen)}

@@ -1,0 +1,188 @@
+"""This process among the others: its device, the process groups, and small agreements between ranks."""
+
+import atexit
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Iterator, MutableMapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.utils.rnn import PackedSequence
+
+from booster.checkpoint_io.core.torch_internals import disable_dynamo
+from booster.checkpoint_io.distributed.rendezvous import RestartScopedStore
+from booster.checkpoint_io.errors import name_ranks
+from booster.plugins.torch_internals import map_leaves
+
+_LAUNCH_SECONDS = 1800
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", rank()))
+
+
+def _accelerator() -> torch.device | None:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return None if device is None or device.type == "mps" else device  # MPS has no collectives
+
+
+def find_device(requested: str | torch.device | None = None) -> torch.device:
+    """The requested device, or this rank's accelerator, or the CPU. An accelerator becomes the current one."""
+    try:
+        device = torch.device(requested if requested is not None else _accelerator() or "cpu")
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={requested!r} is not a device. Use 'cpu', 'cuda', or None to find one.") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = _accelerator()
+    if accelerator is None or accelerator.type != device.type:
+        raise ValueError(f"device={requested!r} is not available to this torch. Leave it out to use what there is.")
+    if device.index is None:
+        count = torch.accelerator.device_count()
+        if count > 1 and int(os.environ.get("LOCAL_RANK", 0)) >= count:
+            raise ValueError(f"Local rank {local_rank()} has no device: this host has {count}. Start fewer ranks.")
+        device = torch.device(device.type, local_rank() % count)
+    torch.accelerator.set_device_index(device)
+    return device
+
+
+def move_to(tree: Any, device: torch.device) -> Any:
+    """Move the tensors within lists, tuples and mappings to an accelerator."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):  # it keeps its sizes on the host
+            return leaf.to(device)  # type: ignore[arg-type]
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        if isinstance(leaf, MutableMapping):  # a tokenizer's BatchEncoding, say
+            leaf = copy.copy(leaf)
+            leaf.update(map_leaves(move, dict(leaf), PackedSequence))
+        return leaf
+
+    return tree if device.type == "cpu" else map_leaves(move, tree, PackedSequence)
+
+
+def init_process_group(backend: str | None = None, device: torch.device | None = None) -> None:
+    """Join the job that torchrun's variables describe, or start one of a single rank. Does nothing a second time."""
+    if dist.is_initialized():
+        return
+    device = device or find_device("cpu" if backend == "gloo" else None)
+    if backend == "nccl" and device.type == "cpu":
+        warnings.warn("backend='nccl' needs a GPU and none was found, so gloo is used.", stacklevel=3)
+        backend = None
+    if backend in (None, "nccl"):
+        native = dist.get_default_backend_for_device(device)
+        backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{native}"
+    store: dist.Store = dist.HashStore()
+    if size() > 1:
+        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=_LAUNCH_SECONDS)))[0]
+        attempt = RestartScopedStore(dist.PrefixStore("booster/launch", store), rank(), size())
+        if absent := attempt.rendezvous(_LAUNCH_SECONDS):
+            raise TimeoutError(f"The job waited {_LAUNCH_SECONDS} s for {name_ranks(absent)} to start. See their logs.")
+        store = attempt.store
+    dist.init_process_group(backend, store=store, rank=rank(), world_size=size())
+    atexit.register(destroy_process_group)
+
+
+def destroy_process_group() -> None:
+    global _host
+    _host = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+_host: tuple[object, dist.ProcessGroup] | None = None
+
+
+def host_group() -> dist.ProcessGroup:
+    """A gloo group for control messages, which neither wait for the device nor interleave with an engine's."""
+    global _host
+    if _host is None or _host[0] is not dist.group.WORLD:
+        _host = (dist.group.WORLD, dist.new_group(backend="gloo"))
+    return _host[1]
+
+
+@disable_dynamo
+def all_reduce_max(
+    values: list[int], timeout: float | None = None, group: dist.ProcessGroup | None = None
+) -> list[int]:
+    """The element-wise maximum over all ranks, or over a gloo group."""
+    if size() == 1 or not values:
+        return values
+    tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+    if timeout is not None:
+        options.timeout = timedelta(seconds=timeout)
+    (group or host_group()).allreduce([tensor], options).wait()
+    return tensor.tolist()
+
+
+def broadcast_object(value: Any) -> Any:
+    box = [value]
+    if size() > 1:
+        dist.broadcast_object_list(box, src=0, group=host_group())
+    return box[0]
+
+
+def all_gather_object(value: Any) -> list[Any]:
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
+_BUCKET_BYTES = 32 << 20
+
+
+def broadcast(
+    tensors: Iterable[torch.Tensor], device: torch.device, source: int = 0, group: dist.ProcessGroup | None = None
+) -> None:
+    """Overwrite tensors with those of one rank of a group. They travel through `device`, small ones together."""
+    if size() == 1:
+        return
+    for bucket in buckets(tensor.data for tensor in tensors):
+        _broadcast_bucket(bucket, device, source, group)
+
+
+def buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """The tensors that are not empty, in runs that are each worth one message."""
+    bucket: list[torch.Tensor] = []
+    filled = 0
+    for tensor in tensors:
+        if bucket and filled + tensor.nbytes > _BUCKET_BYTES:
+            yield bucket
+            bucket, filled = [], 0
+        if tensor.numel():
+            bucket.append(tensor)
+            filled += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _broadcast_bucket(
+    bucket: list[torch.Tensor], device: torch.device, source: int, group: dist.ProcessGroup | None
+) -> None:
+    # As bytes, since no backend takes every type; the widest elements first, so that all stay aligned.
+    bucket.sort(key=lambda tensor: -tensor.element_size())
+    sizes = [tensor.nbytes for tensor in bucket]
+    flat = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    parts = [part.view(tensor.dtype).view(tensor.shape) for tensor, part in zip(bucket, flat.split(sizes), strict=True)]
+    if dist.get_rank(group) == source:
+        for tensor, part in zip(bucket, parts, strict=True):
+            part.copy_(tensor)
+    dist.broadcast(flat, group=group, group_src=source)
+    if dist.get_rank(group) != source:
+        for tensor, part in zip(bucket, parts, strict=True):
+            tensor.copy_(part)

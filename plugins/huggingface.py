@@ -1,0 +1,70 @@
+"""What training needs to know of transformers models, private names included."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from booster.checkpoint_io.handlers.huggingface import is_pretrained
+
+
+def block_class_names(module: nn.Module) -> set[str]:
+    """The classes of the repeated blocks of the transformers models within a module."""
+    models: list[Any] = [child for child in module.modules() if is_pretrained(child)]
+    return {name for model in models for name in model._no_split_modules or ()}
+
+
+def initialise(model: Any, module: nn.Module) -> None:
+    """Give one of a model's modules its initial values. This is how transformers computes non-persistent buffers."""
+    model._init_weights(module)
+
+
+def base_model(model: Any) -> nn.Module:
+    base: nn.Module = model.base_model
+    return base
+
+
+def input_embedding(model: Any) -> Any:
+    try:
+        return model.get_input_embeddings()
+    except NotImplementedError:
+        return None
+
+
+def parallel_plans(model: Any) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The tensor-parallel style of modules, and the names of the inputs of the pipeline's modules."""
+    return dict(model._tp_plan or {}), {name: inputs for name, (inputs, _) in (model._pp_plan or {}).items()}
+
+
+def head_counts(root: nn.Module) -> dict[str, int]:
+    models: list[Any] = [module for module in root.modules() if is_pretrained(module)]
+    names = ("num_attention_heads", "num_key_value_heads")
+    return {n: count for m in models for n in names if isinstance(count := getattr(m.config, n, None), int)}
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module) is utilities.Conv1D
+
+
+def routers(model: Any) -> dict[nn.Module, int]:
+    """The modules that give router logits, each with their place in its outputs."""
+    recorder = (getattr(model.base_model, "_can_record_outputs", None) or {}).get("router_logits")
+    kind, index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 0)
+    return dict.fromkeys((module for module in model.modules() if kind in type(module).__mro__), index)
+
+
+def shifts_labels(root: nn.Module) -> bool:
+    """Whether the model predicts each next token, so that its loss has no use for a sequence's first label."""
+    models: list[Any] = [module for module in root.modules() if is_pretrained(module)]
+    return bool(models) and models[0].can_generate() and not models[0].config.is_encoder_decoder
+
+
+def in_lockstep(root: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for `generate` with which a rank that has finished goes on calling the model until all have."""
+    return {"synced_gpus": True, **kwargs} if any(map(is_pretrained, root.modules())) else kwargs
+
+
+def enable_checkpointing(model: Any) -> None:
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    getattr(model, f"{name}_checkpointing_enable")(**{f"{name}_checkpointing_kwargs": {"use_reentrant": False}})

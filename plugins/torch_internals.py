@@ -1,0 +1,84 @@
+"""The private names of torch that training relies on. tests/checkpoint_io/test_internals.py pins each."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.nn.modules.batchnorm import _NormBase as RunningNormBase
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["BatchNormBase", "RunningNormBase"]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, whole: type, *others: Any) -> Any:
+    """Containers of the type `whole` count as leaves. Any other trees give further arguments."""
+    return tree_map(function, tree, *others, is_leaf=lambda node: isinstance(node, whole))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def convert_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Convert parameters and buffers as `Module.to` does, so that FSDP follows the change."""
+    module._apply(function)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters, which also accepts tensors that are no `Parameter`."""
+    return module._parameters
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's children, which lists one as often as it occurs."""
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+@contextmanager
+def step_hooks_once(optimizer: torch.optim.Optimizer, *, run: bool = True) -> Iterator[None]:
+    """Run an optimizer's step hooks around the block, or not at all, rather than around each `step` within it."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for hook in before.values() if run else ():
+        hook(optimizer, (optimizer,), {})
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for later_hook in after.values() if run else ():
+        later_hook(optimizer, (optimizer,), {})
+
+
+def tensor_without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """An instance of a subclass whose `__torch_dispatch__` answers for all operations."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Run a function when the backward pass that is under way ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning about the order of calls when a step was skipped on purpose."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
