@@ -3,6 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 COLOSSALAI ?= .venv-colossalai
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Most modules of torch and transformers are never imported, so each is compiled when it first is, and then kept.
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,10 +11,15 @@ unexport PYTHONDONTWRITEBYTECODE
 MODEL ?= distilbert/distilgpt2
 DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test test-colossalai lint demo benchmark soak
+.PHONY: test test-slow test-all test-colossalai lint demo benchmark soak
 
 test: $(VENV)/.ready
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.ready
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 test-colossalai: $(COLOSSALAI)/.ready
 	$(COLOSSALAI)/bin/pytest tests/colossalai/suite.py $(ARGS)
@@ -41,7 +47,7 @@ $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/$(INSTALL) "$(TORCH)"
 	$(BIN)/$(INSTALL) --editable ".[dev]"
-	$(BIN)/python -c "import booster, peft, torch._dynamo"
+	$(BIN)/python -c "import booster.cli.commands, peft, torch._dynamo"
 	touch $@
 
 # ColossalAI needs an older transformers. Its pin on torch is passed over, as its CPU paths work with ours.

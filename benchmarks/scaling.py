@@ -146,6 +146,7 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
         "index_bytes": sum(map(len, indexes)),
         "first_bytes": first + later,
         "later_bytes": later,
+        "planned_bytes": loads.sum(),
         "balance": loads.max() / loads.mean(),
         "least_balance": max(1, max(map(nbytes, plan.sets[0].tensors)) / loads.mean()),
     }
@@ -184,6 +185,7 @@ def theirs(model: Llama, ranks: int, tp: int) -> dict[str, float]:
         "index_bytes": len(index),
         "first_bytes": ranks * size(plans[0], final[0], results[0]),
         "later_bytes": ranks * size(results[0]),  # with its plan cache on
+        "planned_bytes": sum(loads),
         "balance": max(loads) / np.mean(loads),
     }
 

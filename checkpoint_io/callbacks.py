@@ -28,10 +28,9 @@ class Callbacks:
         """Register callbacks by event. Returns a function that removes them."""
         for event, callback in callbacks.items():
             if callback is not None and not callable(callback):
+                kind = type(callback).__name__
                 takes = "report" if event == "on_report" else "path, metadata"
-                raise TypeError(
-                    f"A checkpoint callback must be a function of ({takes}), and {event} is a {type(callback).__name__}."
-                )
+                raise TypeError(f"A checkpoint callback must be a function of ({takes}), and {event} is a {kind}.")
         handle = object()
         self._registered[handle] = callbacks
 

@@ -5,7 +5,8 @@ python examples/finetune.py --plugin ddp --steps 30
 """
 
 import argparse
-import time
+import logging
+import sys
 from pathlib import Path
 
 import torch
@@ -20,7 +21,9 @@ from text_data import read_text, split_into_sequences
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--plugin", default="zero3", help="a name, which may carry options: zero3:max_norm=1.0")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, a folder, or 'tiny' to stay offline")
-parser.add_argument("--data", type=Path, help="a text file; by default, the language reference that ships with Python")
+parser.add_argument(
+    "--data", type=Path, help="a UTF-8 text file; by default, the language reference that ships with Python"
+)
 parser.add_argument("--out", type=Path, default=Path("runs/finetune"))
 parser.add_argument("--steps", type=int, default=20, help="in total, those of earlier runs included")
 parser.add_argument("--batch-size", type=int, default=6, help="of all ranks together")
@@ -29,6 +32,9 @@ parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"])
 parser.add_argument("--prompt", default="The for statement is used to")
 args = parser.parse_args()
 
+log = logging.getLogger("booster")  # It reports each save, load and prune, from rank 0.
+log.setLevel(logging.INFO)
+log.addHandler(logging.StreamHandler(sys.stdout))
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 launch_from_torch()
@@ -75,23 +81,10 @@ def validate():
     return average(losses)
 
 
-def report(verb, path, since):
-    size, seconds = sum(file.stat().st_size for file in path.rglob("*.safetensors")) / 1e6, time.monotonic() - since
-    say(f"  {verb} {path.name}: {size:.0f} MB in {seconds:.2f} s, {size / seconds:.0f} MB/s")
-
-
-began = {}
-booster.add_checkpoint_callbacks(
-    before_save=lambda path, _: began.update({path: time.monotonic()}),
-    after_commit=lambda path, _: report("saved in the background", path, began.pop(path)),
-)
-
 state = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler, "dataloader": loader}
 with CheckpointManager(booster, args.out, state, every_seconds=600, keep_last=1, best_metric="loss") as run:
-    start = time.monotonic()
-    if step := run.resume():
-        report("verified and loaded", run.path(step), start)
-    elif weights:
+    step = run.resume()
+    if step == 0 and weights:
         booster.load_model(model, weights)
     say(f"{args.plugin} from step {step}: validation loss {validate():.4f}")
 

@@ -1,6 +1,5 @@
 """The text that finetune.py trains on."""
 
-import codecs
 import sys
 
 import torch
@@ -14,18 +13,13 @@ def read_text(path):
 
         return " ".join(" ".join(topics.values()).split())
     try:
-        data = path.read_bytes()
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         sys.exit(f"Cannot read --data {path}: {error.strerror}. Pass a text file.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        print(f"{path} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        sys.exit(f"--data {path} is not plain text. Unpack it, or save it as UTF-8.")
-    return "\n".join(text.splitlines())
+    except UnicodeDecodeError as error:
+        sys.exit(
+            f"--data {path} is not UTF-8 text (see byte {error.start}). Unpack it if need be, and save it as UTF-8."
+        )
 
 
 def split_into_sequences(text, tokenizer):

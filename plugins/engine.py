@@ -153,8 +153,8 @@ def _still_blank(candidates: set[str], layout: ModelLayout) -> set[str]:
 
 def _blank_message(names: set[str]) -> str:
     return (
-        f"The model was built on the meta device, and these weights have no values yet: {join_truncated(sorted(names), 8)}. "
-        "Call booster.load_model(), or initialise them, first."
+        "The model was built on the meta device, and these weights have no values yet: "
+        f"{join_truncated(sorted(names), 8)}. Call booster.load_model(), or initialise them, first."
     )
 
 

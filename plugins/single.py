@@ -24,7 +24,7 @@ class SingleDevicePlugin(Plugin):
     def make_engine(self, module: nn.Module) -> Engine:
         if distributed.size() > 1:
             raise ValueError(
-                f"This job has {distributed.size()} ranks, and without a parallel plugin each would train a model of its "
-                "own. Use Booster(plugin='ddp'), or start one process."
+                f"This job has {distributed.size()} ranks, and without a parallel plugin each would train a model "
+                "of its own. Use Booster(plugin='ddp'), or start one process."
             )
         return Engine(module, self.setting)

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -23,6 +24,14 @@ os.environ |= {
 torch.set_num_threads(1)
 # Ranks inherit this. Without it, gloo's polling thread preempts the thread that it waits for, and spins.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("slow_except")
+        if marker and not re.search(marker.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

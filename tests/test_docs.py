@@ -62,9 +62,10 @@ def done(code, names, **more):
     return names
 
 
-def checkpoints(whole, parts):
+def checkpoints(whole, parts, reports):
     assert done(whole, script("zero3"))["step"] == 100
     done(parts, script("zero3"))["AutoModelForCausalLM"].from_pretrained("out/modeling")
+    assert done(reports, script("zero3"))["report"].path.endswith("runs/b/latest")
 
 
 def cli(code):

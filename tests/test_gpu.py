@@ -27,7 +27,7 @@ def ranks():
 
 
 def train_and_save(plugin, folder):
-    trained = start(plugin, "adamw", "sync_batchnorm", booster=FOUND).train(3)
+    trained = start(plugin, "adamw", "sync_batchnorm", booster=FOUND, batchnorm=True).train(3)
     assert trained.booster.device.type == "cuda" and "nccl" in dist.get_backend()
     trained.save(folder, use_async=True)
     trained.booster.wait()
@@ -35,20 +35,20 @@ def train_and_save(plugin, folder):
 
 
 def load(plugin, folder, booster):
-    loaded = start(plugin, seed=5, booster=booster).load(folder)
+    loaded = start(plugin, "adamw", "sync_batchnorm", seed=5, booster=booster, batchnorm=True).load(folder)
     return loaded.values(), loaded.train(2).values()
 
 
 @pytest.mark.parametrize("plugin", [*EVERY_ENGINE, *OFFLOADING])
 def test_training_and_checkpoints_move_between_devices(tmp_path, plugin):
     saved = run(ranks(), train_and_save, plugin, tmp_path, gpu=True)[0]
-    assert_same(saved, start(None).train(3).values(), 1e-4)
+    assert_same(saved, start(None, batchnorm=True).train(3).values(), 1e-4)
     for loaded, later in (
         run(ranks(), load, "zero3", tmp_path, FOUND, gpu=True)[0],
         run(3, load, "zero1", tmp_path, {})[0],
     ):
         assert_same(loaded, saved)
-        assert_same(later, start(None).train(5).values(), 1e-4)
+        assert_same(later, start(None, batchnorm=True).train(5).values(), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_mixed_precision(plugin, precision):
 def staging(plugin, folder, use_async):
     booster = Booster(plugin=plugin)
     model = booster.boost(Large())[0]
-    booster.save_model(model, folder, shard=True, use_async=use_async)  # the first overlapping save is a trial
+    booster.save_model(model, folder, shard=True, use_async=use_async)  # the first overlapping save is a warm-up
     booster.wait()
     with torch.no_grad():
         torch.cuda._sleep(10**8)  # the update is still queued when the save begins

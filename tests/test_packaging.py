@@ -28,6 +28,7 @@ def call(*command, **options):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow_except("wheel")
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_installing(tmp_path, how):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -5,9 +5,12 @@ import json
 import re
 from collections.abc import Sequence
 from functools import reduce
+from pathlib import PurePosixPath
 from typing import Any
 
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats.filenames import TORCH_SUFFIXES
+from booster.checkpoint_io.storage.parsed_url import ParsedUrl
 from booster.checkpoint_io.version import LIBRARY_VERSION
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -91,3 +94,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if rest:  # The message leaves out values, which may be secrets.
         parser.error(f"unrecognized arguments: {' '.join(re.sub('=.*', '=...', each) for each in rest)}")
     return args
+
+
+def check_convert_options(args: argparse.Namespace) -> None:
+    """Choose the format if it is not given, and refuse the options that do not apply to it."""
+    url = ParsedUrl.parse(args.target, {})
+    suffix = PurePosixPath(url[1] if url else args.target).suffix
+    args.to = args.to or ("torch" if suffix in TORCH_SUFFIXES else "booster")
+    unused = {"hf": [], "booster": ["dtype", "config", "part"], "torch": ["dtype", "config", "part", "shard_size"]}
+    if given := next((name for name in unused[args.to] if getattr(args, name) is not None), None):
+        raise CheckpointError(
+            f"--{given.replace('_', '-')} does not apply to --to {args.to}. Leave it out, or use --to hf."
+        )

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from booster.checkpoint_io import CheckpointError
-from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, choose_dtype, wants_torch_format
+from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, choose_dtype
 from booster.checkpoint_io.core.dtypes import dtype_name
 from booster.checkpoint_io.formats.contents import SavedItem
 from booster.checkpoint_io.formats.manifest import Manifest
@@ -98,15 +98,7 @@ def diff(args: Namespace, progress: Progress) -> Outcome:
 
 
 def convert(args: Namespace, progress: Progress) -> Outcome:
-    source, target = args.source, args.target
-    form = args.to or ("torch" if wants_torch_format(target) else "booster")
-    unused = {"hf": [], "booster": ["dtype", "config", "part"], "torch": ["dtype", "config", "part", "shard_size"]}[
-        form
-    ]
-    if given := next((name for name in unused if getattr(args, name) is not None), None):
-        raise CheckpointError(
-            f"--{given.replace('_', '-')} does not apply to --to {form}. Leave it out, or use --to hf."
-        )
+    source, target, form = args.source, args.target, args.to
     if target.suffix == ".safetensors":
         raise CheckpointError(
             f"--to {form} does not write one safetensors file. Name a folder, with --to hf for weights."

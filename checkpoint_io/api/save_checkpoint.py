@@ -12,8 +12,7 @@ from booster.checkpoint_io.handlers.flatten import flatten_state
 from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.rng import add_rng
 from booster.checkpoint_io.handlers.source_archive import SourceArchive
-from booster.checkpoint_io.run.managed_step import ManagedStep
-from booster.checkpoint_io.save.dedup import DedupState
+from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import relative
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions
@@ -29,11 +28,10 @@ def save_checkpoint(
     *,
     options: StorageOptions = None,
     managed: ManagedStep | None = None,
-    dedup: DedupState | None = None,
 ) -> None:
     with session.saving("save_checkpoint", path, use_async, options) as (context, request):
         comm, root, runtime = context.comm, context.path, context.layouts.runtime_info()
-        request.root, request.managed, request.dedup = root, managed, dedup
+        request.root, request.managed = root, managed
         request.metadata = simplify_metadata(metadata)
         session.callbacks.run("before_save", comm, root, request.metadata)
         request.documents[root / METADATA] = serialise_metadata(request.metadata)
@@ -45,8 +43,8 @@ def save_checkpoint(
             request.documents[root / SOURCES] = archive
         if managed is not None:
             managed.check_metrics()
-        if dedup is not None:
-            _mark_frozen(request, dedup)
+            if managed.dedup.enabled:
+                _mark_frozen(request, managed.dedup)
 
 
 def _mark_frozen(request: SaveRequest, dedup: DedupState) -> None:

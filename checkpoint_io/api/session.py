@@ -104,6 +104,7 @@ class Session:
     ) -> None:
         try:
             with _gc_paused():
+                snapshot.hand_over()
                 PROCESS.saves.start(lambda: self._finish(run()))
                 going_on = snapshot.wait_until_training_may_resume()
         except BaseException:
@@ -148,8 +149,8 @@ class Session:
                     cleanup.enter_context(hosts.serving())
                     context = cleanup.enter_context(Context(self._layouts, comm, hosts.path, location))
                     plan, result = _plan_load(context, prepare, verify_first)
-            report = load(comm, plan, threads, monitor)
-        self._finish(report)
+            nbytes = load(comm, plan, threads, monitor)
+        self._finish(monitor.finish(nbytes))
         return result
 
 

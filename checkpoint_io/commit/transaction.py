@@ -34,7 +34,7 @@ class FolderState(NamedTuple):
 class Transaction:
     """Nothing old is touched before `publish`: new shards get unused names, and other files get temporary ones.
 
-    With a `root`, publishing the manifest there commits the save. Without one, publishing the index or single file does.
+    With a `root`, the commit is the publishing of its manifest. Without one, it is that of the index or single file.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Transaction:
     def begin(self, timeout: float, *, only_disk: bool) -> FolderState:
         """Create the folders, keep other saves out of them, and clear away what killed saves left.
 
-        Unless this is the `only_disk`, shards that no index here lists stay: another disk may have committed their save.
+        Shards that no index here lists are removed only on the `only_disk`. Another disk may have committed them.
         """
         for folder in self._folders:
             self._new_folders += fs.make_folder(folder)
@@ -165,8 +165,8 @@ class Transaction:
         sizes = fs.existing_sizes(files)
         if unseen := [path for path, info in files.items() if sizes.get(path) != info.size]:
             raise CheckpointError(
-                f"The coordinator cannot see {join_truncated(unseen, 4)}, which another rank wrote. Save to a folder that all "
-                "ranks share, or that all ranks of each host do."
+                f"The coordinator cannot see {join_truncated(unseen, 4)}, which another rank wrote. Save to a folder "
+                "that all ranks share, or that all ranks of each host do."
             )
         # A single file is on the disk of rank 0 alone.
         self._fixed = [path for path in self._fixed if path in documents or temp_path(path, self._id) in files]

@@ -34,16 +34,11 @@ class TwoPhaseCommit:
     """Every rank calls `begin`, writes its files, and calls `collect`, `commit` and `close`."""
 
     def __init__(
-        self,
-        comm: Communicator,
-        topology: StorageTopology,
-        base: Location,
-        targets: Sequence[SaveTarget],
-        *,
-        has_manifest: bool,
+        self, comm: Communicator, base: Location, targets: Sequence[SaveTarget], *, has_manifest: bool
     ) -> None:
         """`base` is the folder that holds all the files."""
-        self._comm, self._topology, self._base, self._targets = comm, topology, base, targets
+        self._comm, self._base, self._targets = comm, base, targets
+        self._topology = StorageTopology(shared=True, is_leader=False)
         self._root = base if has_manifest else None
         self._transaction: Transaction | None = None
         self._owners: dict[Location, int] = {}
@@ -54,12 +49,14 @@ class TwoPhaseCommit:
         self.files: list[list[Location]] = []
         """On the coordinator, the files of each target."""
 
-    def begin(self, documents: Iterable[Location], owners: Sequence[Sequence[int]]) -> list[Location]:
+    def begin(
+        self, topology: StorageTopology, documents: Iterable[Location], owners: Sequence[Sequence[int]]
+    ) -> list[Location]:
         """Open the folders and name the files. Returns this rank's files, in the order of `owners`.
 
-        Only the coordinator's arguments count. `owners` has the writer of each file of each target.
+        Only the coordinator's `documents` and `owners` count. `owners` has the writer of each file of each target.
         """
-        comm, topology, state = self._comm, self._topology, None
+        comm, self._topology, state = self._comm, topology, None
         proposal = secrets.token_hex(8), [relative(path, self._base) for path in documents]
         self.save_id, names = topology.broadcast_to_leaders(comm, proposal)
         if topology.is_leader:

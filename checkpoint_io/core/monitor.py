@@ -11,8 +11,6 @@ from typing import Literal
 
 from rich.filesize import decimal as format_size
 
-from booster.checkpoint_io.storage.base import OnProgress
-
 logger = logging.getLogger("booster")
 
 PROGRESS_BAR_DELAY = 1.0
@@ -48,7 +46,7 @@ class CheckpointReport:
         reused = f" ({format_size(self.reused_bytes)} reused)" if self.reused_bytes else ""
         return (
             f"{verb} {self.path}: {format_size(self.bytes)}{reused} in {self.total_seconds:.2f} s, "
-            f"training blocked for {self.blocked_seconds:.2f} s"
+            f"{self.bytes / self.total_seconds / 1e6:.0f} MB/s, training blocked for {self.blocked_seconds:.2f} s"
         )
 
 
@@ -76,7 +74,7 @@ class Monitor:
             self._phases[name] = self._phases.get(name, 0.0) + seconds
         logger.debug("Rank %d, %s of %s: %s took %.3f s", self._rank, self._operation, self._path, name, seconds)
 
-    def count_jobs(self, total: int, on_progress: OnProgress) -> Callable[[], None]:
+    def count_jobs(self, total: int, on_progress: Callable[[], None]) -> Callable[[], None]:
         """Wrap a progress function, so that `total` calls of it fill the bar."""
         self._jobs_done, self._jobs_due = 0, total
 

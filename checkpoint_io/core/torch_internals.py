@@ -1,4 +1,4 @@
-"""The private names and behaviours of torch that checkpoints rely on. tests/checkpoint_io/test_internals.py pins each."""
+"""The private names of torch that checkpoints rely on. tests/checkpoint_io/test_internals.py pins each."""
 
 import sys
 from collections import OrderedDict

@@ -44,12 +44,13 @@ class FileNames:
         return f"{stem}{suffix}.index{self._infix}.json" if sharded else f"{stem}{self._infix}{suffix}"
 
     def entries(self) -> list[str]:
-        """Every name that the entry point can have. If several exist, transformers and Booster read the first."""
+        """Every name that the entry point can have. If several exist, the first is read, as in transformers."""
         return [self.entry(sharded=s, torch_format=t) for t in (False, True) for s in (False, True)]
 
     def shard(self, number: int, count: int, generation: int, *, torch_format: bool) -> str:
         version = f"-v{generation}" if generation > 1 else ""
-        return f"{_STEMS[self.kind][torch_format]}{self._infix}-{number:05d}-of-{count:05d}{version}{_SUFFIXES[torch_format]}"
+        stem, suffix = _STEMS[self.kind][torch_format], _SUFFIXES[torch_format]
+        return f"{stem}{self._infix}-{number:05d}-of-{count:05d}{version}{suffix}"
 
     def is_shard(self, name: str) -> bool:
         return any(

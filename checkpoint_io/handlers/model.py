@@ -111,8 +111,8 @@ def _check_shared_config(target: SaveTarget, config: bytes) -> None:
         old, new = read_object(path), parse_object(config, path)
         if changed := [key for key in old.keys() & new.keys() - _INCIDENTAL_CONFIG if old[key] != new[key]]:
             raise CheckpointError(
-                f"{path} also serves a model under another prefix, and this one differs in {join_truncated(sorted(changed))}. "
-                "Save it to a folder of its own."
+                f"{path} also serves a model under another prefix, and this one differs in "
+                f"{join_truncated(sorted(changed))}. Save it to a folder of its own."
             )
 
 

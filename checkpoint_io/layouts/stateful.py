@@ -17,7 +17,7 @@ class ValidatedStateful(ABC):
     def load_state_dict(self, state: Any) -> None: ...
 
     def check_state(self, state: Any) -> str | None:
-        """Returns why a saved state cannot be loaded, or None if it can. It is called before a load changes anything."""
+        """Returns why a saved state cannot be loaded, or None. It is called before a load changes anything."""
         return None
 
 

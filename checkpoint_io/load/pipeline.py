@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
+from booster.checkpoint_io.core.monitor import Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 from booster.checkpoint_io.formats.stored import Fill, ReadMode, read_jobs
@@ -54,10 +54,11 @@ def plan_load(comm: Communicator, requests: Sequence[LoadRequest], *, verify_fir
     return plan
 
 
-def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> CheckpointReport:
-    """Tensors are read into place, since a second copy may not fit in memory.
+def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> int:
+    """Every rank calls it. Returns the size of the stored tensors that were loaded.
 
-    Damage may therefore show after some have changed. Verifying first rules that out, by reading everything twice.
+    Tensors are read into place, since a second copy may not fit in memory. Damage may therefore show after some have
+    changed. Verifying first rules that out, by reading everything twice.
     """
     pieces = [piece for request in plan.requests for _, piece in request.fills]
     with comm.sharing_errors():
@@ -75,8 +76,7 @@ def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> 
         with monitor.phase("apply"):
             for request in plan.requests:
                 request.apply()
-            nbytes = comm.broadcast(sum(request.nbytes for request in plan.requests))
-    return monitor.finish(nbytes)
+            return comm.broadcast(sum(request.nbytes for request in plan.requests))
 
 
 @contextmanager

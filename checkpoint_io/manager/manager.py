@@ -31,10 +31,9 @@ from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceF
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.run.directory import RunDirectory
 from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
-from booster.checkpoint_io.run.managed_step import ManagedStep
+from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.run.mirror import Mirror
 from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, commit_order
-from booster.checkpoint_io.save.dedup import DedupState
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve_all
 
@@ -110,7 +109,7 @@ class CheckpointManager:
         if keep_best is not None and not best_metric:
             raise ValueError("keep_best needs best_metric, the name of a value in save(metrics=...).")
         overlaps(use_async)
-        flatten_state(state)  # now, rather than at the first save, hours from now
+        flatten_state(state)  # A bad state is refused now, and not at the first save.
         io = getattr(booster, "checkpoint_io", booster)
         if not isinstance(io, CheckpointIO):
             raise TypeError(
@@ -128,7 +127,7 @@ class CheckpointManager:
         self._directories = [DistributedRunDirectory(each) for each in map(RunDirectory, roots, policies)]
         """The run's own, and then the mirror's."""
         self._primary, self._mirror_every = self._directories[0].local, mirror_every or 1
-        self._dedup = DedupState() if reuse_unchanged else None
+        self._dedup = DedupState(enabled=reuse_unchanged)
         self._mirror: Mirror | None = None
         self._sources = SourceArchive(source, exclude=self._primary.root)
         self._stop = PreemptionHandler()
@@ -158,19 +157,17 @@ class CheckpointManager:
             return
         root = self._primary.root
         earlier = self._holders.get(root)
-        if earlier is not None and not earlier._entered:  # it was never in a `with` block, so nothing closed it
+        if earlier is not None and not earlier._entered:  # It was never in a `with` block, so nothing closed it.
             earlier.close()
         self._directories[0].open(self._session.connect("CheckpointManager", f"CheckpointManager({root})"))
         try:
             if len(self._directories) > 1:
                 primary, target = self._directories
                 self._mirror = Mirror(
-                    primary, target, PROCESS.new_mirror_group(), self._mirror_every, reuse=self._dedup is not None
+                    primary, target, PROCESS.new_mirror_group(), self._mirror_every, reuse=self._dedup.enabled
                 )
                 self._mirror.open(self._session.timeout)
-            Communicator(PROCESS.group(_POLLING), f"CheckpointManager({root})", self._session.timeout).connect(
-                "CheckpointManager"
-            )
+            self._max_over_ranks(0)  # This forms the polling group now, and not in the middle of training.
         except BaseException:
             _release(self._directories, self._stop)
             raise
@@ -248,9 +245,11 @@ class CheckpointManager:
         step = _step_number(step)
         if self._mirror is not None and self._mirror.step == step:
             self._mirror.join()
-        if metrics is None and step == self._saved_step:  # the same weights, so the same scores
+        if metrics is None and step == self._saved_step:  # The weights are the same, so the metrics are too.
             metrics = self._saved_metrics
-        managed = ManagedStep(self._directories[0], step, metrics, self._mirror, force_mirror=mirror, owner=self)
+        managed = ManagedStep(
+            self._directories[0], step, metrics, self._dedup, self._mirror, force_mirror=mirror, owner=self
+        )
         self._saved_step = None
         save_checkpoint(
             self._session,
@@ -260,7 +259,6 @@ class CheckpointManager:
             self._use_async,
             self._sources,
             managed=managed,
-            dedup=self._dedup,
         )
         self._saved_step, self._saved_at, self.metadata = step, time.monotonic(), simplify_metadata(metadata)
         self._saved_metrics, self._has_saved = simplify(metrics, "metrics"), True
@@ -291,7 +289,7 @@ class CheckpointManager:
         if not saving and metrics and metrics.get(self._primary.retention.best_metric or "") is not None:
             warnings.warn("Metrics of a step that is not due are dropped. Call save() after validating.", stacklevel=2)
         if stop:
-            if self._mirror is not None and self._has_saved:  # the hosts may be about to go, with their disks
+            if self._mirror is not None and self._has_saved:  # The hosts, and their disks, may be about to go away.
                 self._wait_for_save()
                 self._mirror.maybe_copy(self._session.connect("stopping"), step, force=True)
             self.wait()
@@ -354,7 +352,7 @@ class CheckpointManager:
         return [each.local.usable(each.local.scan().checkpoints) for each in self._directories]
 
     def steps(self) -> list[int]:
-        """The committed steps in `root` and the mirror, ascending, once any background save has ended. One rank alone may ask."""
+        """The committed steps, the mirror's included, once any background save has ended. One rank alone may ask."""
         return sorted({checkpoint.step for checkpoints in self._checkpoints() for checkpoint in checkpoints})
 
     def best_step(self) -> int | None:

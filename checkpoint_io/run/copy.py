@@ -50,9 +50,9 @@ def copy_checkpoint(
     owners = comm.broadcast(_assign_shards(manifest, shards, held, source_topology) if comm.is_coordinator else [])
     owner_of = dict(zip(shards, owners, strict=True))
 
-    commit = TwoPhaseCommit(comm, topology, root, list(indexes.values()), has_manifest=True)
+    commit = TwoPhaseCommit(comm, root, list(indexes.values()), has_manifest=True)
     with closing(commit), comm.sharing_errors():
-        targets = commit.begin(documents, [[owner_of[shard] for shard in group] for group in groups])
+        targets = commit.begin(topology, documents, [[owner_of[shard] for shard in group] for group in groups])
         own = dict(zip(targets, (shard for shard in shards if owner_of[shard] == comm.rank), strict=True))
         _copy_own_shards(comm, manifest, own, earlier, commit.sequential)
         commit.collect({target: manifest.shards[shard] for target, shard in own.items()})

@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from booster.checkpoint_io.core.geometry import Box
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.checksummed_json import Content
@@ -15,10 +16,22 @@ from booster.checkpoint_io.run.mirror import Mirror
 
 
 @dataclass
+class DedupState:
+    """What one rank has seen of a run's frozen tensors. A tensor is known by its set's folder and its name."""
+
+    enabled: bool
+    """False if no files are to be shared between checkpoints."""
+    hashes: dict[tuple[str, str, Box], int] = field(default_factory=dict)
+    modified: set[tuple[str, str]] = field(default_factory=set)
+    """The tensors that changed although they looked frozen. It is the same on all ranks."""
+
+
+@dataclass
 class ManagedStep:
     directory: DistributedRunDirectory
     step: int
     metrics: Mapping[str, Any] | None
+    dedup: DedupState
     mirror: Mirror | None
     force_mirror: bool
     owner: object

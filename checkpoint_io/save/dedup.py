@@ -15,27 +15,18 @@ from xxhash import xxh3_128_intdigest
 
 from booster.checkpoint_io.commit.linking import link_if_intact
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES, is_contiguous_host, memory_at
-from booster.checkpoint_io.core.geometry import Box, range_boxes
+from booster.checkpoint_io.core.geometry import range_boxes
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.formats.checksummed_json import parse_member, parsing
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.formats.manifest import FINGERPRINTS, Manifest
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.rank_plan import FileKey, FilePlan, PieceKey, RankPlan
-from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
+from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.io_workers import IOWorker, Job, run_jobs
 from booster.checkpoint_io.storage.mmap_file import releasing_pages
 from booster.checkpoint_io.storage.remote import Location
-
-
-@dataclass
-class DedupState:
-    """What one rank has seen of a run's frozen tensors. A tensor is known by its set's folder and its name."""
-
-    hashes: dict[tuple[str, str, Box], int] = field(default_factory=dict)
-    modified: set[tuple[str, str]] = field(default_factory=set)
-    """The tensors that changed although they looked frozen. It is the same on all ranks."""
 
 
 class _HashReport(NamedTuple):
@@ -58,14 +49,14 @@ class LinkedFiles:
 
 def link_unchanged_files(
     comm: Communicator,
-    state: DedupState,
+    managed: ManagedStep,
     folders: list[str],
     rank_plan: RankPlan,
     pieces: Mapping[PieceKey, Piece],
     paths: Mapping[FileKey, Location],
-    directory: DistributedRunDirectory,
 ) -> LinkedFiles:
     """Link the files whose fingerprint the run's newest checkpoint has. `folders` names each set's folder."""
+    state, directory = managed.dedup, managed.directory
     reports = comm.gather(_hash_own_pieces(comm, state, folders, rank_plan, pieces))
     totals: Counter[FileKey] = Counter()
     for report in reports:

@@ -105,17 +105,20 @@ class OverlappedSnapshot(StagedSnapshot):
             self.pieces |= stager.stage(self._eager, comm.on_progress, self._folder)
             self._eager = {}
         comm.barrier()
+
+    def hand_over(self) -> None:
         self._guard.guard(self)
         self._monitor.training_resumes()
 
     def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
-        with self._monitor.phase("stage"):
-            self.pieces = {key: self.pieces[key] for key in needed}
-            deferred = {key: piece for key, piece in self.pieces.items() if key in self._deferred}
-            copies = self._stager.stage(deferred, comm.on_progress, self._folder)
-            self.pieces |= copies
-            # Sampling the copies catches a change that is undone again before the next step.
-            self._note_changes(_Samples({key: piece.view for key, piece in copies.items()}))
+        self.pieces = {key: self.pieces[key] for key in needed}
+        deferred = {key: piece for key, piece in self.pieces.items() if key in self._deferred}
+        copies = self._stager.stage(deferred, comm.on_progress, self._folder)
+        self.pieces |= copies
+        # Sampling the copies catches a change that is undone again before the next step.
+        self._note_changes(_Samples({key: piece.view for key, piece in copies.items()}))
+
+    def release_training(self) -> None:
         if self._is_warmup:
             self._monitor.training_resumes()
         self._copy_ended.set()

@@ -21,7 +21,7 @@ from booster.checkpoint_io.save.dedup import LinkedFiles, link_unchanged_files
 from booster.checkpoint_io.save.index_builder import build_index
 from booster.checkpoint_io.save.plan_exchange import PlanCache, SavePlan, exchange_plan
 from booster.checkpoint_io.save.request import SaveRequest
-from booster.checkpoint_io.save.snapshot import Snapshot
+from booster.checkpoint_io.save.snapshot import Snapshot, StagedSnapshot
 from booster.checkpoint_io.save.writer import FileTask, write_files
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location, relative
@@ -31,35 +31,33 @@ def save(
     comm: Communicator,
     request: SaveRequest,
     snapshot: Snapshot,
-    plan_cache: PlanCache,
+    cache: PlanCache,
     callbacks: Callbacks,
     monitor: Monitor,
 ) -> CheckpointReport:
     """Every rank calls it, on the background thread if the save has one. When it returns, the checkpoint is durable."""
     managed, targets = request.managed, [each.target for each in request.sets]
+    commit = TwoPhaseCommit(comm, request.base, targets, has_manifest=request.root is not None)
     with closing(snapshot), comm.sharing_errors():
         with monitor.phase("plan"):
-            plan = exchange_plan(comm, request, plan_cache)
+            plan = exchange_plan(comm, request, cache)
             request.release_tensors()
 
-        snapshot.stage(comm, plan.rank_plan.needed)
+        if isinstance(snapshot, StagedSnapshot):
+            with monitor.phase("stage"):
+                snapshot.stage(comm, plan.rank_plan.needed)
+            snapshot.release_training()
 
-        with monitor.phase("begin"):
-            if managed is None:
-                topology = confirm_topology(comm, request.base, plan.topology)
-            else:
-                topology = managed.directory.topology
-                request.manifest["run"] = managed.begin(comm)
-
-        commit = TwoPhaseCommit(comm, topology, request.base, targets, has_manifest=request.root is not None)
         # The inner block makes all ranks stop writing before `close` removes the files of a failed save.
         with closing(commit), comm.sharing_errors():
             with monitor.phase("begin"):
-                owners = [[file.owner for file in each.files] for each in plan.global_plan.sets if comm.is_coordinator]
-                own_paths = commit.begin(request.documents, owners)
-                paths = {file.key: path for file, path in zip(plan.rank_plan.files_to_write, own_paths, strict=True)}
+                paths = _begin(comm, request, plan, commit)
 
-            linked = _link(comm, request, plan, snapshot, paths, monitor)
+            linked = LinkedFiles()
+            if managed is not None and plan.has_frozen_files:
+                with monitor.phase("link"):
+                    folders = [relative(target.folder, request.base) for target in targets]
+                    linked = link_unchanged_files(comm, managed, folders, plan.rank_plan, snapshot.pieces, paths)
 
             with monitor.phase("write"):
                 written = _write(comm, request, plan, snapshot, paths, linked, commit, monitor)
@@ -73,7 +71,7 @@ def save(
 
         # The callback runs before pruning, as it may want a checkpoint that is about to be removed.
         with monitor.phase("finish"):
-            for path in request.obsolete if topology.is_leader else ():
+            for path in request.obsolete if plan.topology.is_leader else ():
                 fs.remove(path)
             if request.root is not None:
                 callbacks.run("after_commit", comm, request.root, request.metadata)
@@ -90,22 +88,16 @@ def save(
     return monitor.finish(nbytes, sum(linked.sizes.values()))
 
 
-def _link(
-    comm: Communicator,
-    request: SaveRequest,
-    plan: SavePlan,
-    snapshot: Snapshot,
-    paths: dict[FileKey, Location],
-    monitor: Monitor,
-) -> LinkedFiles:
-    has_frozen_files = any(file.frozen for each in plan.global_plan.sets for file in each.files)
-    if request.dedup is None or request.managed is None or not has_frozen_files:
-        return LinkedFiles()
-    with monitor.phase("link"):
-        folders = [relative(each.target.folder, request.base) for each in request.sets]
-        return link_unchanged_files(
-            comm, request.dedup, folders, plan.rank_plan, snapshot.pieces, paths, request.managed.directory
-        )
+def _begin(comm: Communicator, request: SaveRequest, plan: SavePlan, commit: TwoPhaseCommit) -> dict[FileKey, Location]:
+    """Returns the paths of the files that this rank writes."""
+    if request.managed is None:
+        topology = confirm_topology(comm, request.base, plan.topology)
+    else:
+        topology = request.managed.directory.topology
+        request.manifest["run"] = request.managed.begin(comm)
+    owners = [[file.owner for file in each.files] for each in plan.global_plan.sets if comm.is_coordinator]
+    paths = commit.begin(topology, request.documents, owners)
+    return {file.key: path for file, path in zip(plan.rank_plan.files_to_write, paths, strict=True)}
 
 
 def _write(

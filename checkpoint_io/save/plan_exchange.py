@@ -42,6 +42,10 @@ class SavePlan(NamedTuple):
     topology: StorageTopology
     """A guess from the paths, for `confirm_topology`."""
 
+    @property
+    def has_frozen_files(self) -> bool:
+        return any(file.frozen for each in self.global_plan.sets for file in each.files)
+
 
 class PlanProbe(NamedTuple):
     """What each rank sends first."""

@@ -15,7 +15,6 @@ from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.rank_plan import PieceKey
 from booster.checkpoint_io.planning.tilings import LocalPlan, WriteItem, make_local_plan
 from booster.checkpoint_io.run.managed_step import ManagedStep
-from booster.checkpoint_io.save.dedup import DedupState
 from booster.checkpoint_io.storage.remote import Location
 
 
@@ -91,8 +90,6 @@ class SaveRequest:
     """The names of each optimizer's parameters."""
     managed: ManagedStep | None = None
     """The checkpoint's place in a manager's run."""
-    dedup: DedupState | None = None
-    """None if no files are to be shared with the checkpoint before."""
 
     @property
     def base(self) -> Location:

@@ -20,9 +20,6 @@ class Snapshot:
     def __init__(self, request: SaveRequest) -> None:
         self.pieces = request.pieces()
 
-    def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
-        """Copy the pieces that the plan needs from this rank, if the save runs in the background."""
-
     def verify(self) -> None:
         """Raise if the values may have changed since the save was called. It is called before the commit."""
 
@@ -41,12 +38,17 @@ class StagedSnapshot(Snapshot):
         self._copy_ended = threading.Event()
         self._staged = self._abandoned = False
 
+    def hand_over(self) -> None:
+        """Called on the training thread, just before the background thread starts."""
+
     def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
-        with self._monitor.phase("stage"):
-            pieces = {key: self.pieces[key] for key in needed}
-            self._freeze_mapped(pieces.values())
-            self.pieces = self._stager.stage(pieces, comm.on_progress, self._folder)
-            comm.barrier()  # If any rank is out of memory, the call itself raises on all of them.
+        """Copy the pieces that the plan needs from this rank."""
+        pieces = {key: self.pieces[key] for key in needed}
+        self._freeze_mapped(pieces.values())
+        self.pieces = self._stager.stage(pieces, comm.on_progress, self._folder)
+        comm.barrier()  # If any rank is out of memory, the call itself raises on all of them.
+
+    def release_training(self) -> None:
         self._staged = True
         self._monitor.training_resumes()
         self._copy_ended.set()

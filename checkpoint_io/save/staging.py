@@ -29,7 +29,7 @@ class Stager:
     def stage(
         self, all_pieces: Mapping[PieceKey, Piece], on_progress: OnProgress, folder: Path | None
     ) -> dict[PieceKey, Piece]:
-        """Copy the pieces that are not memory-mapped, into a file in `folder` if given. This overwrites the last copies."""
+        """Copy the pieces that are not memory-mapped, over the last copies. With a `folder`, they go to a file."""
         pieces = {key: piece for key, piece in all_pieces.items() if piece.on_disk is None}
         tensors = [piece.view for piece in pieces.values()]
         views, backing = (self._allocate(tensors), None) if folder is None else self._allocate_file(tensors, folder)
@@ -64,7 +64,8 @@ class Stager:
         return views, MmapBacking(self._file, lambda: None)
 
     def _allocate(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        pinned = any(not tensor.is_cpu for tensor in tensors)
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        pinned = device is not None
         if pinned:
             self._slabs = [slab for slab in self._slabs if slab.pinned]
         sizes = list(map(_aligned_size, tensors))
@@ -73,7 +74,10 @@ class Stager:
             number = next((n for n, slab in enumerate(self._slabs) if used[n] + size <= slab.size), len(used))
             if number == len(used):
                 # torch rounds pinned allocations up to a power of two, so all of that is put to use.
-                self._slabs.append(Buffer(1 << (max(size, min(left, _SLAB), 4096) - 1).bit_length(), pinned=pinned))
+                slab_size = 1 << (max(size, min(left, _SLAB), 4096) - 1).bit_length()
+                # On a new thread, pinning would otherwise open a context on device 0.
+                with torch.accelerator.device_index(device.index if device else None):
+                    self._slabs.append(Buffer(slab_size, pinned=pinned))
                 used.append(0)
             views.append(self._slabs[number].view(used[number], tensor.dtype, tuple(tensor.shape)))
             used[number] += size

@@ -11,7 +11,7 @@ from booster.plugins.data.indexed import IndexedLoader
 from booster.plugins.data.loader import DataShard, Loader
 from booster.plugins.data.stream import StreamLoader
 
-__all__ = ["Loader", "DataShard", "adopt", "check_on_all_ranks", "distribute"]
+__all__ = ["DataShard", "Loader", "adopt", "check_on_all_ranks", "distribute"]
 
 
 def distribute(plain: DataLoader[Any], share: DataShard) -> Loader:

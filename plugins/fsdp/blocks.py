@@ -24,7 +24,8 @@ def find_blocks(root: nn.Module, classes: Sequence[str | type[nn.Module]] | None
         present = {type(module).__name__ for module in root.modules()}
         if not names <= present:
             raise ValueError(
-                f"block_classes names {join_truncated(sorted(names - present))}; the model has {join_truncated(sorted(present))}."
+                f"block_classes names {join_truncated(sorted(names - present))}; the model has "
+                f"{join_truncated(sorted(present))}."
             )
     by_size = classes is None and not names
     uses = _count_uses(root)

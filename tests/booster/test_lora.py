@@ -29,6 +29,7 @@ def logits_of(folder):
     return peft.PeftModel.from_pretrained(build("llama"), folder)(input_ids=TOKENS).logits.detach()
 
 
+@pytest.mark.slow_except("ddp|zero3|stage=2")
 @pytest.mark.parametrize("plugin", ["ddp", "zero1", "zero2", "zero3", *DEEPSPEED, "gemini:offload_disk_frac=1"])
 def test_peft_gives_the_same_logits(tmp_path, plugin):
     logits = run(2, train, plugin, tmp_path / "ours")[0]

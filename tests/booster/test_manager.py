@@ -18,11 +18,12 @@ from booster import (
     CheckpointMismatchError,
     CheckpointTimeoutError,
 )
+from booster.checkpoint_io import CheckpointIO
 from tests import faults
 from tests.checkpoint_io.test_faults import on_first_rank
 from tests.checkpoint_io.test_whole_run import Box
 from tests.ranks import FORKSERVER, run
-from tests.training import assert_same, flip, rank, start
+from tests.training import assert_same, flip, rank, start, values_of
 
 
 def manager_of(root, box=None, **options):
@@ -309,3 +310,26 @@ def forked_child(root):
 
 def test_forked_children_can_still_be_terminated(tmp_path):
     assert run(1, forked_child, tmp_path) == [-signal.SIGTERM]
+
+
+def without_a_booster(folder):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.module.named_parameters())}
+
+    state = build(0)
+    with CheckpointManager(CheckpointIO(), folder, state, every_steps=2, keep_last=1) as manager:
+        for step in range(1, 5):
+            state["model"](torch.ones(4)).sum().backward()
+            state["optimizer"].step()
+            manager.maybe_save(step)
+    with CheckpointManager(CheckpointIO(), folder, loaded := build(1)) as manager:
+        assert (manager.resume(), manager.steps()) == (4, [4])
+    assert_same(values_of(**loaded), values_of(**state))
+
+
+def test_the_manager_takes_a_bare_checkpoint_io(tmp_path):
+    run(2, without_a_booster, tmp_path)
+    with pytest.raises(TypeError, match="takes a Booster or a CheckpointIO first, not a Linear"):
+        CheckpointManager(torch.nn.Linear(1, 1), tmp_path, {})

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 
 from booster import Booster, CheckpointError
 from booster.checkpoint_io.api.process import PROCESS
+from booster.checkpoint_io.save.staging import Stager
 from tests import faults
 from tests.checkpoint_io.test_portability import Large
 from tests.ranks import run
@@ -35,6 +38,7 @@ def held_up(plugin, folder):
         assert_same(loaded.values(), expected)
 
 
+@pytest.mark.slow_except("zero3|stage=2|gemini")
 @pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_the_checkpoint_has_the_values_at_the_time_of_the_call(tmp_path, plugin):
     run(2, held_up, plugin, tmp_path)
@@ -54,6 +58,7 @@ def many(plugin, folder):
         assert_same(trained.values(), expected[step])
 
 
+@pytest.mark.slow_except("ddp")
 @pytest.mark.parametrize("plugin", ["ddp", "zero3", GEMINI])
 def test_twenty_saves_amid_training_collectives(tmp_path, plugin):
     run(3, many, plugin, tmp_path)
@@ -105,6 +110,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow_except("fail")
 @pytest.mark.parametrize("outcome", ["succeed", "fail"])
 def test_exit_waits_for_the_write_and_reports_its_error(tmp_path, outcome):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -122,3 +128,41 @@ def test_exit_waits_for_the_write_and_reports_its_error(tmp_path, outcome):
         assert ("No space left" in errors) == (outcome == "fail")
     if outcome == "succeed":
         assert Booster("cpu").load_model(torch.nn.Linear(4, 4), tmp_path / "m") == ([], [])
+
+
+def interrupted_copy(tmp_path):
+    booster, model, real = Booster("cpu"), torch.nn.Linear(2, 2), Stager.stage
+    booster.save_model(model, tmp_path, shard=True)
+    before, training_went_on = faults.files_in(tmp_path), threading.Event()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def stage(*args):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert training_went_on.wait(60)
+        return real(*args)
+
+    with mock.patch.object(Stager, "stage", stage):
+        with pytest.raises(KeyboardInterrupt):
+            booster.save_model(model, tmp_path, shard=True, use_async=True)
+        model.bias.data.add_(1)
+        training_went_on.set()
+        with pytest.raises(CheckpointError, match="interrupted, so nothing was saved"):
+            booster.wait()
+    assert faults.files_in(tmp_path) == before
+
+
+def test_ctrl_c_during_the_copy_commits_nothing(tmp_path):
+    run(1, interrupted_copy, tmp_path)
+
+
+def no_memory_on_one_rank(folder):
+    trained = start("zero3").train(1)
+    failing = mock.patch.object(Stager, "stage", side_effect=MemoryError("no room"))
+    with failing if rank() == 1 else contextlib.nullcontext(), pytest.raises(CheckpointError, match="no room"):
+        trained.booster.save_checkpoint(folder, trained.state, use_async=True)
+    assert trained.booster.wait() is None and not folder.exists()
+
+
+def test_a_failed_copy_is_raised_by_the_call_itself_on_every_rank(tmp_path):
+    run(2, no_memory_on_one_rank, tmp_path / "new")

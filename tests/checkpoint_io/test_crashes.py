@@ -57,6 +57,7 @@ def assert_old_then_new(outcomes, old, new, at_least=5):
     assert before >= at_least and outcomes[before:] == [new] * (len(outcomes) - before) != []
 
 
+@pytest.mark.slow_except("single-1-False-disk")
 @pytest.mark.parametrize(
     ("plugin", "ranks", "existing", "system"),
     [
@@ -75,6 +76,7 @@ def test_a_whole_run(tmp_path, plugin, ranks, existing, system):
     assert_old_then_new(outcomes, 1 if existing else None, 2, at_least=10)
 
 
+@pytest.mark.slow
 def test_an_error_at_each_operation(tmp_path):
     def fail():
         struck.append(True)
@@ -97,6 +99,7 @@ def test_an_error_at_each_operation(tmp_path):
 SHARDED, SINGLE, TORCH = {"shard": True, "size_per_shard": 0.02}, {}, {"shard": True, "use_safetensors": False}
 
 
+@pytest.mark.slow_except("old[014]")
 @pytest.mark.parametrize(
     ("old", "new", "system"),
     [
@@ -136,6 +139,7 @@ def managed(root, step, system, album=None):
     return resumed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", FILE_SYSTEMS)
 def test_the_manager_while_it_saves_and_prunes(tmp_path, system):
     root, album, outcomes = tmp_path / "run", tmp_path / "album", []

@@ -56,6 +56,7 @@ def damage_each_file(plugin, folder, options):
     assert_same(trained.load(folder).values(), expected)
 
 
+@pytest.mark.slow_except("zero3")
 @pytest.mark.parametrize(("plugin", "options"), [("ddp", {}), ("zero3", {}), ("zero1", {"use_safetensors": False})])
 def test_damage_to_any_file_is_named_on_every_rank(tmp_path, plugin, options):
     run(2, damage_each_file, plugin, tmp_path, options)
@@ -127,6 +128,7 @@ def full_disk(plugin, folder, call, victim, options):
     assert_same(values_of(loaded.model), values_of(trained.model))
 
 
+@pytest.mark.slow_except("options[0345]")
 @pytest.mark.parametrize(
     ("plugin", "call", "victim", "options"),
     [

@@ -67,6 +67,7 @@ def by_deepspeed(folder, zero, bf16=False):
     return values_of(model)["weights"]
 
 
+@pytest.mark.slow_except("alignment|sub_group")
 @pytest.mark.parametrize(
     ("zero", "ranks"),
     [
@@ -133,6 +134,7 @@ def by_accelerate(folder, **options):
     accelerator.save_state(str(folder), **options)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("safe", [True, False])
 def test_accelerate(tmp_path, safe):
     run(2, by_accelerate, tmp_path, safe_serialization=safe)
@@ -175,6 +177,7 @@ ONE_FILE = {
 }
 
 
+@pytest.mark.slow_except("plain|lightning")
 @pytest.mark.parametrize("form", ONE_FILE)
 def test_one_file(tmp_path, form):
     states = (each.state_dict() for each in start(None).train(3).state.values())

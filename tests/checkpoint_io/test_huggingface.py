@@ -43,6 +43,7 @@ def train_and_save(plugin, name, folder, **options):
     return logits
 
 
+@pytest.mark.slow_except("gpt2-ddp|tied-deepspeed|mixtral-zero3")
 @pytest.mark.parametrize("plugin", ["ddp", "zero3", "deepspeed:stage=3"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_from_pretrained_opens_a_training_checkpoint(tmp_path, name, plugin):
@@ -74,6 +75,7 @@ def fill_meta_model(plugin, name, folder):
     return loaded, values_of(model)
 
 
+@pytest.mark.slow_except("1GB-gpt2|4KB-mixtral|4KB-llama tied-deepspeed")
 @pytest.mark.parametrize(
     ("name", "plugin"),
     [*((name, "zero3") for name in CONFIGS), ("llama tied", "zero1"), ("llama tied", "deepspeed:stage=3")],
@@ -160,6 +162,7 @@ def load_snapshot(folder):
     return model(TOKENS).logits.detach()[..., :100].clone()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_hub_snapshot():
     from huggingface_hub import snapshot_download

@@ -33,6 +33,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow_except("^sgd|amsgrad|nadam")
 @pytest.mark.parametrize("name", KINDS)
 def test_torch_optimizers_move_between_layouts(tmp_path, name):
     saved, later = run(2, round_trip, "zero3", KINDS[name], tmp_path, True)[0]

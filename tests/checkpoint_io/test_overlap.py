@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import sys
 import threading
 from unittest import mock
 
@@ -63,6 +64,7 @@ def passes_go_on_and_the_step_waits(plugin, folder, precision=None):
         assert_same(trained.values(), expected)
 
 
+@pytest.mark.slow_except("ddp|zero3|stage=2|gemini")
 @pytest.mark.parametrize(
     ("plugin", "precision"),
     [
@@ -209,3 +211,15 @@ def test_a_save_that_fails_before_its_copy_does_not_hold_up_the_step(tmp_path):
 def test_a_misspelt_mode_is_refused(tmp_path):
     with pytest.raises(ValueError, match="'overlap', not 'overlapped'"):
         CheckpointManager(Booster("cpu"), tmp_path, {}, use_async="overlapped")
+
+
+def test_wait_removes_the_hook_on_all_optimizers(tmp_path):
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    booster, model = Booster("cpu"), torch.nn.Linear(2, 2)
+    booster.wait()
+    before = len(hooks)
+    for _ in range(2):
+        booster.save_model(model, tmp_path / "m", use_async="overlap")
+        assert len(hooks) == before + 1
+    booster.wait()
+    assert len(hooks) == before

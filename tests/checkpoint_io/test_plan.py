@@ -22,16 +22,18 @@ class Asked(NamedTuple):
     shard_bytes: int | None
 
 
-def shares(asked, ranks):
-    outlines = {}
-    holdings = [[make_local_plan(offers) for offers in each.offers] for each in asked]
-    holdings = [[h._replace(outline=outlines.setdefault(h.outline, h.outline)) for h in each] for each in holdings]
-    plan = make_global_plan([PlanRequest(own, *each[1:]) for own, each in zip(holdings, asked, strict=True)], ranks)
+def rank_plans(asked, ranks):
+    specs = {}
+    local_plans = [[make_local_plan(offers) for offers in each.offers] for each in asked]
+    local_plans = [[h._replace(specs=specs.setdefault(h.specs, h.specs)) for h in each] for each in local_plans]
+    plan = make_global_plan([PlanRequest(own, *each[1:]) for own, each in zip(local_plans, asked, strict=True)], ranks)
     return [make_rank_plan(plan, rank) for rank in range(ranks)]
 
 
 def plan_files(asked, ranks):
-    return sorted((file for share in shares(asked, ranks) for file in share.own), key=lambda file: file.key)
+    return sorted(
+        (file for rank_plan in rank_plans(asked, ranks) for file in rank_plan.files_to_write), key=lambda file: file.key
+    )
 
 
 @st.composite
@@ -52,7 +54,7 @@ jobs = st.integers(1, 5).flatmap(lambda ranks: st.tuples(st.lists(requests(ranks
 def test_every_element_is_written_once_from_a_rank_that_holds_it(job):
     files = plan_files(*job)
     for number, request in enumerate(job[0]):
-        own = [file for file in files if file.request == number]
+        own = [file for file in files if file.set_index == number]
         entries = [entry for file in own for entry in file.entries]
         assert len({entry.key for entry in entries}) == len(entries)
         for name, shape in {offer.name: offer.shape for offers in request.offers for offer in offers}.items():
@@ -93,9 +95,9 @@ def test_senders_send_what_owners_expect(job):
             if sender in by_rank and sender != plan.owner
         ]
 
-    for rank, owed in enumerate(share.owed for share in shares(*job)):
-        assert messages(owed, rank) == messages(files, rank)
-        assert len(dict(messages(owed, rank))) == len(messages(owed, rank))
+    for rank, to_send in enumerate(rank_plan.files_to_send for rank_plan in rank_plans(*job)):
+        assert messages(to_send, rank) == messages(files, rank)
+        assert len(dict(messages(to_send, rank))) == len(messages(to_send, rank))
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 6), st.booleans())
@@ -111,7 +113,7 @@ def test_replicas_make_up_for_uneven_shares():
     own = Asked([[WriteItem("moments", "U8", (100,), Box.whole((100,)))], []], False, 10**9)
     replicas = [WriteItem(f"w{number}", "U8", (50,), Box.whole((50,))) for number in range(2)]
     files = plan_files([Asked([replicas] * 2, True, 10**9), own], 2)
-    assert [(file.request, file.owner, file.size) for file in files] == [(0, 1, 100), (1, 0, 100)]
+    assert [(file.set_index, file.owner, file.size) for file in files] == [(0, 1, 100), (1, 0, 100)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Save under any plugin and world size, load under any other."""
 
+import fcntl
 import json
+import os
+import pickle
 
 import pytest
 import torch
@@ -21,14 +24,25 @@ def save(plugin, folder, **net):
     return trained.values()
 
 
+def save_each(plugins):
+    return {folder: save(plugin, folder, batchnorm=True) for folder, plugin in plugins.items()}
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A checkpoint of each layout, with the values that it must hold."""
-    result = {}
-    for plugin, ranks in LAYOUTS:
-        folder = tmp_path_factory.mktemp(f"{plugin.partition(':')[0]}-{ranks}-")
-        result[folder] = run(ranks, save, plugin, folder, batchnorm=True)[0]
-    return result
+    """A checkpoint of each layout, with the values that it must hold. The first worker to ask builds them for all."""
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "layouts"
+    root.mkdir(exist_ok=True)
+    with open(root / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "values.pickle").exists():
+            values = {}
+            for ranks in sorted({ranks for _, ranks in LAYOUTS}):
+                plugins = {root / f"{n}-{p.partition(':')[0]}-{r}": p for n, (p, r) in enumerate(LAYOUTS) if r == ranks}
+                values |= run(ranks, save_each, plugins)[0]
+            (root / "values.pickle").write_bytes(pickle.dumps(values))
+    return pickle.loads((root / "values.pickle").read_bytes())
 
 
 def load_each(plugin, saved):
@@ -38,6 +52,7 @@ def load_each(plugin, saved):
         assert loaded.model.head.weight is loaded.model.embed.weight
 
 
+@pytest.mark.slow_except("^(single-1|zero1-3|zero3-2)$")
 @pytest.mark.parametrize(("plugin", "ranks"), LAYOUTS)
 def test_every_layout_loads_every_layout(saved, plugin, ranks):
     run(ranks, load_each, plugin, saved)
@@ -47,6 +62,7 @@ def resume(plugin, folder):
     return start(plugin, seed=7).load(folder).train(3).values()
 
 
+@pytest.mark.slow_except("after[046]")
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -103,18 +119,25 @@ def load_from(plugin, folder, form):
     return values_of(loaded.model, loaded.optimizer)
 
 
+def for_each_form(function, plugin, folders):
+    return {form: function(plugin, folder, form) for form, folder in folders.items()}
+
+
+@pytest.mark.slow_except("^zero3")
 @pytest.mark.parametrize(
-    ("form", "before", "after"),
+    ("before", "after", "forms"),
     [
-        *((form, *pair) for form in FORMS for pair in (("zero3", "zero1"), ("zero1", "zero3"))),
-        ("torch file", DEEPSPEED[2], GEMINI),
-        ("safetensors file", GEMINI, DEEPSPEED[1]),
+        ("zero3", "zero1", list(FORMS)),
+        ("zero1", "zero3", list(FORMS)),
+        (DEEPSPEED[2], GEMINI, ["torch file"]),
+        (GEMINI, DEEPSPEED[1], ["safetensors file"]),
     ],
 )
-def test_every_form(tmp_path, form, before, after):
-    expected = run(3, save_as, before, tmp_path, form)[0]
-    assert len(list(tmp_path.iterdir())) == 2
-    for values in run(2, load_from, after, tmp_path, form):
+def test_every_form(tmp_path, before, after, forms):
+    folders = {form: tmp_path / form for form in forms}
+    expected = run(3, for_each_form, save_as, before, folders)[0]
+    assert all(len(list(folder.iterdir())) == 2 for folder in folders.values())
+    for values in run(2, for_each_form, load_from, after, folders):
         assert_same(values, expected)
 
 
@@ -139,7 +162,7 @@ def test_files_from_plain_pytorch_load(tmp_path, zipped):
 
 
 class Large(torch.nn.Module):
-    """Tensors that span several windows, in mixed types and memory orders."""
+    """Tensors that span several chunks, in mixed types and memory orders."""
 
     def __init__(self):
         super().__init__()
@@ -163,8 +186,9 @@ def large_round_trip(plugin, folder, seed, shard=None):
     return values_of(model)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("shard", [True, False])
-def test_tensors_larger_than_a_window(tmp_path, shard):
+def test_tensors_larger_than_a_chunk(tmp_path, shard):
     expected = run(3, large_round_trip, "zero3", tmp_path, 0, shard)[0]
     for plugin, ranks in (("zero3", 2), ("ddp", 1), (DEEPSPEED[2], 2)):
         assert_same(run(ranks, large_round_trip, plugin, tmp_path, 1)[-1], expected)
@@ -188,6 +212,7 @@ def optimizer_traffic(plugin, folder, saving):
     return bytes_read() - before
 
 
+@pytest.mark.slow_except("zero3")
 @pytest.mark.parametrize("saver", ["ddp", "zero3"])
 def test_ranks_write_and_read_only_their_share(tmp_path, saver):
     run(2, optimizer_traffic, saver, tmp_path, True)

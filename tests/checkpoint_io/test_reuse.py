@@ -63,6 +63,7 @@ def shares(root):
     return [size <= 0.05 * first for size in later]
 
 
+@pytest.mark.slow_except("ddp|zero3")
 @pytest.mark.parametrize(
     ("plugin", "use_async"), [("ddp", False), ("zero3", True), ("deepspeed:stage=3", "overlap"), ("gemini", True)]
 )

@@ -1,4 +1,4 @@
-"""What large jobs rely on: cached plans, little talk, and tiled indexes."""
+"""What large jobs rely on: cached plans, small messages, and tiled indexes."""
 
 import json
 from unittest import mock
@@ -38,18 +38,6 @@ def test_a_plan_serves_again_until_something_changes_on_any_rank(tmp_path):
     assert run(2, plans_made, tmp_path) == [[1, 1, 2, 3, 4, 4, 5]] * 2
 
 
-def relay():
-    comm = Booster("cpu", plugin="ddp").checkpoint_io.session.connect("test")
-    with comm.sharing_errors():
-        values = comm.gather(comm.rank * 10)
-        return comm.scatter([(values, number) for number in range(comm.size)])
-
-
-@pytest.mark.parametrize("ranks", [5, 6])
-def test_gathering_and_scattering_along_the_tree(ranks):
-    assert run(ranks, relay) == [([10 * each for each in range(ranks)], number) for number in range(ranks)]
-
-
 def save_tiled(plugin, folder):
     index_builder.MAX_LISTED_PIECES = 0
     trained = start(plugin).train(2)
@@ -61,6 +49,7 @@ def load(plugin, folder):
     return start(plugin, seed=3).load(folder).values()
 
 
+@pytest.mark.slow_except("zero3")
 @pytest.mark.parametrize("plugin", ["zero3", "deepspeed:stage=3"])
 def test_a_tiled_index_loads_in_any_layout(tmp_path, plugin):
     for _ in range(2):
@@ -90,7 +79,7 @@ def test_a_malformed_tiled_index_is_damage(tmp_path):
             load("single", tmp_path)
 
 
-def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors(monkeypatch):
+def test_messages_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors(monkeypatch):
     monkeypatch.setattr(index_builder, "MAX_LISTED_PIECES", 0)  # else the smallest is listed, and larger than the rest
 
     def measure(layers, ranks):
@@ -100,9 +89,3 @@ def test_talk_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors(mon
     for name in ("first_bytes", "later_bytes", "index_bytes"):
         assert both[name] - deep[name] < 1.3 * (wide[name] - small[name]), name
     assert measure(40, 8)["balance"] < 1.1
-
-
-def test_dcps_planner_runs_on_the_same_layout():
-    model = scaling.Llama(2, 512, 1024, 128, 1024)
-    narrow, wide = (scaling.theirs(model, ranks, 2) for ranks in (4, 16))
-    assert wide["index_bytes"] > 2 * narrow["index_bytes"] and wide["balance"] < 1.1

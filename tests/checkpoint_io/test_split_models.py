@@ -45,6 +45,7 @@ def leg(plugin, name, folder, number):
     trained.save(folder / str(number))
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.parametrize("name", RELAYS)
 def test_a_relay_through_all_plugins_ends_at_the_reference(tmp_path, name):
     for number, (plugin, ranks) in enumerate(RELAYS[name]):

@@ -64,30 +64,36 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "step-000000001")
 
 
+@pytest.fixture
+def target():
+    """One model for all of a fuzzer's examples."""
+    return start("single", booster={"mixed_precision": "fp16"})
+
+
 def loads_or_explains(load):
+    """An error that no check anticipated is wrapped in the plain base class, with the original as its cause."""
     try:
         load()
     except CheckpointError as error:
-        assert " failed. " not in str(error), "an error that no check anticipated"
+        assert type(error) is not CheckpointError or isinstance(error.__cause__, CheckpointError | None), error
 
 
 @settings(max_examples=400)
 @given(data=st.data(), name=st.sampled_from([INDEX, "modeling/model.safetensors.index.json", "lr_scheduler"]))
-def test_fuzzed_indexes(original, folder, data, name):
+def test_fuzzed_indexes(original, folder, target, data, name):
     document = json.loads((original / name).read_text())
     key = data.draw(st.sampled_from(["booster"] * 4 + list(document)))
     reseal(folder / name, {**document, key: mutate(data, document[key])})
-    loads_or_explains(lambda: start("single").load(folder))
+    loads_or_explains(lambda: target.load(folder))
     shutil.copy(original / name, folder / name)
 
 
 @settings(max_examples=200)
 @given(data=st.data())
-def test_fuzzed_manifests(original, folder, data):
+def test_fuzzed_manifests(original, folder, target, data):
     document = json.loads((original / "checkpoint.json").read_text())
     reseal(folder / "checkpoint.json", {"booster": mutate(data, document["booster"])})
-    trained = start("single", booster={"mixed_precision": "fp16"})
-    loads_or_explains(lambda: trained.booster.load_checkpoint(folder, trained.state))
+    loads_or_explains(lambda: target.booster.load_checkpoint(folder, target.state))
 
 
 @settings(max_examples=400)

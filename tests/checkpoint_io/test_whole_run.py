@@ -96,6 +96,7 @@ def full_run(plugin, folder, seed, stop, precision=None, workers=0, use_async=Fa
     return trained.values(), values_of(ema), losses.value, optimizer.loss_scale, draws
 
 
+@pytest.mark.slow_except("options[01578]$")
 @pytest.mark.parametrize(
     ("plugin", "ranks", "options"),
     [

@@ -117,6 +117,7 @@ class Augmented(Dataset):
         return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("persistent", [False, True])
 def test_resuming_with_workers_repeats_samples_and_augmentation(persistent):
     def make(seed):
@@ -163,20 +164,21 @@ class Remembering(Counting):
         self.done = state["done"]
 
 
+@pytest.mark.slow_except("-0$|Remembering")
 @pytest.mark.parametrize(
     ("kind", "workers"), [(None, 0), (Counting, 0), (Counting, 2), (Remembering, 0), (Remembering, 2)]
 )
 def test_resuming_on_more_then_fewer_ranks_sees_each_sample_once(kind, workers):
-    def team(ranks, seed):
+    def job(ranks, seed):
         if kind is None:
             return loaders(ranks, range(96), 4, seed, shuffle=True)
         return [loaders(ranks, kind(), 4, seed, num_workers=workers)[rank] for rank in range(ranks)]
 
-    first = team(2, 1)
+    first = job(2, 1)
     seen = steps(first, 3)
-    second = resumed(team(3, 2), first[0])
+    second = resumed(job(3, 2), first[0])
     seen += steps(second, 2)
-    third = resumed(team(1, 3), second[0])
+    third = resumed(job(1, 3), second[0])
     seen += steps(third)
     assert sorted(sample for step in seen for sample in step) == list(range(96))
     assert third[0].epoch == 1 and sum(map(len, steps(third))) == 96

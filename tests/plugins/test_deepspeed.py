@@ -50,6 +50,7 @@ def accumulate_and_clip(plugin, folder):
     return start("ddp", "sgd").load(folder).values()
 
 
+@pytest.mark.slow_except("offload_param|overlap_comm")
 @pytest.mark.parametrize("plugin", [*OFFLOADED, *TUNED], ids=str)
 def test_offloading_and_tuning_keep_the_maths(tmp_path, plugin):
     assert_all_match(run(3, accumulate_and_clip, plugin, tmp_path), start(None, "sgd").train(4, clip=0.05).values())
@@ -210,6 +211,7 @@ optimizer.step()
 """
 
 
+@pytest.mark.slow
 def test_plain_python_needs_no_launcher_and_compiles_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)

@@ -20,17 +20,22 @@ TP, PP, SP = "tp_size=2", "pp_size=2", "enable_sequence_parallelism"
 INTERLEAVED = f"{PP},pp_style=interleaved"
 
 
+@pytest.mark.slow_except("2-2-adamw")
 @pytest.mark.parametrize("kind", ["sgd", "adamw"])
 @pytest.mark.parametrize(("options", "ranks"), [(TP, 2), (PP, 2), (TP, 4), (PP, 4), (f"{TP},{PP}", 8)])
 def test_every_mix_of_dimensions(tmp_path, options, ranks, kind):
     assert_matches_plain(tmp_path, ranks, f"hybrid:{options}", "llama", kind, options={"max_norm": 0.1})
 
 
+@pytest.mark.slow_except("gpt2|classifier")
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "mistral", "gpt2", "bert", "bert classifier"])
 def test_models_need_no_user_code(tmp_path, name):
     assert_matches_plain(tmp_path, 4, f"hybrid:{TP},{PP}", name)
 
 
+@pytest.mark.slow_except(
+    "^microbatch|tp_size=2,zero_stage=1|num_microbatches=5|qwen3$|^pp_size=2,zero_stage=1|2-4-sequential"
+)
 @pytest.mark.parametrize(
     ("options", "ranks", "name"),
     [
@@ -112,6 +117,7 @@ def test_dropout_agrees_between_tensor_peers_and_when_recomputed(tmp_path, optio
     assert_same(stored_values(tmp_path / "b", "gpt2"), stored_values(tmp_path / "a", "gpt2"), 1e-6)
 
 
+@pytest.mark.slow_except("fp16")
 @pytest.mark.parametrize(
     ("options", "precision"), [(f"{TP},{PP}", "bf16"), (f"{TP},{PP}", "fp16"), (f"{PP},zero_stage=3", "bf16")]
 )

@@ -15,12 +15,14 @@ from tests.training import assert_same, rank, values_of
 EXPERTS = replace(POLICY, experts="blocks.*.experts")
 
 
+@pytest.mark.slow_except("2-.-adamw")
 @pytest.mark.parametrize("kind", ["sgd", "adamw"])
 @pytest.mark.parametrize(("ep_size", "ranks"), [(2, 2), (4, 4), (2, 4)])
 def test_experts_with_and_without_replicas(tmp_path, ep_size, ranks, kind):
     assert_matches_plain(tmp_path, ranks, f"moe:ep_size={ep_size}", "mixtral", kind, options={"max_norm": 0.1})
 
 
+@pytest.mark.slow_except("^zero_stage=1|^pp_size=2-4|^tp_size")
 @pytest.mark.parametrize(
     ("options", "ranks", "name"),
     [
@@ -38,6 +40,7 @@ def test_combinations(tmp_path, options, ranks, name):
     )
 
 
+@pytest.mark.slow_except("^-2")
 @pytest.mark.parametrize("favourites", [None, 1])
 @pytest.mark.parametrize(("options", "ranks"), [("", 2), ("zero_stage=3", 4), ("pp_size=2,zero_stage=1", 4)])
 def test_a_users_experts_also_when_one_gets_every_token(tmp_path, options, ranks, favourites):

@@ -27,6 +27,7 @@ def assert_all_match(results, expected):
         assert_same(result, expected, TOLERANCE)
 
 
+@pytest.mark.slow_except("(single-1|-2|stage=.-3|03-3)-adamw")
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
 @pytest.mark.parametrize(("plugin", "ranks"), LAYOUTS)
 def test_matches_plain_pytorch(plugin, ranks, kind):
@@ -35,6 +36,7 @@ def test_matches_plain_pytorch(plugin, ranks, kind):
     assert_all_match(run(ranks, train, plugin, kind), expected)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("no_sync", [False, True])
 @pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 2) for plugin in EVERY_ENGINE)])
 def test_accumulation(plugin, ranks, no_sync):
@@ -46,6 +48,7 @@ def clipped(plugin):
     return trained.values(), trained.optimizer.get_grad_norm()
 
 
+@pytest.mark.slow_except("single|ddp|zero1|zero3|stage=2|gemini")
 @pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 3) for plugin in EVERY_ENGINE)])
 def test_clipping_that_always_bites(plugin, ranks):
     reference = start(None, "sgd").train(5, clip=0.05)
@@ -83,6 +86,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow_except("foreach-zero1|fused-zero3|adagrad-deepspeed|nadam-gemini|rmsprop-zero1")
 @pytest.mark.parametrize("plugin", ["zero1", "zero3", DEEPSPEED[1], GEMINI])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_other_optimizers(plugin, name):
@@ -144,6 +148,7 @@ def scheduler_after_boost(plugin):
     return values_of(trained.train(5).model, trained.optimizer)
 
 
+@pytest.mark.slow_except("zero1|zero3|stage=2")
 @pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_scheduler_built_after_boost(plugin):
     assert_all_match(run(2, scheduler_after_boost, plugin), scheduler_after_boost(None))
@@ -263,6 +268,7 @@ def test_in_place_activations_after_a_block():
     assert_all_match(run(2, in_place_on_views, "zero3"), in_place_on_views(None))
 
 
+@pytest.mark.slow_except("ddp|zero3|stage=2")
 @pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_sync_batchnorm(plugin):
     net = {"batchnorm": True}
@@ -296,6 +302,7 @@ def one_loop(plugin):
     return trained.values()
 
 
+@pytest.mark.slow_except("single|ddp|zero3|stage=2")
 @pytest.mark.parametrize(("plugin", "ranks"), [("single", 1), *((plugin, 2) for plugin in EVERY_ENGINE)])
 def test_execute_pipeline_without_stages(plugin, ranks):
     assert_all_match(run(ranks, one_loop, plugin), train(None, "sgd"))
@@ -337,6 +344,7 @@ def through_the_plain_module(plugin):
     return trained.train(5).values()
 
 
+@pytest.mark.slow_except("ddp|zero3|stage=2")
 @pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_calling_the_model_from_before_boost(plugin):
     assert_all_match(run(2, through_the_plain_module, plugin), train(None, "sgd"))
@@ -360,6 +368,7 @@ def side_doors(plugin):
     return trained.values()
 
 
+@pytest.mark.slow_except("ddp|zero3|stage=3")
 @pytest.mark.parametrize("plugin", EVERY_ENGINE)
 def test_side_doors(plugin):
     assert_all_match(run(2, side_doors, plugin), side_doors(None))

@@ -46,6 +46,7 @@ def load(base, hosts, plugin):
     return loaded.values()
 
 
+@pytest.mark.slow_except("^ba-")
 @pytest.mark.parametrize(
     ("hosts", "plugin"), [("ba", "zero3"), ("xab", "deepspeed:stage=3"), ("abba", "zero1"), ("bxa", GEMINI)]
 )
@@ -146,6 +147,7 @@ def steps_held(album, hosts):
     return steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["ab", "a"])
 def test_a_kill_at_every_operation_of_any_host_leaves_all_old_or_all_new(tmp_path, before):
     on(before, save, tmp_path / "disks", "ddp", 1)
@@ -191,6 +193,7 @@ def resume_each(album, hosts):
     return [managed(each, hosts, [3]) for each in faults.photographs(album)]
 
 
+@pytest.mark.slow
 def test_the_manager_is_killed_at_every_operation_of_any_host(tmp_path):
     on("ab", managed, tmp_path / "disks", [1])
     on("ab", managed, tmp_path / "disks", [2], tmp_path / "album")

@@ -180,6 +180,7 @@ def test_listings_are_paged_and_fresh(bucket):
     assert len(bucket.files()) == 1003 and any("continuation-token" in each.query for each in bucket.log)
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("existing", [False, True])
 def test_a_kill_at_every_request_leaves_all_old_or_all_new(bucket, tmp_path, existing):
     def save(step, name="c"):

@@ -7,6 +7,8 @@ import shutil
 import signal
 import socket
 
+import pytest
+
 from tests.ranks import run
 from tests.storage.node import train
 from tests.test_demo import finish, launch
@@ -32,6 +34,7 @@ def as_nodes(folders, mirror, options):
     return json.loads(json.dumps(train(folders[int(node)], mirror, options)))
 
 
+@pytest.mark.slow
 def test_kill_a_node_in_mid_save_and_then_wipe_its_disk(bucket, tmp_path):
     straight = [history for _, history in run(2, as_nodes, [tmp_path / "straight"] * 2, tmp_path / "mirror", None)]
     a, b = tmp_path / "a", tmp_path / "b"
