@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.api.process import PROCESS
@@ -172,8 +171,12 @@ class OptimizerWrapper(Optimizer):
         return loss
 
     def _update(self) -> None:
-        kinds = {is_dtensor(parameter) for parameter in self.parameters}
-        with implicit_replication() if len(kinds) > 1 else nullcontext():  # foreach kernels take one list of both
+        if len({is_dtensor(parameter) for parameter in self.parameters}) < 2:
+            self.optim.step()
+            return
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        with implicit_replication():  # The foreach kernels get DTensors and plain tensors in one list.
             self.optim.step()
 
     def _finish_gradients(self) -> None:

@@ -98,7 +98,8 @@ def repack(
             info = repack(source, packed := Path(folder, "packed"), arrange, on_progress)
             fs.copy(packed, target, on_progress)
         return info
-    tensors = load_file(source)
+    # An empty tensor has the address of the next one, which `torch.save` refuses if their types differ.
+    tensors = {key: tensor if tensor.numel() else tensor.clone() for key, tensor in load_file(source).items()}
     mappings = mapped_ranges(source, tensors.values())
 
     def emit(data: bytes, offset: int) -> None:

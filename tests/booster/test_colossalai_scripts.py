@@ -31,7 +31,6 @@ def helpers(plugin, folder, first):
     script.save(str(folder), *objects, 0, trained.step, DistCoordinator())
 
 
-@pytest.mark.slow
 def test_their_checkpoint_helpers_work_under_every_plugin(tmp_path):
     names = [*EVERY_ENGINE[:-1], "gemini", "hybrid:tp_size=2", "hybrid:pp_size=2", "moe:ep_size=2"]
     for step, plugin in enumerate(names):

@@ -255,3 +255,17 @@ def test_load_hooks_run(booster, tmp_path):
     loaded.optimizer.register_load_state_dict_post_hook(seen.append)
     loaded.load(tmp_path)
     assert_same(seen, [saved.model.frozen.bias.detach(), loaded.optimizer.unwrap()])
+
+
+def test_a_torch_file_holds_every_type_beside_empty_tensors_whatever_the_default_device(tmp_path):
+    booster, model = Booster("cpu"), torch.nn.Module()
+    for name, dtype in DTYPES.items():
+        model.register_buffer(name, torch.ones(3, 1000).to(dtype))
+        model.register_buffer(f"empty_{name}", torch.ones(0, 2).to(dtype))
+    with torch.device("meta"):
+        booster.save_model(model, tmp_path / "m.pt")
+    loaded = torch.load(tmp_path / "m.pt")
+    assert loaded.keys() == model.state_dict().keys()
+    for name, tensor in model.state_dict().items():
+        assert (loaded[name].dtype, loaded[name].shape) == (tensor.dtype, tensor.shape)
+        assert loaded[name].untyped_storage().tolist() == tensor.untyped_storage().tolist()
