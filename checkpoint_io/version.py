@@ -2,6 +2,6 @@
 
 LIBRARY_VERSION = "0.1.0"
 FORMAT_VERSION = 2
-"""The highest that this release reads."""
+"""The highest format version that this release reads."""
 BASE_FORMAT, TILED_FORMAT = 1, 2
-"""A file is marked with the lowest that can read it."""
+"""Each file states the lowest format version that can read it."""

@@ -1,4 +1,4 @@
-"""The ranks that share one job with this rank, such as holding replicas of a parameter."""
+"""Groups of ranks with a common role, such as holding replicas of a parameter."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class ParallelGroup:
 
     @classmethod
     def among(cls, teams: list[list[int]]) -> "ParallelGroup | None":
-        """This rank's team, if it is in one. All ranks must call it."""
+        """Form groups of ranks, and return the one that this rank is in, if any. All ranks must call it."""
         group, host = (dist.new_subgroups_by_enumeration(teams, backend=backend)[0] for backend in (None, "gloo"))
         team = next((team for team in teams if distributed.rank() in team), None)
         return None if team is None else cls(team.index(distributed.rank()), len(team), group, host)

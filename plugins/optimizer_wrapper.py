@@ -30,7 +30,7 @@ class OptimizerWrapper(Optimizer):
         self._setting, self._max_norm, self._norm_type = setting, max_norm, norm_type
         self._all_engines: Callable[[], list[Engine]] = list
         self._engines: list[Engine] = []
-        """Those of the models that this optimizer trains."""
+        """The engines of the models that this optimizer trains."""
         self._known: set[torch.Tensor] = set()
         self._overflow = False
         self._last_norm: tuple[torch.Tensor, float] | None = None

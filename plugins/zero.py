@@ -33,7 +33,7 @@ class PartitionedOptimizer(OptimizerWrapper):
         self._owners: dict[torch.Tensor, tuple[ParallelGroup, int]] = {}
 
     def _peers(self, parameter: torch.Tensor) -> ParallelGroup | None:
-        """Those among whom one updates the parameter, or None if each rank does."""
+        """The ranks that share the update of a parameter, or None if each rank updates its own copy."""
         return self._everyone
 
     def _updates(self, parameter: torch.Tensor) -> bool:
@@ -66,7 +66,7 @@ class PartitionedOptimizer(OptimizerWrapper):
     def _share_updates(self, parameters: list[torch.Tensor]) -> None:
         device, pending = self._setting.device, []
         bucketed: dict[tuple[ParallelGroup, int], list[torch.Tensor]] = {}
-        # The larger team first, so that all ranks use their groups in one order.
+        # The larger group goes first, so that all ranks use their groups in one order.
         for parameter in sorted(parameters, key=lambda parameter: -self._owners[parameter][0].size):
             peers, owner = self._owners[parameter]
             if (

@@ -39,7 +39,7 @@ class Session:
     def __init__(self, layouts: Layouts, timeout: float, *, progress_bar: bool = True) -> None:
         self._layouts, self.timeout, self._progress_bar = layouts, timeout, progress_bar
         self.storage_options: StorageOptions = None
-        """For a URL that comes without any."""
+        """The default options for URLs."""
         self.callbacks = Callbacks()
         self.last_report: CheckpointReport | None = None
         self._plan_cache: PlanCache = {}

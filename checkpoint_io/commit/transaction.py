@@ -108,7 +108,7 @@ class Transaction:
         return FolderState(names, bool(self._targets) and fs.backend(probe).needs_sequential_writes(probe))
 
     def _is_ours(self, path: Location) -> bool:
-        """Whether a save like this one writes such a file."""
+        """Whether the file has a name that a save to these targets could have created."""
         final = path
         if parsed := parse_temp_name(path.name):
             final = path.with_name(parsed[0].removesuffix(SCRATCH).removesuffix(COPY_MARKER) or path.name)
@@ -153,7 +153,7 @@ class Transaction:
             return
         real_root = root.resolve().parts
 
-        def inside(path: Location) -> bool:  # a manifest from elsewhere could name any file through a link
+        def inside(path: Location) -> bool:  # A manifest from elsewhere could name any file through a link.
             return path.parent.resolve().parts[: len(real_root)] == real_root and path != old.path
 
         documents = filter(inside, old.documents)
@@ -179,7 +179,7 @@ class Transaction:
         else:
             self._publish_order = [self._manifests, self._fixed]
         if fs.backend(self._folders[0]).atomic_writes:
-            # What comes before the commit, and the commit itself, can go straight to their names.
+            # Writes are atomic here, so the commit and the files before it need no temporary names.
             direct = self._manifests if self._publish_order[0] is self._manifests else documents
             self._direct_writes = {path: documents[path] for path in direct}
         temporary = [path for path in documents if path not in self._direct_writes]
@@ -209,7 +209,7 @@ class Transaction:
         for target in self._targets:
             # Readers take the first entry point that exists. Removing from the last, they see the old or the new.
             for entry in reversed(_entry_points(target) or [target.entry]):
-                # If this disk is that of rank 0 after all, the entry may be the one that was just published.
+                # If this disk only seemed separate from that of rank 0, this may be the file just published.
                 replaced = entry in self._entries_before and self._entries_before[entry] != fs.stat(entry)
                 if entry not in keep and self._was_there(entry) and not replaced:
                     fs.remove(entry)

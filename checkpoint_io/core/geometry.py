@@ -68,7 +68,7 @@ def range_boxes(outer: Box, start: int, stop: int) -> list[Box]:
     def within_row(index: int, low: int, high: int) -> list[Box]:
         return [Box((origin + index, *box.offset), (1, *box.shape)) for box in range_boxes(row, low, high)]
 
-    first, last = -(-start // size), stop // size  # the rows that the range covers fully
+    first, last = -(-start // size), stop // size  # These rows lie fully within the range.
     if first > last:
         return within_row(last, start % size, stop % size)
     head = within_row(first - 1, start % size, size) if start % size else []
@@ -89,12 +89,12 @@ def chunk_box(shape: Shape, dims: tuple[int | None, ...], counts: Shape, indices
     return Box(tuple(offset), tuple(sizes))
 
 
-@lru_cache(maxsize=64)  # a model repeats a few shapes many times
+@lru_cache(maxsize=64)  # A model repeats a few shapes many times.
 def covers_exactly(shape: Shape, boxes: tuple[Box, ...]) -> bool:
     """Whether the boxes hold each element of the tensor once, and nothing outside it.
 
-    A box is a signed sum of the orthants at its corners. In an exact tiling all corners cancel but the origin, which
-    takes time linear in the number of boxes where comparing them in pairs would not.
+    By inclusion-exclusion, a box is a signed sum over its corners. In an exact tiling, all but the origin cancel. This
+    takes linear time in the number of boxes, where comparing them in pairs would take quadratic time.
     """
     corners: Counter[Shape] = Counter()
     for box in boxes:

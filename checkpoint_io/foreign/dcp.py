@@ -67,7 +67,7 @@ def _with_lists(tree: Any) -> Any:
         return tree
     tree = {key: _with_lists(value) for key, value in tree.items()}
     if isinstance(groups := tree.get("param_groups"), list):
-        state = tree.get("state", {})  # an optimizer that has none yet leaves no key for it
+        state = tree.get("state", {})  # The key is absent if the optimizer has no state yet.
         own_keys = {str(key): key for group in groups for key in group["params"]}
         tree["state"] = {own_keys.get(key, key): value for key, value in state.items()}
     if isinstance(milestones := tree.get("milestones"), dict):

@@ -40,7 +40,8 @@ def read(path: Location, rank_info: RankInfo) -> CheckpointContents | None:
     for name, folder in members.items():
         if name not in found and not _is_whole_run(folder) and _has_shards(folder):
             raise damaged(folder, "it has shards, but no index")
-    if len(found) == 1 and len(names) > 1 and "state_dict" in found:  # Determined's, beside its own small files
+    # This is Determined's layout, whose other files are only metadata.
+    if len(found) == 1 and len(names) > 1 and "state_dict" in found:
         return found["state_dict"]
     form = "Accelerate" if "random_states_0.pkl" in names else "ColossalAI" if "modeling" in names else None
     forms = {each.format for each in found.values()}
@@ -144,7 +145,7 @@ def _colossalai_optimizer(path: Location) -> Any:
 
 
 def _nested(path: Location) -> dict[str, Any]:
-    """A background save has flat keys, and pickles what is no tensor into bytes."""
+    """ColossalAI's background save has flat keys, and stores other values than tensors as pickled bytes."""
     file = SafetensorsFile(path)
     tensors, pickled = file.tensors(), json.loads(file.header.metadata.get("non_tensor_keys", "[]"))
     tree: dict[str, Any] = {"state": {}}

@@ -17,7 +17,7 @@ from booster.checkpoint_io.storage.remote import Location
 
 _NO_MODELS = ("callbacks", "loops", "hyper_parameters", "metrics", "rng", "random", "scaler", "amp")
 _SCHEDULER_KEYS = {"base_lrs", "_last_lr", "num_bad_epochs", "_schedulers", "base_values"}
-"""Of torch's schedulers, and of timm's."""
+"""Keys that identify the state of one of torch's or timm's schedulers."""
 _MARKS = {"pytorch-lightning_version": "Lightning", "models_state_dict": "Determined"}
 _SMALL = 1024
 """The most elements in a tensor that counts as metadata."""

@@ -15,7 +15,7 @@ from booster.checkpoint_io.storage.remote import Location
 
 _SUFFIX = re.compile(r"\.(master|global|rank(\d+))$")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "step")
-"""They may differ between ranks without being experts. Those of rank 0 count."""
+"""These tensors may differ between ranks without being experts. The values of rank 0 are used."""
 
 
 def read(path: Location, rank_info: RankInfo) -> CheckpointContents | None:
@@ -26,7 +26,7 @@ def read(path: Location, rank_info: RankInfo) -> CheckpointContents | None:
     ranks = [int(match[2]) for match in matches if match and match[2]]
     if not ranks and path.suffix == ".master":
         raise damaged(path.with_name(f"{stem}.rank0"), "the file is missing")
-    if path.suffix == ".global" or not ranks:  # it has rank 0's experts alone
+    if path.suffix == ".global" or not ranks:  # A ".global" file has only the experts of rank 0.
         if not (whole := path.with_name(f"{stem}.global")).exists():
             return None
         file = TorchFile(whole, on_progress=rank_info.on_progress)

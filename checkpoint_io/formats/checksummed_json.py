@@ -22,7 +22,7 @@ MAX_DIMENSIONS = 16
 MAX_ELEMENTS = 1 << 48
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError)
-"""What code raises when it walks JSON of the wrong structure. Not RuntimeError: running out of memory is no damage."""
+"""What code raises when it walks JSON of the wrong structure. A RuntimeError may mean out of memory, not damage."""
 
 
 @contextmanager
@@ -119,5 +119,5 @@ def parse_member(folder: Location, name: object) -> Location:
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts or not relative.parts:
         raise ValueError(f"the path {name!r} leaves the checkpoint's folder")
-    name.encode()  # a lone surrogate is no file name
+    name.encode()  # This raises for a lone surrogate, which no file name can hold.
     return folder / relative

@@ -49,7 +49,7 @@ class CheckpointContents:
         return [name for name, item in self.items.items() if item.kind == kind]
 
     def match(self, kind: str, wanted: str, *, alone: bool) -> str | None:
-        """The saved name for an object of the user's. `alone` says that the user has no other of its kind."""
+        """Find the saved item for the user's name. `alone` says that the user has only one object of this kind."""
         names = self.names(kind)
         if wanted in names:
             return wanted

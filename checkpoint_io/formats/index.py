@@ -55,7 +55,7 @@ def parse_index(
         weight_map = document["weight_map"]
         tensors: dict[str, StoredTensor] = {}
         tables = Tables(body, readers)
-        tilings: dict[str, tuple[Shape, tuple[Box, ...]]] = {}  # a model repeats a few of them many times
+        tilings: dict[str, tuple[Shape, tuple[Box, ...]]] = {}  # A model repeats a few of them many times.
         for name, fields in body["tensors"].items():
             if "tiling" in fields:
                 tensors[name] = tables.tensor(name, fields)

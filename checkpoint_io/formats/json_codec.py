@@ -41,7 +41,7 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, torch.Tensor):
             if value.is_sparse:
-                value = value.coalesce()  # its indices are embedded, so that they can be checked when it is decoded
+                value = value.coalesce()  # The indices are embedded, so that decoding can check them.
                 parts = [_embed_tensor(value.indices(), where), visit(value.values(), where, depth + 1)]
                 return {"$sparse": [*parts, list(value.shape)]}
             name = sink(value, where) if sink else None
@@ -55,7 +55,8 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
                 return dict(items)
             return {tag: [[visit(key, f"a key of {where}", depth + 1), item] for key, item in items]}
         if kind in (list, deque) or kind in _COLLECTION_TAGS:
-            if kind is not deque and all(type(item) is int for item in value):  # as a random generator's state is
+            # This fast path is for long lists of integers, such as a random generator's state.
+            if kind is not deque and all(type(item) is int for item in value):
                 return list(value) if kind is list else {_COLLECTION_TAGS[kind]: list(value)}
             elements = [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
             if kind is deque:

@@ -11,7 +11,7 @@ from booster.checkpoint_io.formats.stored import StoredTensor, read_box
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy in plain containers, with a function applied to the leaves."""
-    done: dict[int, tuple[Any, Any]] = {}  # a small pickle can refer to one container very many times
+    done: dict[int, tuple[Any, Any]] = {}  # A small pickle can refer to one container very many times.
 
     def visit(value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:

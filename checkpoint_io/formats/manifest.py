@@ -148,7 +148,7 @@ def is_committed(temp: Location, save_id: str) -> bool:
         except AccessDeniedError:
             if folder == temp.parent:
                 raise
-            break  # the credentials are for a prefix, and this is above it
+            break  # The credentials cover only a prefix, and this folder is above it.
         with suppress(CheckpointDamagedError):
             if there and Manifest.read(folder).save_id == save_id:
                 return True

@@ -1,4 +1,4 @@
-"""From a path to a description of the tensors there: find the entry, tell its format, parse it."""
+"""Opening the tensors at a path: finding the entry point, detecting its format, and parsing it."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def detect_format(path: Location) -> str:
         raise damaged(path, "it is a Git LFS pointer; fetch the real file with 'git lfs pull'")
     if is_torch_file(start):
         return "torch"
-    # The length that opens a safetensors file may begin with the byte of a brace, but JSON has no zero bytes.
+    # A safetensors file starts with a length, whose first byte may equal "{". But JSON has no zero bytes.
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     return "json" if text.startswith(b"{") and b"\0" not in start else "safetensors"
 

@@ -130,7 +130,7 @@ _RESTRICTED = SimpleNamespace(
 
 @contextmanager
 def trusting_pickles(trusted: bool) -> Iterator[None]:
-    """Within it, a file that the restricted unpickler refuses is read by the ordinary one."""
+    """Within the block, a file that the restricted unpickler refuses is read by the ordinary one."""
     token = _TRUSTED.set(trusted)
     try:
         yield
@@ -146,14 +146,14 @@ def _untrusted_error(path: Location, error: _Refused) -> CheckpointError:
 
 
 def load_torch(source: Path | bytes, path: Location, *, mmap: bool = False) -> Any:
-    """What `torch.save` wrote."""
+    """Load what `torch.save` wrote, with the most restrictive unpickler that can read it."""
 
     def load(**options: Any) -> Any:
         file = io.BytesIO(source) if isinstance(source, bytes) else str(source)
         return torch.load(file, map_location="cpu", mmap=mmap, **options)
 
     try:
-        return load(weights_only=True)  # it knows more kinds of tensors, and the user's add_safe_globals
+        return load(weights_only=True)  # This knows more kinds of tensors, and the user's safe globals.
     except pickle.UnpicklingError:
         pass
     try:

@@ -26,7 +26,7 @@ from booster.checkpoint_io.storage.direct_io import ALIGNMENT
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.version import BASE_FORMAT
 
-MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+MAX_HEADER_BYTES = 100_000_000  # This is the safetensors library's own limit.
 DIGEST_BYTES = 8
 
 _BLOCKS_PER_FILE = 4096
@@ -111,7 +111,7 @@ def read_header(path: Location, check_size: Callable[[int], None] = lambda size:
 
 
 def parse_header(raw: bytes, file_size: int, path: object) -> Header:
-    table = parse_object(raw[8 : raw.rfind(b"}") + 1], path)  # without the padding
+    table = parse_object(raw[8 : raw.rfind(b"}") + 1], path)  # The slice leaves out the padding.
     with parsing(path):
         metadata = table.pop("__metadata__", None) or {}
         header = Header(len(raw), file_size - len(raw), {}, checksum(raw), metadata=metadata)
@@ -121,7 +121,7 @@ def parse_header(raw: bytes, file_size: int, path: object) -> Header:
             header.body = body = json.loads(metadata["booster"])
             check_version(body["format"], path, intact=header.checksum == metadata["booster_checksum"])
             header.block, header.digests = parse_count(body["block_size"]), bytes.fromhex(metadata["booster_blocks"])
-        shapes: dict[str, Shape] = {}  # a model repeats a few of them many times
+        shapes: dict[str, Shape] = {}  # A model repeats a few of them many times.
         header.entries = {key: _parse_entry(key, fields, path, shapes) for key, fields in table.items()}
         _check_extent(header, path)
     return header

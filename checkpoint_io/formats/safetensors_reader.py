@@ -61,7 +61,7 @@ class SafetensorsFile(TensorReader):
 
     @property
     def header(self) -> Header:
-        if self._header is None:  # no cached_property: before Python 3.12, all files would share its lock
+        if self._header is None:  # Before Python 3.12, a cached_property would make all files share one lock.
             header = read_header(self.path, lambda size: compare_size(self.path, size, self._info))
             if self._info is not None and (header.body is None or header.checksum != self._info.checksum):
                 raise damaged(self.path, "it is not the file that the index lists: the checksum of its header differs")
@@ -200,7 +200,7 @@ def _divide(read: ReadItem, start: int) -> Iterator[tuple[int, _Span | _Copy]]:
             begin = max(low, origin)
             yield origin, _Span(begin - origin, min(high - origin, CHUNK_BYTES), address + begin - low)
         return
-    shift = start % itemsize  # early safetensors writers did not align; such files have no checksums
+    shift = start % itemsize  # Early safetensors writers did not align tensors. Their files have no checksums.
     for number, chunk_slice in chunk_slices(start - shift, itemsize, read.box, wanted, CHUNK_BYTES):
         low, high = (chunk_slice.position + element * itemsize for element in chunk_slice.part.span(chunk_slice.slab))
         yield number * CHUNK_BYTES + shift, _Copy(low, high, chunk_slice, read)

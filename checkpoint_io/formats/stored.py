@@ -50,7 +50,7 @@ class TensorReader(ABC):
     """Whether reading it takes requests over a network."""
 
     def check(self) -> None:  # noqa: B027
-        """Raise if damage shows without reading, as that of a missing or truncated file does."""
+        """Raise if the file is missing or has the wrong size, which shows without reading it."""
 
     def open(self) -> None:  # noqa: B027
         """Read what `jobs` needs to know. It is called for several readers in parallel."""

@@ -39,7 +39,7 @@ _COMMENT_BYTES = 29
 
 
 def is_torch_file(start: bytes) -> bool:
-    """Judge by a file's first 16 bytes."""
+    """`start` is at least the file's first 16 bytes."""
     return start.startswith((_ZIP_START, _LEGACY_START))
 
 
@@ -69,7 +69,7 @@ class _Sink:
             try:
                 self._emit(data, self._size)
             except OSError as error:
-                self._error = error  # raised later, as torch would bury it under an error of its zip writer
+                self._error = error  # It is raised later, because torch's zip writer would hide it behind its own.
         self._hash.update(data)
         self._size += len(data)
 
@@ -169,7 +169,7 @@ class TorchFile(TensorReader):
 
     @cached_property
     def tree(self) -> Any:
-        """The value, with its tensors described."""
+        """The file's value, with a `StoredTensor` in place of each tensor."""
         with parsing(self.path):
             return describe_tree(self.value, self)
 
@@ -233,7 +233,7 @@ def describe_tree(tree: Any, file: TorchFile | None = None) -> Any:
     seen: dict[object, StoredTensor] = {}
 
     def describe(leaf: Any) -> Any:
-        if isinstance(leaf, torch.nn.Module):  # pickled whole, and trusted
+        if isinstance(leaf, torch.nn.Module):  # The module was pickled whole, and the user trusts the file.
             return map_tree(describe, leaf.state_dict())
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf

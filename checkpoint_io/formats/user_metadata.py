@@ -23,7 +23,7 @@ from booster.checkpoint_io.storage.remote import Location, Url
 def simplify(value: Any, where: str, depth: int = 0) -> Any:
     """Replace the types that configurations and metrics come in with the plain values that they stand for."""
     if depth > MAX_DEPTH:
-        return value  # for `encode` to refuse
+        return value  # `encode` reports the error.
     if is_dtensor(value):
         raise CheckpointError(f"{where} is a DTensor. Pass its .full_tensor(), computed on every rank.")
     if isinstance(value, Enum):

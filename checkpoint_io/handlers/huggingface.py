@@ -35,7 +35,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def _is_transformers_5() -> bool:
-    """ColossalAI keeps its users on transformers 4."""
+    """Version 4 is supported too, because ColossalAI requires it."""
     return not sys.modules["transformers"].__version__.startswith("4.")
 
 
@@ -49,7 +49,7 @@ def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
     config = copy.deepcopy(model.config)
     config.architectures = [user_class(model).__name__]
     config.dtype = dtype_name(dtype or model.dtype)
-    vars(config).pop("transformers_weights", None)  # it names the file that the model was loaded from
+    vars(config).pop("transformers_weights", None)  # It names the file that the model was loaded from.
     files = {}
     if getattr(model, "_auto_class", None):
         from transformers.dynamic_module_utils import custom_object_save
@@ -70,7 +70,8 @@ def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
 def restored_ties(model: Any) -> set[str]:
     """The names that `from_pretrained` ties again by itself."""
     ties = getattr(model, "all_tied_weights_keys", None) or {}
-    if not hasattr(model, "all_tied_weights_keys") and model.config.tie_word_embeddings:  # before transformers 5
+    # Before transformers 5, ties were listed in another attribute.
+    if not hasattr(model, "all_tied_weights_keys") and model.config.tie_word_embeddings:
         return set(model._tied_weights_keys or ())
     return {*ties, *ties.values()}
 

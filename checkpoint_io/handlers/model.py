@@ -147,14 +147,15 @@ def prepare_model_load(
         tensors = {canonical_fqn(name): tensor for name, tensor in stored.tensors.items()}
         tensors |= {alias: tensors[original] for alias, original in stored.content.get("aliases", {}).items()}
         extra = dict(decode(stored.content.get("extra", {})))
-    if wanted.isdisjoint(tensors):  # one side has the prefix of DistributedDataParallel, or of an AveragedModel
+    if wanted.isdisjoint(tensors):  # One side may have the prefix of DistributedDataParallel or AveragedModel.
         prefix = "module." if all(name.startswith("module.") for name in wanted) else ""
         tensors = {
             prefix + name: tensor
             for name, tensor in zip(without_wrappers(list(tensors)), tensors.values(), strict=True)
         }
     if stored.kind is None and wanted.isdisjoint(tensors) and all(f"model.{name}" in tensors for name in shapes):
-        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}  # of a LightningModule
+        # A LightningModule adds this prefix.
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     pretrained = huggingface.is_pretrained(module)
     if pretrained:
         tensors = huggingface.translate(module, tensors, wanted)

@@ -117,7 +117,7 @@ def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Locatio
     if any(is_dtensor(tensor) for tensor in tensors.values()):
         raise CheckpointError(f"{label} holds DTensors, which all ranks share. Take it out of PerRank.")
     text = compact_json({"state": data}).encode()
-    text = text.ljust(1 << len(text).bit_length())  # a steady size lets background saves reuse their plan
+    text = text.ljust(1 << len(text).bit_length())  # A steady size lets later saves reuse the plan.
     pieces: list[Piece] = tensor_pieces(f"rank{rank}.json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
     pieces += [piece for name, tensor in tensors.items() for piece in tensor_pieces(name, tensor)]
     request.sets.append(TensorSet(item_target(folder, "state"), pieces))
@@ -135,7 +135,7 @@ def _prepare_load(
     """Tensors are read into new memory, placed like those that the object has now."""
     present: dict[str, torch.Tensor] = {}
     if stored is not None:
-        with suppress(Exception):  # an object that has not been used yet may have no state to give
+        with suppress(Exception):  # An object that has not been used yet may fail to give its state.
             present = _split_off_tensors(item.value.state_dict(), "", prefix)[1]
     fills: list[Fill] = []
 

@@ -94,7 +94,7 @@ def _check_class(optimizer: torch.optim.Optimizer, stored: StoredTensorSet, sett
     ours, theirs = type(optimizer).__name__, stored.content["class"]
     if ours == theirs:
         return
-    # Torch adds options over time and fills them in for old files; those that select an algorithm are never flags.
+    # Only numeric settings must be present. torch adds boolean options over time, and fills them in for old files.
     needed = {key for key, value in optimizer.defaults.items() if not isinstance(value, bool | None)}
     if lacking := sorted({key for saved in settings for key in needed - saved.keys()}):
         problem = (
@@ -111,7 +111,7 @@ def _update_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
         if key in IMPLEMENTATION_FLAGS:
             continue
         if isinstance(present, torch.Tensor) and present.numel() == 1:
-            present.fill_(float(value))  # a captured graph holds on to this very tensor
+            present.fill_(float(value))  # A captured graph refers to this tensor, so it is updated in place.
         elif isinstance(present, float) and isinstance(value, torch.Tensor):
             group[key] = float(value)
         else:
@@ -148,7 +148,7 @@ class _StateBuilder:
             else:
                 value = self._other(name, key, spec)
                 if key == "step" and isinstance(value, int | float) and _keeps_step_in_a_tensor(self._layout.optimizer):
-                    value = torch.tensor(float(value), device="cpu")  # other libraries, and older torch, count in ints
+                    value = torch.tensor(float(value), device="cpu")  # Other libraries, and older torch, store an int.
                 # As in torch: the step count stays on the host unless the kernel reads it.
                 on_device = key != "step" or group.get("fused") or group.get("capturable")
                 movable = on_device and isinstance(value, torch.Tensor)

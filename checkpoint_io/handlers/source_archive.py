@@ -27,7 +27,7 @@ _SECRET_NAME = re.compile(
 _SECRET_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY|\b(AKIA|ASIA)[0-9A-Z]{16}\b|\b(hf_|gh[pousr]_)[A-Za-z0-9]{30,}"
     rb"|\b(sk-|xox[abps]-|AIza|glpat-|github_pat_)[\w-]{20,}|://[^\s/:@'\"]+:[^\s/@'\"${}]+@"
-    # A literal, rather than a variable or a call, given to a name that says what it is.
+    # This matches a literal assigned to a name such as "password" or "api_key".
     rb"|(?im:(passw(or)?d|secret|(api|access|secret).?key|(auth|access|api|hf|hub).?token)['\"]?\]?[ \t]*[:=][ \t]*"
     rb"(['\"][^\s'\"${}]{6,}['\"]|(?=[\w+/-]*\d)[\w+/=-]{8,}[ \t]*\r?$))"
 )

@@ -51,7 +51,7 @@ def without_wrappers(names: list[str]) -> list[str]:
 
 
 def reshard(module: nn.Module) -> None:
-    """Put FSDP's shards back in place of any gathered parameters, as a forward pass without backward leaves them."""
+    """Reshard FSDP's parameters, which a forward pass without a backward pass leaves gathered."""
     for child in module.modules():
         if is_fsdp_class(type(child)):
             cast(Any, child).reshard()
@@ -84,7 +84,7 @@ class ModelLayout:
         self.aliases: dict[str, str] = {}
         """The further names of tied tensors, each with its name in `tensors`."""
         self.extra: dict[str, Any] = {}
-        """Entries that are no weights: the values of `get_extra_state`."""
+        """Entries other than weights: the values of `get_extra_state`."""
         self.float_dtype: torch.dtype | None = None
         """The type of the stored weights, if the module's own are working copies in another."""
         first: dict[object, str] = {}
@@ -109,7 +109,7 @@ class ModelLayout:
         return tensor_pieces(name, tensor, authoritative=in_sync or is_first_rank())
 
     def before_save(self) -> None:
-        """Raise if the model is in no state to be saved."""
+        """Raise if the model cannot be saved at this moment."""
 
     def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
         """Called once the pieces of `names` hold their new values."""
@@ -130,7 +130,7 @@ class OptimizerLayout:
         }
 
     def before_save(self) -> None:
-        """Raise if the optimizer is in no state to be saved."""
+        """Raise if the optimizer cannot be saved at this moment."""
 
     def holds_state(self, name: str) -> bool:
         """Whether this rank keeps any state for a parameter."""
@@ -187,7 +187,7 @@ class RuntimeInfo(NamedTuple):
 
     plugin: str | None = None
     device: torch.device = torch.device("cpu")
-    """Its random generator is saved."""
+    """The device whose random generator is saved."""
     loss_scaler: ValidatedStateful | None = None
     snapshot_folder: Path | None = None
     """Where a background save keeps its copy, if memory is too scarce for that."""

@@ -25,7 +25,8 @@ def find_tensors(path: Location, kind: str, prefix: str | None, rank_info: RankI
     try:
         entry = find_entry(path, kind, prefix)
     except CheckpointMissingError:
-        if path.is_dir() and any(FileNames.of_entry(kind, name) for name in fs.listdir(path)):  # under another prefix
+        # The folder has such a save, but under another prefix.
+        if path.is_dir() and any(FileNames.of_entry(kind, name) for name in fs.listdir(path)):
             raise
         if (contents := open_foreign(path, rank_info)) is None or not contents.names(kind):
             raise
@@ -52,4 +53,5 @@ def find_scheduler(path: Location, rank_info: RankInfo) -> tuple[Location, str, 
         )
     if contents is None or not file.is_file() or contents.names("optimizer") or contents.names("model"):
         raise missing_error(path, "lr_scheduler")
-    return file, contents.identity, None, read_tree(TorchFile(file).tree)  # of a class with other keys than torch's
+    # The file may hold a scheduler whose keys differ from torch's.
+    return file, contents.identity, None, read_tree(TorchFile(file).tree)

@@ -84,7 +84,7 @@ def _list_files(path: Path, comm: Communicator) -> Iterator[tuple[Parts, _Copy]]
     manifests = ((*_ABOVE[:depth], MANIFEST) for depth in range(len(_ABOVE) + 1))
     for parts in chain(manifests, islice(members, MAX_FILES)):
         comm.on_progress()
-        with suppress(OSError, CheckpointError):  # a folder, or a file that is of no use here
+        with suppress(OSError, CheckpointError):  # Folders and unreadable files are left out.
             size = fs.file_size(file := _locate(path.parent, parts))
             ends = fs.read_range(file, 0, _SAMPLE) + fs.read_range(file, max(0, size - _SAMPLE), _SAMPLE)
             yield parts, _Copy(size, checksum(ends), _is_intact(file), file.stat().st_mtime)
@@ -100,7 +100,7 @@ def _is_intact(file: Path) -> bool:
 
 
 def _merge(listings: list[dict[Parts, _Copy]], disks: list[int]) -> _Catalogue | None:
-    """Where disks differ, a host has missed a save or a crash has cut one short, and the newest version counts."""
+    """Combine the disks' files. If a host has missed a save, or a crash has cut one short, the newest version wins."""
     copies: dict[Parts, dict[int, _Copy]] = defaultdict(dict)
     for rank, listing in enumerate(listings):
         for parts, copy in listing.items():
@@ -115,7 +115,8 @@ def _merge(listings: list[dict[Parts, _Copy]], disks: list[int]) -> _Catalogue |
     count = len(set(disks))
     if all(len(file.holders) == count for file in files.values()):
         return None
-    for alternatives in entries.values():  # a single file and an index, say, from different saves
+    # Different saves may have left a single file on one disk and an index on another.
+    for alternatives in entries.values():
         latest = max(alternatives)[1]
         for _, parts in alternatives:
             if set(files[parts].holders).isdisjoint(files[latest].holders):

@@ -51,7 +51,7 @@ class PeerReads:
         try:
             yield
         finally:
-            with suppress(CheckpointError):  # the connection is closed
+            with suppress(CheckpointError):  # The connection may be closed.
                 # gloo cannot cancel a receive, nor send to oneself, so each rank stops its neighbour's listener.
                 self._comm.send(_numbers(_STOP), (self._comm.rank + 1) % self._comm.size, _REQUEST_TAG)
                 for thread in threads:

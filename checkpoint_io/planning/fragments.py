@@ -37,7 +37,7 @@ class Fragment(NamedTuple):
             yield part.view(box.shape), piece.select(box)
 
     def span(self, piece: Piece) -> tuple[int, int] | None:
-        """Its address and length in the piece's own memory, if it lies there as it will in the file."""
+        """The fragment's address and length in the piece's memory, if its bytes there are those for the file."""
         view = piece.view
         if not (self.flat and view.dtype == self.dtype and is_contiguous_host(view)):
             return None

@@ -125,7 +125,7 @@ class _EntryBuilder:
         entries, start = [], 0
         for number in numbers:
             name, dtype, shape, _, tiling = tensor = plan.tensors[number]
-            row = number % len(self._tilings[tiling].holders)  # replicas take turns at sending
+            row = number % len(self._tilings[tiling].holders)  # Replicas take turns at sending.
             if owner == self._rank:
                 sources = self._gathered(tiling, row)
             else:

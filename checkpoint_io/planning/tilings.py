@@ -52,9 +52,9 @@ class Tiling(NamedTuple):
     """Boxes that cover a tensor exactly, and the ranks that hold them."""
 
     corners: Integers
-    """[box, offset or shape, dimension]"""
+    """The boxes, indexed by box, then 0 for its offset or 1 for its shape, then dimension."""
     holders: Integers
-    """[replica, box]. A box with fewer holders than another repeats them."""
+    """The ranks, indexed by replica and then box. A box with fewer replicas than another repeats its ranks."""
 
     def box(self, number: int) -> Box:
         return Box(*map(tuple, self.corners[number].tolist()))

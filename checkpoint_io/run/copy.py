@@ -89,7 +89,7 @@ def _assign_shards(
     manifest: Manifest, shards: list[Location], held: list[list[bool]], topology: StorageTopology
 ) -> list[int]:
     """For each shard, the least busy of the ranks whose disk has it."""
-    loads: dict[int, list[tuple[int, int]]] = defaultdict(list)  # for each disk, a heap of its ranks
+    loads: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Each disk has a heap of (bytes, rank).
     for rank, leader in enumerate(topology.leaders):
         loads[leader].append((0, rank))
     owners = [0] * len(shards)

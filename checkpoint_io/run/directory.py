@@ -95,7 +95,8 @@ class RunDirectory:
             manifest = Manifest.read(self.path(step))
             with parsing(manifest.path):
                 run = manifest.content.get("run", {})
-                ours = run.get("step") == step  # not saved by hand, nor copied from another step
+                # It is false for a checkpoint that was saved by hand, or copied from another step.
+                ours = run.get("step") == step
                 metrics = {str(name): float(value) for name, value in decode(run["metrics"]).items()} if ours else {}
                 checkpoint = CheckpointInfo(step, parse_count(run["sequence"]) if ours else 0, metrics)
             self._known[step] = known = (status, checkpoint, manifest.save_id)

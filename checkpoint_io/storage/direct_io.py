@@ -20,7 +20,8 @@ ALIGNMENT = 4096
 
 _LIBC = ctypes.PyDLL(None)  # PyDLL keeps the GIL, which takes longer to get back than the call does.
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_REFUSALS = posix.UNSUPPORTED | {errno.EFAULT}  # EFAULT: some drivers' pinned memory cannot be the target of a disk
+# EFAULT comes from drivers whose pinned memory does not allow direct I/O.
+_REFUSALS = posix.UNSUPPORTED | {errno.EFAULT}
 
 
 def align(size: int) -> int:
@@ -138,5 +139,5 @@ class DirectReader(_File):
                     raise damaged(self.path, "it is truncated")
                 done += count
         except OSError:
-            with posix.reading(self.path):  # entered only now, as this runs for every few hundred kilobytes
+            with posix.reading(self.path):  # Entering this only on failure keeps the common path fast.
                 raise

@@ -80,7 +80,7 @@ class FsspecBackend(RemoteBackend):
             listed = self._request(folder, lambda system, key: system.ls(key, detail=True))
         except FileNotFoundError:
             return {}
-        own = self._key(folder).strip("/")  # a file lists itself, and so does a folder's marker
+        own = self._key(folder).strip("/")  # The listing of a file, or of a folder with a marker, includes itself.
         names = (info["name"].strip("/") for info in listed)
         return {
             name.rpartition("/")[2]: _file_stat(info) for name, info in zip(names, listed, strict=True) if name != own
@@ -90,7 +90,8 @@ class FsspecBackend(RemoteBackend):
         def read(system: Any, key: str) -> bytes:
             if system.async_impl:
                 return bytes(system.cat_file(key, start=start, end=start + len(buffer)))
-            with system.open(key, "rb", block_size=len(buffer)) as file:  # their `cat_file` may read far ahead
+            # `cat_file` may read far ahead on these file systems.
+            with system.open(key, "rb", block_size=len(buffer)) as file:
                 file.seek(start)
                 return bytes(file.read(len(buffer)))
 

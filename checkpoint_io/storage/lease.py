@@ -69,7 +69,7 @@ class Lease:
 
     def release(self) -> None:
         thread, self._thread = self._thread, None
-        if thread is not None and os.getpid() == self._process:  # not in a forked worker
+        if thread is not None and os.getpid() == self._process:  # A forked worker must not release its parent's lease.
             self._stop.set()
             # The garbage collector may call this on the storage client's own thread, where a request would deadlock.
             if not threading.current_thread().daemon:

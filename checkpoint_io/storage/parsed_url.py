@@ -52,7 +52,7 @@ class ParsedUrl:
 
     @property
     def _is_secret_user(self) -> bool:
-        return ":" in self.user or self.scheme.startswith("http")  # else it is a name, as in container@account
+        return ":" in self.user or self.scheme.startswith("http")  # Otherwise it is a name, as in container@account.
 
     def redact(self, text: str) -> str:
         """Another library's message, without any credential that it repeats."""
@@ -80,5 +80,6 @@ def _secrets_in(value: object, *, secret: bool) -> Iterator[str]:
             yield from _secrets_in(item, secret=secret)
     elif isinstance(value, str) and secret:
         yield value
-    elif isinstance(value, str) and (inner := ParsedUrl.parse(value, {})):  # an endpoint or a proxy
+    # The URL of an endpoint or a proxy may hold credentials too.
+    elif isinstance(value, str) and (inner := ParsedUrl.parse(value, {})):
         yield from inner[0]._secrets()

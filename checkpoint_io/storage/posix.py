@@ -37,7 +37,7 @@ def with_filename(path: object) -> Iterator[None]:
 
 @contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Report a listed file that is gone or unreadable as damage. Denied access is no damage."""
+    """Report a listed file that is gone or unreadable as damage. Denied access does not count as damage."""
     try:
         with with_filename(path):
             yield
@@ -59,7 +59,7 @@ def write_all(descriptor: int, data: memoryview, offset: int) -> None:
 
 def flush(descriptor: int) -> None:
     os.fsync(descriptor)
-    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves data in the drive's cache
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves data in the drive's cache.
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 

@@ -27,13 +27,13 @@ def resolve(path: PathLike, options: StorageOptions = None, defaults: StorageOpt
     check_options(options)
     if isinstance(path, Url) and not options:
         return path
-    own = getattr(path, "storage_options", None)  # universal_pathlib's paths carry theirs
+    own = getattr(path, "storage_options", None)  # The paths of universal_pathlib carry their own options.
     text = str(path) if own is not None or isinstance(path, Url) else path
     text = os.fspath(text) if isinstance(text, os.PathLike) else text
     if not isinstance(text, str) or not text:
         raise CheckpointError(f"A checkpoint's path must be a non-empty string or Path, not {path!r:.80}.")
     text = re.sub(r"^(?:file|local):(?://(?:localhost(?=/))?|(?=/))", "", text)
-    text = re.sub(r"^([A-Za-z][A-Za-z0-9]+:/)(?!/)", r"\1/", text)  # Path() collapses the double slash of a URL
+    text = re.sub(r"^([A-Za-z][A-Za-z0-9]+:/)(?!/)", r"\1/", text)  # `Path` collapses the double slash of a URL.
     parsed = ParsedUrl.parse(text, dict(options or own or defaults or {}))
     if parsed is None:
         if options:

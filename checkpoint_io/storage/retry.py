@@ -10,7 +10,7 @@ T = TypeVar("T")
 ATTEMPTS, FIRST_BACKOFF, MAX_BACKOFF = 12, 0.1, 10.0
 """About 40 seconds in all."""
 
-_JITTER = random.SystemRandom()  # the global generator is part of the training state
+_JITTER = random.SystemRandom()  # The global generator is part of the training state.
 
 
 def with_retries(

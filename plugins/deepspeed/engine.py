@@ -181,7 +181,7 @@ class DeepSpeedEngine(Engine):
             self._lockstep.note(-2 - number)
 
     def _backward_ended(self) -> None:
-        """Also of a pass that another model's optimizer, or the loss itself, began."""
+        """Finish a backward pass, also one that another model's optimizer, or the loss itself, began."""
         self._awaiting_end = False
         if not self._started().unreduced:
             self._stand_ins.place(parameter for parameter in self.used if parameter.grad is None)

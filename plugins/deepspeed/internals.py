@@ -121,7 +121,7 @@ class Zero:
             self.engine, self._zero, _, _ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
         self._stage, self._trains = config["zero_optimization"]["stage"], optimizer is not None
         self.ranges: dict[torch.Tensor, Range] = {}
-        """Of each trained parameter; empty where this rank keeps none of it."""
+        """The range of each trained parameter. It is empty where this rank keeps none of it."""
         self.unreduced: set[int] = set()
         """Add to it when a gradient arrives. It is cleared when DeepSpeed has dealt with all."""
         if self._trains:

@@ -112,7 +112,7 @@ class Disk:
     """Hands out room in offload files. A file goes when the last of its tensors does."""
 
     _LEAST = 64 << 20
-    """Of a file for state that nobody reserved room for. Each file takes two descriptors."""
+    """The size of a file for state that has no reserved room. Each file takes two descriptors."""
 
     def __init__(self, folder: Path, reserve: int) -> None:
         self._folder = folder

@@ -16,7 +16,7 @@ from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
 
 
 def rank_local_names(root: nn.Module) -> set[str]:
-    """Of the tensors that the model builds differently on each rank, as Tutel's and Swin-MoE's do."""
+    """The names of the tensors that the model builds differently on each rank, as Tutel's and Swin-MoE's do."""
     return {name.removeprefix(".") for name in getattr(root, "_ddp_params_and_buffers_to_ignore", None) or ()}
 
 

@@ -32,7 +32,7 @@ class DimRanges(NamedTuple):
 @dataclass
 class ShardSpec:
     shape: Shape
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     data: ParallelGroup | None
     """The ranks that hold the same part and see other data. None if the model itself keeps it different on each."""
     held: bool = True
@@ -63,7 +63,7 @@ class ShardSpec:
 
 @dataclass
 class ShardSpecs:
-    """By name, since parameters and buffers are replaced on their way to the device. Tied names share a holding."""
+    """By name, since parameters and buffers are replaced on their way to the device. Tied names share a spec."""
 
     by_name: dict[str, ShardSpec] = field(default_factory=dict)
     _by_tensor: dict[torch.Tensor, ShardSpec] = field(default_factory=dict)

@@ -28,7 +28,7 @@ class Handover(NamedTuple):
 
     hidden: Any
     router_logits: tuple[torch.Tensor, ...]
-    """Of all layers so far: transformers computes one auxiliary loss over them."""
+    """The router logits of all layers so far: transformers computes one auxiliary loss over them."""
 
 
 class _EndOfStage(BaseException):

@@ -49,7 +49,7 @@ class S3Backend(RemoteBackend):
     def list_folder(self, folder: Url) -> dict[str, FileStat | None]:
         prefix, page = _prefix(folder), dict[str, str]()
         found: dict[str, FileStat | None] = {}
-        while True:  # S3 lists at most 1,000 keys at a time
+        while True:  # S3 lists at most 1,000 keys at a time.
             reply = self._client.call("list_objects_v2", folder, Prefix=prefix, Delimiter="/", **page)
             found |= {each["Prefix"][len(prefix) : -1]: None for each in reply.get("CommonPrefixes", ())}
             for each in reply.get("Contents", ()):
@@ -67,7 +67,7 @@ class S3Backend(RemoteBackend):
                 if count > length or (start and not total):
                     raise CheckpointError(f"The server of {path} ignores ranges, so it cannot serve checkpoints.")
                 buffer, done = allocate(count)[:count], 0
-                while chunk := await reply["Body"].read(256 << 10):  # this raises if the reply is cut short
+                while chunk := await reply["Body"].read(256 << 10):  # This raises if the reply is cut short.
                     buffer[done : done + len(chunk)] = chunk
                     done += len(chunk)
             return buffer[:done], int(total or count)
