@@ -176,7 +176,7 @@ def theirs(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     ]
     metadata.storage_data = {each.index: each.storage_data for own in results for each in own}
     index, index_time = timed(lambda: pickle.dumps(metadata))
-    loads = [sum(each.tensor_storage_size() for each in plan.items) for plan in final]
+    loads = [sum(4 * each.tensor_data.chunk.sizes.numel() for each in plan.items) for plan in final]
     return {
         "plan_seconds": seconds,
         "later_seconds": index_time,

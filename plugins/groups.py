@@ -40,11 +40,11 @@ class ParallelGroup:
         return cls(line.get_local_rank(), line.size(), line.get_group(), host, line)
 
     @classmethod
-    def among(cls, teams: list[list[int]]) -> "ParallelGroup | None":
+    def among(cls, rank_lists: list[list[int]]) -> "ParallelGroup | None":
         """Form groups of ranks, and return the one that this rank is in, if any. All ranks must call it."""
-        group, host = (dist.new_subgroups_by_enumeration(teams, backend=backend)[0] for backend in (None, "gloo"))
-        team = next((team for team in teams if distributed.rank() in team), None)
-        return None if team is None else cls(team.index(distributed.rank()), len(team), group, host)
+        group, host = (dist.new_subgroups_by_enumeration(rank_lists, backend=backend)[0] for backend in (None, "gloo"))
+        ranks = next((ranks for ranks in rank_lists if distributed.rank() in ranks), None)
+        return None if ranks is None else cls(ranks.index(distributed.rank()), len(ranks), group, host)
 
     def highest(self, values: list[int]) -> list[int]:
         return values if self.size == 1 else distributed.all_reduce_max(values, group=self.host)

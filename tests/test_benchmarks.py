@@ -105,7 +105,8 @@ def test_startup(benchmark):
 
 def test_offload(benchmark):
     results, _ = benchmark("offload", "--millions=1", "--rounds=1", "--plugins=gemini:offload_disk_frac=1")
-    assert results["step beside it"][1] > 0 and all(seconds > 0 for seconds, _ in results.values())
+    assert results["parameters"] >= 10**6
+    assert all(min(results[phase]) > 0 for phase in ("step", "save", "load", "background save", "step beside it"))
 
 
 def test_the_soak_ends_bitwise_equal(tmp_path):

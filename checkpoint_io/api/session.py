@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -57,12 +57,13 @@ class Session:
     ) -> tuple[Communicator, Monitor]:
         monitor = Monitor(operation, str(path), PROCESS.group("checkpoints").rank, quiet=not self._progress_bar)
         with monitor.phase("wait"):
-            PROCESS.wait_for_save()
-            self.last_report = None
-            return self.connect(call, label), monitor
+            try:
+                return self.connect(call, label), monitor
+            finally:
+                self.last_report = None  # This comes after the wait, as the save before sets it when it ends.
 
-    def _finish(self, report: CheckpointReport) -> None:
-        self.last_report = report
+    def _finish(self, monitor: Monitor) -> None:
+        self.last_report = report = monitor.finish()
         self.callbacks.report(report)
 
     @contextmanager
@@ -75,45 +76,45 @@ class Session:
         # Each node may keep the checkpoint in a folder of its own. `guess_topology` compares the rest of the path.
         compared = f".../{shown.name}" if isinstance(shown, Path) else shown
         comm, monitor = self._start("save", shown, f"{name}({compared}{mode})", f"{name}({shown}{mode})")
-        with monitor.progress_bar(), ExitStack() as layouts:
-            with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
-                context = layouts.enter_context(
-                    Context(self._layouts, comm, resolve(path, options, self.storage_options))
-                )
-                request = SaveRequest()
-                yield context, request
-                snapshot = self._take_snapshot(comm, request, use_async, monitor)
-            run = partial(save, comm, request, snapshot, self._plan_cache, self.callbacks, monitor)
-            if isinstance(snapshot, StagedSnapshot):
-                return self._run_in_background(run, snapshot, monitor)
-            report = run()
-        self._finish(report)
+        with ExitStack() as on_failure:
+            with monitor.progress_bar(), ExitStack() as layouts:
+                with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
+                    location = resolve(path, options, self.storage_options)
+                    request = SaveRequest()
+                    yield layouts.enter_context(Context(self._layouts, comm, location)), request
+                    snapshot = self._take_snapshot(comm, request, use_async, monitor)
+                phases = save(comm, request, snapshot, self._plan_cache, self.callbacks, monitor)
+                if isinstance(snapshot, OverlappedSnapshot):
+                    on_failure.callback(snapshot.abandon)
+                    PROCESS.step_guard.guard(snapshot)
+                if not isinstance(snapshot, OverlappedSnapshot) or snapshot.is_warmup:
+                    with _gc_paused():
+                        next(phases)
+                if not use_async:
+                    next(phases, None)
+            if use_async:
+                monitor.training_resumes()
+                PROCESS.saves.start(partial(self._finish_in_background, phases, snapshot, monitor))
+                PROCESS.save_monitor = monitor
+            else:
+                self._finish(monitor)
+            on_failure.pop_all()
 
     def _take_snapshot(self, comm: Communicator, request: SaveRequest, use_async: Async, monitor: Monitor) -> Snapshot:
         if not use_async:
             return Snapshot(request)
         folder = self._layouts.runtime_info().snapshot_folder
         if use_async != "overlap":
-            return StagedSnapshot(request, PROCESS.stager, folder, monitor)
+            return StagedSnapshot(request, PROCESS.stager, folder)
         snapshot = OverlappedSnapshot(request, PROCESS.stager, folder, monitor, self._watch_history, PROCESS.step_guard)
         snapshot.stage_eager(comm, PROCESS.eager_stager)
         return snapshot
 
-    def _run_in_background(
-        self, run: Callable[[], CheckpointReport], snapshot: StagedSnapshot, monitor: Monitor
-    ) -> None:
-        try:
-            with _gc_paused():
-                snapshot.hand_over()
-                PROCESS.saves.start(lambda: self._finish(run()))
-                going_on = snapshot.wait_until_training_may_resume()
-        except BaseException:
-            snapshot.abandon()
-            raise
-        if going_on:
-            PROCESS.save_monitor = monitor
-        else:
-            PROCESS.saves.wait()
+    def _finish_in_background(self, phases: Iterator[None], snapshot: Snapshot, monitor: Monitor) -> None:
+        with closing(snapshot):
+            for _ in phases:
+                pass
+        self._finish(monitor)
 
     def load(
         self,
@@ -149,8 +150,8 @@ class Session:
                     cleanup.enter_context(hosts.serving())
                     context = cleanup.enter_context(Context(self._layouts, comm, hosts.path, location))
                     plan, result = _plan_load(context, prepare, verify_first)
-            nbytes = load(comm, plan, threads, monitor)
-        self._finish(monitor.finish(nbytes))
+            load(comm, plan, threads, monitor)
+        self._finish(monitor)
         return result
 
 

@@ -12,7 +12,7 @@ from booster.checkpoint_io.formats.atomic_rename import COPY_MARKER, publish
 from booster.checkpoint_io.formats.checksummed_json import read_object, verify_document
 from booster.checkpoint_io.formats.filenames import MANIFEST, SaveTarget, parse_temp_name, temp_path
 from booster.checkpoint_io.formats.index import FileInfo, listed_files
-from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.manifest import Manifest, is_committed
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import FileStat, OnProgress
 from booster.checkpoint_io.storage.lock import FileLock
@@ -95,7 +95,7 @@ class Transaction:
             if self._listed[path.parent].get(path.name) or (not fs.is_remote(path) and path.is_dir()):
                 raise CheckpointError(f"{path} is a folder, where a file is to be saved. Choose another path.")
         found = (folder / name for folder in self._folders for name in self._listed[folder] if parse_temp_name(name))
-        if recover(filter(self._is_ours, found), self._on_progress):
+        if recover(filter(self._is_ours, found), is_committed, self._on_progress):
             self._list()
         self._only_disk = only_disk
         self._entries_before = {} if only_disk else {each.entry: fs.stat(each.entry) for each in self._targets}

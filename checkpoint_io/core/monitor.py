@@ -59,6 +59,8 @@ class Monitor:
         self._started = time.perf_counter()
         self._phases: dict[str, float] = {}
         self._blocked: float | None = None
+        self.nbytes = self.reused_bytes = 0
+        self._bar: tuple[threading.Thread, threading.Event] | None = None
         self._phase = ""
         self._jobs_done = 0
         self._jobs_due: int | None = None
@@ -92,10 +94,12 @@ class Monitor:
         """Note that training was held up again after the call had returned."""
         self._blocked = (self._blocked or 0.0) + seconds
 
-    def finish(self, nbytes: int, reused_bytes: int = 0) -> CheckpointReport:
+    def finish(self) -> CheckpointReport:
         total = time.perf_counter() - self._started
         blocked = total if self._blocked is None else self._blocked
-        report = CheckpointReport(self._operation, self._path, nbytes, reused_bytes, blocked, total, dict(self._phases))
+        report = CheckpointReport(
+            self._operation, self._path, self.nbytes, self.reused_bytes, blocked, total, dict(self._phases)
+        )
         if self._rank == 0:
             logger.info("%s", report)
         return report
@@ -109,14 +113,25 @@ class Monitor:
         done = threading.Event()
         thread = threading.Thread(target=self._draw, args=(done,), name="booster-progress", daemon=True)
         thread.start()
+        self._bar = thread, done
         try:
             yield
         finally:
+            self._erase_bar()
+
+    def close_progress_bar(self) -> None:
+        """Erase the bar for good, from any thread, so that other output does not run into it."""
+        self._quiet = True
+        self._erase_bar()
+
+    def _erase_bar(self) -> None:
+        if self._bar is not None:
+            thread, done = self._bar
             done.set()
             thread.join()
 
     def _draw(self, done: threading.Event) -> None:
-        if done.wait(PROGRESS_BAR_DELAY):
+        if done.wait(PROGRESS_BAR_DELAY) or self._quiet:
             return
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn

@@ -54,8 +54,8 @@ def plan_load(comm: Communicator, requests: Sequence[LoadRequest], *, verify_fir
     return plan
 
 
-def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> int:
-    """Every rank calls it. Returns the size of the stored tensors that were loaded.
+def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> None:
+    """Every rank calls it.
 
     Tensors are read into place, since a second copy may not fit in memory. Damage may therefore show after some have
     changed. Verifying first rules that out, by reading everything twice.
@@ -73,10 +73,11 @@ def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> 
                 run_jobs([plan.read_jobs], (piece.view for piece in pieces), on_progress, threads)
             comm.barrier()
 
+        monitor.close_progress_bar()  # The user's code may print.
         with monitor.phase("apply"):
             for request in plan.requests:
                 request.apply()
-            return comm.broadcast(sum(request.nbytes for request in plan.requests))
+            monitor.nbytes = comm.broadcast(sum(request.nbytes for request in plan.requests))
 
 
 @contextmanager

@@ -176,7 +176,8 @@ class RunDirectory:
             keep = {folder / name for name in read_object(marker)["keep"]}
             files, folders = fs.walk(folder)
             manifest = Manifest.read(folder) if folder / MANIFEST in files else None
-            if recover(files, on_progress, committed_ids):
+            ids = committed_ids if manifest is None else committed_ids | {manifest.save_id}
+            if recover(files, lambda _, save_id: save_id in ids, on_progress):
                 files, folders = fs.walk(folder)
                 manifest = Manifest.read(folder) if folder / MANIFEST in files else None
 

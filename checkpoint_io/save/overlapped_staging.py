@@ -71,8 +71,8 @@ class OverlappedSnapshot(StagedSnapshot):
         guard: StepGuard,
     ) -> None:
         """Construct it on the training thread. It sorts the pieces by when they are copied, and clones small ones."""
-        super().__init__(request, stager, folder, monitor)
-        self._history, self._guard = history, guard
+        super().__init__(request, stager, folder)
+        self._monitor, self._history, self._guard = monitor, history, guard
         self._eager: dict[PieceKey, Piece] = {}
         self._deferred: dict[PieceKey, tuple[str, str]] = {}
         """The pieces that are copied in the background, each with its key in the history."""
@@ -92,23 +92,20 @@ class OverlappedSnapshot(StagedSnapshot):
                     self.pieces[key] = replace(piece, view=view.detach())
                 self._deferred[key] = name
                 self._versions += [(key, tensor, tensor_version(tensor)), (key, view, tensor_version(view))]
-        self._is_warmup = any(name not in history for name in self._deferred.values())
+        self.is_warmup = any(name not in history for name in self._deferred.values())
         self._samples = _Samples({key: self.pieces[key].view for key in self._deferred})
         self._samples_at_call = self._samples.take()
         self._changed: set[PieceKey] = set()
-        self._watching, self._lock = True, threading.Lock()
+        self._watching, self._abandoned = True, False
+        self._copy_ended, self._lock = threading.Event(), threading.Lock()
 
     def stage_eager(self, comm: Communicator, stager: Stager) -> None:
-        """On the training thread, copy what cannot wait. `stager` must be another than that for the rest."""
+        """On the training thread, copy what cannot wait, into a `stager` of its own. Agree on any warm-up."""
         self._freeze_mapped(self.pieces.values())
         if self._eager:
             self.pieces |= stager.stage(self._eager, comm.on_progress, self._folder)
             self._eager = {}
-        comm.barrier()
-
-    def hand_over(self) -> None:
-        self._guard.guard(self)
-        self._monitor.training_resumes()
+        self.is_warmup = comm.broadcast(any(comm.gather(self.is_warmup)))
 
     def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
         self.pieces = {key: self.pieces[key] for key in needed}
@@ -117,16 +114,9 @@ class OverlappedSnapshot(StagedSnapshot):
         self.pieces |= copies
         # Sampling the copies catches a change that is undone again before the next step.
         self._note_changes(_Samples({key: piece.view for key, piece in copies.items()}))
-
-    def release_training(self) -> None:
-        if self._is_warmup:
-            self._monitor.training_resumes()
         self._copy_ended.set()
-
-    def wait_until_training_may_resume(self) -> bool:
-        if self._is_warmup:  # Ranks need not agree on this, as it changes none of their messages.
-            self._copy_ended.wait()
-        return True
+        if self.is_warmup:
+            comm.barrier()  # The call is still waiting, so it can raise any rank's error.
 
     def before_step(self) -> None:
         if not self._copy_ended.is_set():
@@ -157,15 +147,18 @@ class OverlappedSnapshot(StagedSnapshot):
         self._changed |= {key for key, value in samples.take().items() if value != self._samples_at_call[key]}
 
     def abandon(self) -> None:
+        """Called if the call is interrupted, so that the copy may never begin. If it does begin, the save fails."""
         self._abandoned = True
         self.close()
 
     def verify(self) -> None:
         self._stop_watching()
+        if self._abandoned:
+            raise CheckpointError("The save was interrupted, so nothing was saved. Save again.")
         super().verify()
         self._history.update(dict.fromkeys(self._deferred.values(), True))
         self._history.update({self._deferred[key]: False for key in self._changed})
-        if self._changed and not self._is_warmup:
+        if self._changed and not self.is_warmup:
             names = join_truncated(sorted({f"'{name}'" for _, name, _ in self._changed}), 4)
             raise CheckpointError(
                 f"{names} changed between the save call and the next optimizer step, so nothing was saved. Later saves "
@@ -173,7 +166,7 @@ class OverlappedSnapshot(StagedSnapshot):
             )
 
     def close(self) -> None:
-        super().close()
+        self._copy_ended.set()
         self._stop_watching()
 
 

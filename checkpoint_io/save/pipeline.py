@@ -1,6 +1,7 @@
 """A save from its request to the commit. `save` is the whole sequence."""
 
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from booster.checkpoint_io.callbacks import Callbacks
 from booster.checkpoint_io.commit.transaction import SCRATCH
 from booster.checkpoint_io.commit.two_phase import TwoPhaseCommit
-from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
+from booster.checkpoint_io.core.monitor import Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.topology import confirm_topology
 from booster.checkpoint_io.formats.checksummed_json import Content
@@ -34,11 +35,13 @@ def save(
     cache: PlanCache,
     callbacks: Callbacks,
     monitor: Monitor,
-) -> CheckpointReport:
-    """Every rank calls it, on the background thread if the save has one. When it returns, the checkpoint is durable."""
+) -> Iterator[None]:
+    """Every rank runs this generator to its end, and the checkpoint is then durable.
+
+    It yields once, when the tensors are staged. A background save goes on from there on another thread.
+    """
     managed, targets = request.managed, [each.target for each in request.sets]
-    commit = TwoPhaseCommit(comm, request.base, targets, has_manifest=request.root is not None)
-    with closing(snapshot), comm.sharing_errors():
+    with comm.sharing_errors():
         with monitor.phase("plan"):
             plan = exchange_plan(comm, request, cache)
             request.release_tensors()
@@ -46,8 +49,11 @@ def save(
         if isinstance(snapshot, StagedSnapshot):
             with monitor.phase("stage"):
                 snapshot.stage(comm, plan.rank_plan.needed)
-            snapshot.release_training()
 
+    yield
+
+    with comm.sharing_errors():
+        commit = TwoPhaseCommit(comm, request.base, targets, has_manifest=request.root is not None)
         # The inner block makes all ranks stop writing before `close` removes the files of a failed save.
         with closing(commit), comm.sharing_errors():
             with monitor.phase("begin"):
@@ -58,6 +64,7 @@ def save(
                 with monitor.phase("link"):
                     folders = [relative(target.folder, request.base) for target in targets]
                     linked = link_unchanged_files(comm, managed, folders, plan.rank_plan, snapshot.pieces, paths)
+                    monitor.reused_bytes = sum(linked.sizes.values())
 
             with monitor.phase("write"):
                 written = _write(comm, request, plan, snapshot, paths, linked, commit, monitor)
@@ -67,8 +74,9 @@ def save(
                 files = commit.collect(linked.own | written)
                 if comm.is_coordinator:
                     _add_indexes(request, plan, commit.files, files, linked)
-                nbytes = commit.commit(request.documents, request.manifest)
+                monitor.nbytes = commit.commit(request.documents, request.manifest)
 
+        monitor.close_progress_bar()  # Callbacks and pruning may print.
         # The callback runs before pruning, as it may want a checkpoint that is about to be removed.
         with monitor.phase("finish"):
             for path in request.obsolete if plan.topology.is_leader else ():
@@ -85,7 +93,6 @@ def save(
     if managed is not None and managed.mirror is not None:
         with monitor.phase("mirror"):
             managed.mirror.maybe_copy(comm, managed.step, force=managed.force_mirror, owner=managed.owner)
-    return monitor.finish(nbytes, sum(linked.sizes.values()))
 
 
 def _begin(comm: Communicator, request: SaveRequest, plan: SavePlan, commit: TwoPhaseCommit) -> dict[FileKey, Location]:

@@ -73,7 +73,8 @@ def run_jobs(
     """
     devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
     for device in devices:
-        torch.accelerator.synchronize(device)  # The workers' streams do not wait for the training streams.
+        with torch.accelerator.device_index(device.index):  # A background thread starts on device 0.
+            torch.accelerator.synchronize(device)  # The workers' streams do not wait for the training streams.
 
     def work(jobs: Iterator[Job]) -> None:
         with ExitStack() as cleanup, torch.inference_mode():

@@ -31,7 +31,7 @@ class State(NamedTuple):
     """A parameter's optimizer state."""
 
     homes: dict[str, InMemory]
-    """The types of the element-wise state values."""
+    """The memory of the element-wise state values."""
     others: dict[str, Any]
 
 

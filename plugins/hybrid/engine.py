@@ -273,6 +273,6 @@ class _HybridLayout(EngineLayout):
             return super().pieces_of(name, tensor)
         if not spec.held:
             return []
-        teams = spec.data, self._grid.tensor, spec.stages
-        trusted = isinstance(tensor, nn.Parameter) or all(peers is None or peers.rank == 0 for peers in teams)
+        groups = spec.data, self._grid.tensor, spec.stages
+        trusted = isinstance(tensor, nn.Parameter) or all(peers is None or peers.rank == 0 for peers in groups)
         return [piece for own in tensor_pieces(name, tensor, authoritative=trusted) for piece in spec.place(own)]

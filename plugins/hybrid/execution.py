@@ -24,7 +24,7 @@ def execute(
     return_outputs: bool,
 ) -> tuple[torch.Tensor, Any]:
     """The batch's loss on every rank, and its outputs in the last stage."""
-    engine.refuse_blank_weights()  # All ranks reach this line, so the collective is safe here.
+    engine.refuse_blank_weights()  # It is checked here because all ranks reach this line.
     total, kept = torch.zeros((), device=engine.setting.device), []
     scale = 1.0 if optimizer is None else optimizer.scale_loss(torch.ones_like(total))
 

@@ -29,23 +29,23 @@ class Averaging:
     def replicas(self, parameter: torch.Tensor) -> list[ParallelGroup]:
         """FSDP does its own averaging. Tensor peers compute equal gradients, but on a GPU not to the last bit."""
         spec: ShardSpec = self._specs[parameter]
-        teams = [
+        groups = [
             None if isinstance(parameter, DTensor) else spec.data,
             self._grid.tensor if spec.tensor_replicas else None,
             spec.stages,
         ]
-        return [peers for peers in teams if peers is not None and peers.size > 1]
+        return [peers for peers in groups if peers is not None and peers.size > 1]
 
     def finish(self, parameters: list[torch.Tensor]) -> None:
         """All ranks must call it."""
         if not distributed.all_reduce_max([not self.pending.isdisjoint(parameters)])[0]:
             return
         grid = self._grid
-        teams: dict[ParallelGroup, list[torch.Tensor]] = {grid.data: [], grid.expert_data: [], grid.tensor: []}
+        groups: dict[ParallelGroup, list[torch.Tensor]] = {grid.data: [], grid.expert_data: [], grid.tensor: []}
         for parameter in parameters:
             for peers in self.replicas(parameter) if self._specs[parameter].held else ():
-                teams.setdefault(peers, []).append(parameter)
-        for peers, members in teams.items():
+                groups.setdefault(peers, []).append(parameter)
+        for peers, members in groups.items():
             gradients.average_where_any(members, [p.grad is not None for p in members], self._device, peers)
         self.pending.difference_update(parameters)
 

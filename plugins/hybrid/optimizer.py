@@ -71,7 +71,7 @@ class HybridOptimizer(PartitionedOptimizer):
             self._hooks = [parameter.register_hook(partial(torch.mul, other=stages)) for parameter in loose]
 
     def _cut_state(self, parameter: torch.Tensor, spec: ShardSpec | None) -> None:
-        """This rank's part of state that the optimizer had before `boost`."""
+        """Keep only this rank's part of any state that the optimizer had before `boost`."""
         if spec is not None and not spec.held:
             del self.state[parameter]
         elif spec is not None and spec.cut is not None and spec.data is not None:

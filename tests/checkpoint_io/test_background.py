@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -12,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from booster import Booster, CheckpointError
+from booster import Booster, CheckpointError, CheckpointManager
 from booster.checkpoint_io.api.process import PROCESS
+from booster.checkpoint_io.save import overlapped_staging
 from booster.checkpoint_io.save.staging import Stager
 from tests import faults
 from tests.checkpoint_io.test_portability import Large
@@ -130,39 +130,37 @@ def test_exit_waits_for_the_write_and_reports_its_error(tmp_path, outcome):
         assert Booster("cpu").load_model(torch.nn.Linear(4, 4), tmp_path / "m") == ([], [])
 
 
-def interrupted_copy(tmp_path):
-    booster, model, real = Booster("cpu"), torch.nn.Linear(2, 2), Stager.stage
-    booster.save_model(model, tmp_path, shard=True)
-    before, training_went_on = faults.files_in(tmp_path), threading.Event()
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def stage(*args):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        assert training_went_on.wait(60)
-        return real(*args)
-
-    with mock.patch.object(Stager, "stage", stage):
-        with pytest.raises(KeyboardInterrupt):
-            booster.save_model(model, tmp_path, shard=True, use_async=True)
-        model.bias.data.add_(1)
-        training_went_on.set()
-        with pytest.raises(CheckpointError, match="interrupted, so nothing was saved"):
-            booster.wait()
-    assert faults.files_in(tmp_path) == before
-
-
-def test_ctrl_c_during_the_copy_commits_nothing(tmp_path):
-    run(1, interrupted_copy, tmp_path)
-
-
-def no_memory_on_one_rank(folder):
+def interrupted_copy(folder):
     trained = start("zero3").train(1)
+    for step, use_async in enumerate((True, "overlap")):
+        with CheckpointManager(trained.booster, folder, trained.state, use_async=use_async) as manager:
+            with (
+                mock.patch.object(overlapped_staging, "SMALL_BYTES", 0),
+                mock.patch.object(Stager, "stage", side_effect=KeyboardInterrupt),
+                pytest.raises(KeyboardInterrupt),
+            ):
+                manager.save(step)
+            assert manager.wait() is None and not manager.path(step).exists()
+            expected = trained.train(1).values()
+            manager.save(step)
+            trained.train(1)
+            assert manager.resume() == step
+        assert_same(trained.values(), expected)
+
+
+def test_ctrl_c_during_the_copy_writes_nothing_and_the_next_save_works(tmp_path):
+    run(2, interrupted_copy, tmp_path)
+
+
+def no_memory_on_one_rank(folder, use_async):
+    trained = start("zero3").train(1)
+    overlapped_staging.SMALL_BYTES = 0
     failing = mock.patch.object(Stager, "stage", side_effect=MemoryError("no room"))
     with failing if rank() == 1 else contextlib.nullcontext(), pytest.raises(CheckpointError, match="no room"):
-        trained.booster.save_checkpoint(folder, trained.state, use_async=True)
+        trained.booster.save_checkpoint(folder, trained.state, use_async=use_async)
     assert trained.booster.wait() is None and not folder.exists()
 
 
-def test_a_failed_copy_is_raised_by_the_call_itself_on_every_rank(tmp_path):
-    run(2, no_memory_on_one_rank, tmp_path / "new")
+@pytest.mark.parametrize("use_async", [True, "overlap"])
+def test_a_call_that_waits_for_the_copy_raises_its_error_on_every_rank(tmp_path, use_async):
+    run(2, no_memory_on_one_rank, tmp_path / "new", use_async)

@@ -149,7 +149,7 @@ def one_rank_warming_up(folder):
     assert_same(trained.train(1).load(folder).values(), expected)
 
 
-def test_ranks_need_not_agree_on_the_warm_up(tmp_path):
+def test_one_rank_alone_may_need_a_warm_up(tmp_path):
     run(2, one_rank_warming_up, tmp_path)
 
 
