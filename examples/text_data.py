@@ -13,13 +13,15 @@ def read_text(path):
 
         return " ".join(" ".join(topics.values()).split())
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         sys.exit(f"Cannot read --data {path}: {error.strerror}. Pass a text file.")
     except UnicodeDecodeError as error:
-        sys.exit(
-            f"--data {path} is not UTF-8 text (see byte {error.start}). Unpack it if need be, and save it as UTF-8."
-        )
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        sys.exit(f"--data {path} is not UTF-8 text (see line {line}). Unpack it if need be, and save it as UTF-8.")
+    if "\0" in text:
+        sys.exit(f"--data {path} is not plain text. Unpack it, or save it as UTF-8.")
+    return text
 
 
 def split_into_sequences(text, tokenizer):

@@ -91,8 +91,8 @@ def test_utf_8_text_is_read_with_or_without_a_byte_order_mark(tmp_path, encoding
     assert read_text(tmp_path / "text") == "café\n“quoted”"
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_text_in_another_encoding_is_refused_with_the_fix(tmp_path, encoding):
     (tmp_path / "text").write_text("café\n“quoted”", encoding=encoding)
-    with pytest.raises(SystemExit, match=r"text is not UTF-8 text \(see byte \d\).*save it as UTF-8"):
+    with pytest.raises(SystemExit, match=r"text is not UTF-8 text \(see line 1\).*save it as UTF-8"):
         read_text(tmp_path / "text")

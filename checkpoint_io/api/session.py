@@ -37,7 +37,7 @@ class Session:
     """The settings of one CheckpointIO, and what it remembers from one save to the next."""
 
     def __init__(self, layouts: Layouts, timeout: float, *, progress_bar: bool = True) -> None:
-        self._layouts, self.timeout, self._progress_bar = layouts, timeout, progress_bar
+        self.layouts, self.timeout, self._progress_bar = layouts, timeout, progress_bar
         self.storage_options: StorageOptions = None
         """The default options for URLs."""
         self.callbacks = Callbacks()
@@ -81,7 +81,7 @@ class Session:
                 with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
                     location = resolve(path, options, self.storage_options)
                     request = SaveRequest()
-                    yield layouts.enter_context(Context(self._layouts, comm, location)), request
+                    yield layouts.enter_context(Context(self.layouts, comm, location)), request
                     snapshot = self._take_snapshot(comm, request, use_async, monitor)
                 phases = save(comm, request, snapshot, self._plan_cache, self.callbacks, monitor)
                 if isinstance(snapshot, OverlappedSnapshot):
@@ -103,7 +103,7 @@ class Session:
     def _take_snapshot(self, comm: Communicator, request: SaveRequest, use_async: Async, monitor: Monitor) -> Snapshot:
         if not use_async:
             return Snapshot(request)
-        folder = self._layouts.runtime_info().snapshot_folder
+        folder = self.layouts.runtime_info().snapshot_folder
         if use_async != "overlap":
             return StagedSnapshot(request, PROCESS.stager, folder)
         snapshot = OverlappedSnapshot(request, PROCESS.stager, folder, monitor, self._watch_history, PROCESS.step_guard)
@@ -138,7 +138,7 @@ class Session:
                     threads = arguments.choose_threads(location, num_threads, low_cpu_mem_mode)
                     comm.barrier()
                 try:
-                    context = cleanup.enter_context(Context(self._layouts, comm, location))
+                    context = cleanup.enter_context(Context(self.layouts, comm, location))
                     plan, result = _plan_load(context, prepare, verify_first)
                 except CheckpointTimeoutError:
                     raise
@@ -148,7 +148,7 @@ class Session:
                         raise
                     cleanup.close()
                     cleanup.enter_context(hosts.serving())
-                    context = cleanup.enter_context(Context(self._layouts, comm, hosts.path, location))
+                    context = cleanup.enter_context(Context(self.layouts, comm, hosts.path, location))
                     plan, result = _plan_load(context, prepare, verify_first)
             load(comm, plan, threads, monitor)
         self._finish(monitor)

@@ -43,6 +43,8 @@ class CheckpointReport:
 
     def __str__(self) -> str:
         verb = "Saved" if self.operation == "save" else "Loaded"
+        if not self.bytes:  # It had no tensors.
+            return f"{verb} {self.path} in {self.total_seconds:.2f} s"
         reused = f" ({format_size(self.reused_bytes)} reused)" if self.reused_bytes else ""
         return (
             f"{verb} {self.path}: {format_size(self.bytes)}{reused} in {self.total_seconds:.2f} s, "
@@ -76,8 +78,8 @@ class Monitor:
             self._phases[name] = self._phases.get(name, 0.0) + seconds
         logger.debug("Rank %d, %s of %s: %s took %.3f s", self._rank, self._operation, self._path, name, seconds)
 
-    def count_jobs(self, total: int, on_progress: Callable[[], None]) -> Callable[[], None]:
-        """Wrap a progress function, so that `total` calls of it fill the bar."""
+    def count_jobs(self, total: int | None, on_progress: Callable[[], None]) -> Callable[[], None]:
+        """Wrap a progress function, so that `total` calls of it fill the bar. With None, the bar only pulses."""
         self._jobs_done, self._jobs_due = 0, total
 
         def advance() -> None:
@@ -107,7 +109,9 @@ class Monitor:
     @contextmanager
     def progress_bar(self) -> Iterator[None]:
         """While the block runs, show the progress of rank 0 if its stderr is a terminal."""
-        if self._quiet or self._rank != 0 or sys.stderr is None or not sys.stderr.isatty():
+        on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        # At DEBUG, the log shows the progress, and its lines would run into the bar.
+        if self._quiet or self._rank != 0 or not on_terminal or logger.isEnabledFor(logging.DEBUG):
             yield
             return
         done = threading.Event()
@@ -148,6 +152,7 @@ class Monitor:
         )
         title = "Saving" if self._operation == "save" else "Loading"
         with bar:
+            bar.console.show_cursor(True)  # If a signal killed the process, the cursor would stay hidden.
             while not done.is_set():
                 elapsed = f"{time.perf_counter() - self._started:.0f} s"
                 # A new task for each frame, because a task cannot go back to having no total in the next phase.

@@ -16,7 +16,13 @@ from booster.checkpoint_io.layouts.stateful import PerRank, ValidatedStateful
 MAX_NESTING = 16
 
 
+_MODULE_IN_MANIFESTS = "booster.checkpoint_io.parts"
+"""Manifests record each object's class, and have always had this module for the two classes below."""
+
+
 class _TensorState(ValidatedStateful):
+    __module__ = _MODULE_IN_MANIFESTS
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
 
@@ -33,6 +39,8 @@ class _TensorState(ValidatedStateful):
 
 
 class _GeneratorState(ValidatedStateful):
+    __module__ = _MODULE_IN_MANIFESTS
+
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.core.geometry import range_boxes
+from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.errors import CheckpointError, join_truncated, mismatched
 from booster.checkpoint_io.formats.checksummed_json import Content, parse_object, parsing, read_object
 from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
@@ -19,7 +20,7 @@ from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, 
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.base import Context, ConvertibleHandler, Export, StateItem
-from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn, without_wrappers
+from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn, is_first_rank, without_wrappers
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
@@ -191,6 +192,10 @@ def prepare_model_load(
         raise mismatched(stored.path, "model", problems, f"Build the model as it was when saved.{hint}")
     if shapes and not used:
         warnings.warn(f"No key of {stored.path} matches the model, so nothing was loaded.", stacklevel=2)
+
+    if (absent or unused) and is_first_rank():
+        missing, unexpected = join_truncated(absent) or "none", join_truncated(unused) or "none"
+        logger.info("Skipped weights of %s. Missing: %s. Unexpected: %s.", stored.path, missing, unexpected)
 
     loaded = {name for name, candidates in found.items() if candidates}
     extra = {name: value for name, value in extra.items() if name in layout.extra}

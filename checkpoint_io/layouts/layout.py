@@ -218,6 +218,9 @@ class PlainLayouts:
 
     @contextmanager
     def optimizer_layout(self, optimizer: Optimizer) -> Iterator[OptimizerLayout]:
+        yield OptimizerLayout(optimizer, self.parameter_names(optimizer))
+
+    def parameter_names(self, optimizer: Optimizer) -> dict[torch.Tensor, str]:
         if not all("param_names" in group for group in optimizer.param_groups):
             raise CheckpointError(
                 "Optimizer state is stored by parameter name, and this optimizer's names are unknown. Pass it to "
@@ -230,4 +233,4 @@ class PlainLayouts:
         }
         if len(set(names.values())) != len(names):
             raise CheckpointError("Two of this optimizer's parameters have the same name. Pass it to boost().")
-        yield OptimizerLayout(optimizer, names)
+        return names

@@ -27,7 +27,9 @@ from booster.checkpoint_io.errors import (
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
 from booster.checkpoint_io.handlers.flatten import flatten_state
+from booster.checkpoint_io.handlers.optimizer import OptimizerHandler
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
+from booster.checkpoint_io.layouts.layout import Layouts, PlainLayouts
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.run.directory import RunDirectory
 from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
@@ -109,12 +111,10 @@ class CheckpointManager:
         if keep_best is not None and not best_metric:
             raise ValueError("keep_best needs best_metric, the name of a value in save(metrics=...).")
         overlaps(use_async)
-        flatten_state(state)  # A bad state is refused now, and not at the first save.
         io = getattr(booster, "checkpoint_io", booster)
         if not isinstance(io, CheckpointIO):
-            raise TypeError(
-                f"CheckpointManager takes a Booster or a CheckpointIO first, not a {type(booster).__name__}."
-            )
+            raise TypeError(f"CheckpointManager takes a Booster(...) or a CheckpointIO() first, not {booster!r:.80}.")
+        _check_state(state, io.session.layouts)
         self._io, self._session, self._state, self._use_async = io, io.session, state, use_async
         self._every_steps, self._every_seconds = every_steps, every_seconds
         retention = RetentionPolicy(keep_last, keep_every, keep_best, best_metric, best_mode)
@@ -332,7 +332,8 @@ class CheckpointManager:
             self._wait_for_save()
         finally:
             if self._mirror is not None:
-                self._mirror.join()
+                with self._mirror.progress_bar():
+                    self._mirror.join()
         if self._mirror is not None:
             self._mirror.wait()
         return self._io.wait()
@@ -375,6 +376,14 @@ class CheckpointManager:
             if any(checkpoint.step == step for checkpoint in checkpoints):
                 return directory.local.path(step)
         return self._primary.path(step)
+
+
+def _check_state(state: Mapping[str, Any], layouts: Layouts) -> None:
+    """Refuse a state that cannot be saved now, and not at the first save, which may be hours away."""
+    for item in flatten_state(state):
+        # Under a plugin, the optimizer may still be boosted before that save.
+        if isinstance(item.handler, OptimizerHandler) and isinstance(layouts, PlainLayouts):
+            layouts.parameter_names(item.value)
 
 
 def _release(directories: list[DistributedRunDirectory], stop: PreemptionHandler) -> None:

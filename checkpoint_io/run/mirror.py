@@ -2,12 +2,13 @@
 
 import time
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from rich.filesize import decimal as format_size
 
 from booster.checkpoint_io.core.background import BackgroundRunner
-from booster.checkpoint_io.core.monitor import logger
+from booster.checkpoint_io.core.monitor import Monitor, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.group import GlooGroup
 from booster.checkpoint_io.errors import CheckpointError
@@ -32,6 +33,7 @@ class Mirror:
         self._source, self._target, self._group, self._every, self._reuse = source, target, group, every, reuse
         self._runner = BackgroundRunner("booster-mirror")
         self._failures: list[CheckpointError] = []
+        self._monitor: Monitor | None = None
         self.sequence = 0
         """The sequence number of the last checkpoint that has been copied, or is being copied."""
         self.step: int | None = None
@@ -64,20 +66,22 @@ class Mirror:
                 self.wait()
             comm.barrier()
         self._source.local.pin(step)
-        task = partial(self._copy, step, self.sequence, comm.timeout, owner)
+        self._monitor = Monitor("save", str(self._target.local.path(step)), comm.rank)
+        task = partial(self._copy, step, self.sequence, comm.timeout, self._monitor, owner)
         self.step, self.sequence = step, sequence
         self._runner.start(task)
 
-    def _copy(self, step: int, previous_sequence: int, timeout: float, owner: object) -> None:
+    def _copy(self, step: int, previous_sequence: int, timeout: float, monitor: Monitor, owner: object) -> None:
         source, target, started = self._source.local.path(step), self._target.local.path(step), time.perf_counter()
         try:
             comm = self._connect(f"mirroring step {step}", timeout)
-            with comm.sharing_errors():
+            with monitor.phase("mirror"), comm.sharing_errors():
                 self._target.begin_step(comm, step)
                 newest = self._target.newest() if self._reuse else None
                 name = comm.broadcast(newest and newest.name)
                 earlier = target.with_name(name) if name else None
                 nbytes = copy_checkpoint(comm, source, self._source.topology, target, self._target.topology, earlier)
+                monitor.close_progress_bar()
                 self._target.finish_step(comm, step)
             self._failures.clear()
             if comm.is_coordinator:
@@ -89,12 +93,17 @@ class Mirror:
                     time.perf_counter() - started,
                 )
         except Exception as error:
+            monitor.close_progress_bar()
             kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
             self._failures.append(kind(f"{source} is saved, but was not mirrored to {target}: {error}"))
             self.sequence = previous_sequence
             warnings.warn(f"{self._failures[-1]} The next checkpoint will be mirrored instead.", stacklevel=1)
         finally:
             self._source.local.unpin(step)
+
+    def progress_bar(self) -> AbstractContextManager[None]:
+        """For a caller that blocks training while it waits for the copy."""
+        return nullcontext() if self._monitor is None else self._monitor.progress_bar()
 
     def join(self) -> None:
         """Block until the copy in flight has ended."""

@@ -135,7 +135,8 @@ def _write(
             if scratch := scratch_files.get(task.plan.key):
                 to_state_dict = request.sets[task.plan.set_index].to_state_dict
                 arrange = partial(to_state_dict, task.body["content"]) if "content" in task.body else dict
-                infos[paths[task.plan.key]] = repack(scratch, paths[task.plan.key], arrange, comm.on_progress)
+                on_progress = monitor.count_jobs(None, comm.on_progress)
+                infos[paths[task.plan.key]] = repack(scratch, paths[task.plan.key], arrange, on_progress)
                 fs.remove(scratch)
     return {paths[file.key]: infos[paths[file.key]] for file in to_write}
 

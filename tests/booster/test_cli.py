@@ -92,6 +92,7 @@ def test_diff(booster, steps, tmp_path):
     assert "Name one of its checkpoints" in booster("diff", tmp_path / "run", steps[0], status=2)["error"]
 
 
+@pytest.mark.slow_except("booster")
 @pytest.mark.parametrize("source", ["deepspeed", "accelerate", "booster"])
 def test_convert_to_ours_and_to_plain_pytorch(booster, tmp_path, source):
     path = tmp_path / "source"

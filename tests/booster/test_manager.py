@@ -196,7 +196,8 @@ def preempted(root, how):
             if step == 2 and how != "request":  # as a launcher does, signal the workers too
                 os.spawnlp(os.P_WAIT, "sh", "sh", "-c", f"kill -{int(how)} {worker}")
             if step == 7 and rank() == 1:
-                manager.request_stop() if how == "request" else os.kill(os.getpid(), how)
+                # Unlike os.kill, raise_signal cannot be delivered to another thread, and so a step late.
+                manager.request_stop() if how == "request" else signal.raise_signal(how)
             manager.maybe_save(step)
             if manager.should_stop():
                 assert (manager.path(step) / "checkpoint.json").exists()
@@ -331,5 +332,9 @@ def without_a_booster(folder):
 
 def test_the_manager_takes_a_bare_checkpoint_io(tmp_path):
     run(2, without_a_booster, tmp_path)
-    with pytest.raises(TypeError, match="takes a Booster or a CheckpointIO first, not a Linear"):
+    with pytest.raises(TypeError, match=r"or a CheckpointIO\(\) first, not Linear"):
         CheckpointManager(torch.nn.Linear(1, 1), tmp_path, {})
+    with pytest.raises(CheckpointError, match=r"build it from model.named_parameters"):
+        CheckpointManager(
+            CheckpointIO(), tmp_path, {"optimizer": torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())}
+        )

@@ -104,6 +104,7 @@ def repeated_saves(plugin, folder):
     return counts
 
 
+@pytest.mark.slow_except("zero3")
 @pytest.mark.parametrize("plugin", ["zero1", "zero3"])
 def test_a_repeated_save_takes_five_agreements_or_six_in_the_background(tmp_path, plugin):
     expected = {(how, mode): 6 if mode else 5 for how in ("plain", "managed") for mode in (False, True, "overlap")}

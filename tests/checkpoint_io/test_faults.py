@@ -62,6 +62,7 @@ def test_damage_to_any_file_is_named_on_every_rank(tmp_path, plugin, options):
     run(2, damage_each_file, plugin, tmp_path, options)
 
 
+@pytest.mark.slow_except("safetensors")
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
 def test_no_flipped_byte_of_a_single_file_goes_unnoticed(tmp_path, name):
     booster, model, path = Booster("cpu"), torch.nn.Linear(2, 2), tmp_path / name

@@ -143,6 +143,16 @@ def test_every_rank_logs_its_phases_at_debug(tmp_path):
     assert "Rank 1, load of 100%s/step-000000002: verify begins" in lines
 
 
+def test_what_a_load_that_is_not_strict_skips_is_logged(tmp_path, caplog):
+    io = CheckpointIO()
+    io.save_checkpoint(tmp_path, {"model": torch.nn.Linear(2, 2, bias=False)})
+    with caplog.at_level(logging.INFO, "booster"), pytest.warns(UserWarning, match="Not loaded"):
+        io.load_checkpoint(tmp_path, {"model": torch.nn.Linear(2, 2), "ema": torch.nn.Linear(2, 2)}, strict=False)
+    objects, weights, _ = caplog.messages
+    assert objects.startswith("Skipped") and objects.endswith("state['ema'] is not in the checkpoint")
+    assert weights.startswith("Skipped") and weights.endswith("Missing: bias. Unexpected: none.")
+
+
 def test_neither_logs_nor_reports_show_credentials(caplog):
     io = CheckpointIO()
     with caplog.at_level(logging.DEBUG, "booster"):
@@ -193,7 +203,29 @@ def test_a_long_save_and_load_show_a_bar_on_a_terminal(tmp_path, monkeypatch, te
     with faults.before(["preadv"], lambda *_: hold_until_drawn("Loading checkpoint: read")):
         booster.load_model(model, tmp_path / "m")
     assert all(words in drawn() for words in ("Saving checkpoint: write", "Loading checkpoint: read", "0%"))
+    hidden, shown = "\x1b[?25l", "\x1b[?25h"
+    assert all("checkpoint: " not in after.partition(shown)[0] for after in drawn().split(hidden)[1:])
     assert sys.stdout is stdout and not any(thread.name == "booster-progress" for thread in threading.enumerate())
+
+
+def test_waiting_for_the_mirror_shows_a_bar(tmp_path, monkeypatch, terminal):
+    def hold_the_copy(*_):
+        deadline = time.monotonic() + 30
+        while threading.current_thread().name == "booster-mirror" and time.monotonic() < deadline:
+            if "Saving checkpoint: mirror" in drawn():
+                return
+            time.sleep(0.01)
+
+    drawn = terminal()
+    with (
+        CheckpointManager(CheckpointIO(), tmp_path / "run", {}, mirror=tmp_path / "mirror", use_async=False) as manager,
+        faults.before(["mkdir"], hold_the_copy),
+    ):
+        manager.save(1)
+        monkeypatch.setattr(monitor, "PROGRESS_BAR_DELAY", 0)
+        assert drawn() == ""
+        manager.wait()
+    assert "Saving checkpoint: mirror" in drawn()
 
 
 def test_nothing_is_drawn_into_a_pipe(tmp_path, monkeypatch, capfd):

@@ -70,6 +70,7 @@ def from_meta(plugin, name, folder):
     trained.save(folder / "trained")
 
 
+@pytest.mark.slow_except("llama|mixtral")
 @pytest.mark.parametrize(
     ("plugin", "name"),
     [
@@ -97,6 +98,7 @@ def until(plugin, name, folder, seed, stop, config):
     return torch.rand(1)
 
 
+@pytest.mark.slow_except("gpt2")
 @pytest.mark.parametrize(
     ("plugin", "name", "config"),
     [

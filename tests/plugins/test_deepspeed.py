@@ -114,6 +114,7 @@ def sometimes_used(plugin, folder):
     return trained.values()
 
 
+@pytest.mark.slow_except("stage=[23]$")
 @pytest.mark.parametrize("plugin", [*DEEPSPEED, OFFLOADED[1]])
 def test_parameters_without_a_gradient_are_left_alone(tmp_path, plugin):
     expected = sometimes_used(None, None)

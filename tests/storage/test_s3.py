@@ -207,6 +207,7 @@ def test_a_kill_at_every_request_leaves_all_old_or_all_new(bucket, tmp_path, exi
     assert_old_then_new(outcomes, 1 if existing else None, 2)
 
 
+@pytest.mark.slow_except("fault[12]|reply")
 @pytest.mark.parametrize(
     "fault",
     [(503, "SlowDown"), (500, "InternalError"), (429, "TooManyRequests"), "drop", "drop the reply", "cut the reply"],
