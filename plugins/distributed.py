@@ -114,17 +114,13 @@ def host_group() -> dist.ProcessGroup:
 
 
 @disable_dynamo
-def all_reduce_max(
-    values: list[int], timeout: float | None = None, group: dist.ProcessGroup | None = None
-) -> list[int]:
+def all_reduce_max(values: list[int], group: dist.ProcessGroup | None = None) -> list[int]:
     """The element-wise maximum over all ranks, or over a gloo group."""
     if size() == 1 or not values:
         return values
     tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
     options = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-    if timeout is not None:
-        options.timeout = timedelta(seconds=timeout)
     (group or host_group()).allreduce([tensor], options).wait()
     return tensor.tolist()
 

@@ -26,29 +26,36 @@ def ranks():
     return min(2, torch.cuda.device_count())
 
 
-def train_and_save(plugin, folder):
-    trained = start(plugin, "adamw", "sync_batchnorm", booster=FOUND, batchnorm=True).train(3)
+def build(plugin, batchnorm, **options):
+    """BatchNorm cancels the bias before it, whose gradient is then noise that Adam would amplify. So it gets SGD."""
+    kind_and_options = ("sgd", "sync_batchnorm") if batchnorm else ("adamw",)
+    return start(plugin, *kind_and_options, batchnorm=batchnorm, **options)
+
+
+def train_and_save(plugin, batchnorm, folder):
+    trained = build(plugin, batchnorm, booster=FOUND).train(3)
     assert trained.booster.device.type == "cuda" and "nccl" in dist.get_backend()
     trained.save(folder, use_async=True)
     trained.booster.wait()
     return trained.values()
 
 
-def load(plugin, folder, booster):
-    loaded = start(plugin, "adamw", "sync_batchnorm", seed=5, booster=booster, batchnorm=True).load(folder)
+def load(plugin, batchnorm, folder, booster):
+    loaded = build(plugin, batchnorm, seed=5, booster=booster).load(folder)
     return loaded.values(), loaded.train(2).values()
 
 
 @pytest.mark.parametrize("plugin", [*EVERY_ENGINE, *OFFLOADING])
-def test_training_and_checkpoints_move_between_devices(tmp_path, plugin):
-    saved = run(ranks(), train_and_save, plugin, tmp_path, gpu=True)[0]
-    assert_same(saved, start(None, batchnorm=True).train(3).values(), 1e-4)
+@pytest.mark.parametrize("batchnorm", [False, True])
+def test_training_and_checkpoints_move_between_devices(tmp_path, plugin, batchnorm):
+    saved = run(ranks(), train_and_save, plugin, batchnorm, tmp_path, gpu=True)[0]
+    assert_same(saved, build(None, batchnorm).train(3).values(), 1e-4)
     for loaded, later in (
-        run(ranks(), load, "zero3", tmp_path, FOUND, gpu=True)[0],
-        run(3, load, "zero1", tmp_path, {})[0],
+        run(ranks(), load, "zero3", batchnorm, tmp_path, FOUND, gpu=True)[0],
+        run(3, load, "zero1", batchnorm, tmp_path, {})[0],
     ):
         assert_same(loaded, saved)
-        assert_same(later, start(None, batchnorm=True).train(5).values(), 1e-4)
+        assert_same(later, build(None, batchnorm).train(5).values(), 1e-4)
 
 
 @pytest.mark.parametrize(
