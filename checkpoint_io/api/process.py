@@ -20,6 +20,7 @@ class ProcessState:
     def __init__(self) -> None:
         self._groups: dict[str, GlooGroup] = {}
         self._mirror_numbers = count()
+        self.step_guard = StepGuard()
         self.reset()
 
     def reset(self) -> None:
@@ -28,7 +29,7 @@ class ProcessState:
         self.save_monitor: Monitor | None = None
         """That of the background save, for the progress bar of whoever waits for it."""
         self.stager, self.eager_stager = Stager(), Stager()
-        self.step_guard = StepGuard()
+        self.step_guard.snapshot = None
 
     def group(self, name: str) -> GlooGroup:
         """The connection for one kind of traffic in the current job."""

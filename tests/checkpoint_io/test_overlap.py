@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import multiprocessing
 import sys
 import threading
 from unittest import mock
@@ -223,3 +224,21 @@ def test_wait_removes_the_hook_on_all_optimizers(tmp_path):
         assert len(hooks) == before + 1
     booster.wait()
     assert len(hooks) == before
+
+
+def step_in_a_forked_child(folder):
+    booster, model = Booster("cpu"), torch.nn.Linear(2, 2)
+    warm_up(lambda: booster.save_model(model, folder / "m", use_async="overlap"), booster)
+    with copy_held_up():
+        booster.save_model(model, folder / "m", use_async="overlap")
+        child = multiprocessing.Process(target=torch.optim.SGD(model.parameters()).step, daemon=True)
+        child.start()
+        child.join(20)
+        status = child.exitcode
+        child.kill()
+    booster.wait()
+    return status
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_copy(tmp_path):
+    assert run(1, step_in_a_forked_child, tmp_path) == [0]
