@@ -1,5 +1,7 @@
+import contextlib
 import os
 import re
+import socket
 
 import pytest
 import torch
@@ -48,3 +50,17 @@ def bucket():
 def impatient(monkeypatch):
     """Retries without their pauses."""
     monkeypatch.setattr(retry, "MAX_BACKOFF", 0.001)
+
+
+@pytest.fixture
+def reserve_port():
+    """Gives ports for a job's store. Each stays bound, so that no other test gets it before the store listens."""
+    with contextlib.ExitStack() as stack:
+
+        def reserve():
+            placeholder = stack.enter_context(socket.socket())
+            placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            placeholder.bind(("127.0.0.1", 0))
+            return placeholder.getsockname()[1]
+
+        yield reserve

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import socket
 import warnings
 from pathlib import Path
 
@@ -129,8 +128,5 @@ def relaunch(launcher, port):
 
 
 @pytest.mark.parametrize("launcher", [booster.launch_from_slurm, booster.launch_from_openmpi])
-def test_launchers(launcher):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    assert run(2, relaunch, launcher, port) == [(3, 3)] * 2
+def test_launchers(launcher, reserve_port):
+    assert run(2, relaunch, launcher, reserve_port()) == [(3, 3)] * 2

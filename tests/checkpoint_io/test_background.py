@@ -112,10 +112,8 @@ torch.distributed.destroy_process_group()
 
 @pytest.mark.slow_except("fail")
 @pytest.mark.parametrize("outcome", ["succeed", "fail"])
-def test_exit_waits_for_the_write_and_reports_its_error(tmp_path, outcome):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    port = store.port
-    del store  # rank 0 hosts the store here, as it does without torchrun
+def test_exit_waits_for_the_write_and_reports_its_error(tmp_path, reserve_port, outcome):
+    port = reserve_port()  # rank 0 hosts the store here, as it does without torchrun
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-c", SCRIPT, str(tmp_path / "m"), outcome]
     ranks = [

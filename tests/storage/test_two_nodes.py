@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 
 import pytest
 
@@ -14,10 +13,7 @@ from tests.storage.node import train
 from tests.test_demo import finish, launch
 
 
-def start_nodes(folders, bucket, seed, stall_at=None):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+def start_nodes(folders, bucket, port, seed, stall_at=None):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     settings = [
         [str(each), f"{bucket.url}/run", bucket.options, seed, node and stall_at] for node, each in enumerate(folders)
@@ -35,14 +31,14 @@ def as_nodes(folders, mirror, options):
 
 
 @pytest.mark.slow
-def test_kill_a_node_in_mid_save_and_then_wipe_its_disk(bucket, tmp_path):
+def test_kill_a_node_in_mid_save_and_then_wipe_its_disk(bucket, tmp_path, reserve_port):
     straight = [history for _, history in run(2, as_nodes, [tmp_path / "straight"] * 2, tmp_path / "mirror", None)]
     a, b = tmp_path / "a", tmp_path / "b"
 
     def assert_exact(outcomes, step):
         assert outcomes == [[step, {key: value for key, value in each.items() if int(key) > step}] for each in straight]
 
-    first, second = start_nodes([a, b], bucket, seed=1000, stall_at=8)
+    first, second = start_nodes([a, b], bucket, reserve_port(), seed=1000, stall_at=8)
     try:
         worker = next(int(line.split()[1]) for line in second.stdout if line.startswith("stalled"))
     finally:
@@ -55,7 +51,7 @@ def test_kill_a_node_in_mid_save_and_then_wipe_its_disk(bucket, tmp_path):
     )
 
     with contextlib.ExitStack() as stack:
-        nodes = start_nodes([b, a], bucket, seed=7)  # the hosts come back in the other order
+        nodes = start_nodes([b, a], bucket, reserve_port(), seed=7)  # the hosts come back in the other order
         for node in nodes:
             stack.callback(node.terminate)
         list(map(finish, nodes))
