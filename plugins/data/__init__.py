@@ -16,9 +16,9 @@ __all__ = ["DataShard", "Loader", "adopt", "check_on_all_ranks", "distribute"]
 
 def distribute(plain: DataLoader[Any], share: DataShard) -> Loader:
     """This rank's share of what a plain loader yields."""
-    if not getattr(plain, "sequential", True):
+    if not getattr(plain, "in_order", True):
         raise ValueError(
-            "With sequential=False, the order of batches depends on timing and cannot be resumed. Remove it."
+            "With in_order=False, the order of batches depends on timing and cannot be resumed. Remove it."
         )
     return (StreamLoader if isinstance(plain.dataset, IterableDataset) else IndexedLoader)(plain, share)
 

@@ -32,17 +32,17 @@ def loaders(ranks, dataset, batch_size, seed=3, **options):
     return [distribute(plain, DataShard(rank, ranks, seed)) for rank in range(ranks)]
 
 
-def steps(team, limit=None):
+def steps(ranks, limit=None):
     """The global batches that the ranks' loaders yield together."""
     return [
-        sorted(torch.cat(batches).tolist()) for batches in zip(*(islice(each, limit) for each in team), strict=True)
+        sorted(torch.cat(batches).tolist()) for batches in zip(*(islice(each, limit) for each in ranks), strict=True)
     ]
 
 
-def resumed(team, saved):
-    for loader in team:
+def resumed(ranks, saved):
+    for loader in ranks:
         loader.load_state_dict(decode(json.loads(json.dumps(encode(saved.state_dict(), "state")))))
-    return team
+    return ranks
 
 
 @given(st.integers(0, 60), st.integers(0, 60), st.integers(1, 5), st.integers(1, 5), st.booleans())
@@ -215,8 +215,8 @@ def test_loops_that_do_not_run_to_the_end_still_advance():
 def test_a_peek_keeps_the_loaded_position():
     saved = loaders(1, range(8), 2)
     steps(saved, 2)
-    team = resumed(loaders(1, range(8), 2), saved[0])
-    assert steps(team, 1) == [[4, 5]] and steps(team) == [[4, 5], [6, 7]]
+    ranks = resumed(loaders(1, range(8), 2), saved[0])
+    assert steps(ranks, 1) == [[4, 5]] and steps(ranks) == [[4, 5], [6, 7]]
 
 
 def already_divided():
@@ -235,3 +235,8 @@ def already_divided():
 
 def test_data_that_is_already_divided():
     assert run(2, already_divided) == [[[0, 2, 4, 6, 8]], [[1, 3, 5, 7]]]
+
+
+def test_a_loader_whose_order_depends_on_timing_is_refused():
+    with pytest.raises(ValueError, match="in_order=False"):
+        loaders(1, range(8), 2, num_workers=1, in_order=False)
