@@ -17,7 +17,7 @@ from booster.checkpoint_io.core.monitor import CheckpointReport
 from booster.checkpoint_io.handlers.model import IncompatibleKeys
 from booster.checkpoint_io.handlers.source_archive import SourceFiles
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
-from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin
+from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin, metrics
 from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
 from booster.plugins.lora import with_lora
 from booster.plugins.model_wrapper import engine_of
@@ -60,6 +60,7 @@ class Booster:
         self.checkpoint_io = self.plugin.get_checkpoint_io()
         self.checkpoint_io.timeout = checkpoint_timeout
         self.checkpoint_io.session.storage_options = storage_options
+        self._reporters: metrics.Reporters | None = None
 
     def boost(
         self,
@@ -128,6 +129,40 @@ class Booster:
             "loss": loss.detach() if return_loss and loss is not None else None,
             "outputs": map_tensors(torch.Tensor.detach, outputs) if return_outputs else None,
         }
+
+    def reduce(self, value: Any, reduction: str = "mean", *, weight: float | torch.Tensor | None = None) -> Any:
+        """The "mean" or "sum" of a value over the data-parallel replicas, on every rank, without gradients.
+
+        Each replica counts once, however many ranks it has. Under a pipeline, the last stage's arguments count, and
+        the other stages may pass None.
+
+        Args:
+            value: a number, tensor or NumPy array, or dicts, lists and tuples of them.
+            weight: makes it a weighted mean. For a loss, pass the number of labels that it is the mean of.
+        """
+        return metrics.reduce(self._agree_on_reporters(), value, reduction, weight)
+
+    def gather_for_metrics(
+        self, value: Any, *, dataloader: DataLoader[Any] | None = None, padding_value: float | None = None
+    ) -> Any:
+        """All replicas' results on every rank: each sample once, in the loader's order, without gradients.
+
+        Call it after each batch, or once after the loop with the results of all batches concatenated. Under a
+        pipeline, the last stage's value counts, and the other stages may pass None.
+
+        Args:
+            value: a tensor, NumPy array or list with a row for each sample, or dicts and tuples of them. A scalar,
+                such as a batch's loss, gives a row for each replica that had new samples.
+            dataloader: the loader that the samples came from. By default, the one that gave the most recent batch.
+            padding_value: fills rows at their end if their lengths differ between replicas.
+        """
+        history = self.plugin._loop_history(dataloader)
+        return metrics.gather(self._agree_on_reporters(), value, history, padding_value)
+
+    def _agree_on_reporters(self) -> metrics.Reporters:
+        if self._reporters is None:
+            self._reporters = metrics.Reporters.agree(self.plugin, self.device)
+        return self._reporters
 
     def enable_lora(
         self,

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import transformers
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -67,18 +66,19 @@ def loss_of(outputs, batch):
     return outputs.loss
 
 
-def average(losses):
-    """Over all ranks."""
-    mean = torch.stack(losses).mean()
-    dist.all_reduce(mean)
-    return mean.item() / dist.get_world_size()
+def evaluate(batch):
+    """The batch's loss, and how many labels it is the mean of. The first token of a sequence is not predicted."""
+    loss = booster.execute_pipeline(iter([batch]), model, loss_of)["loss"]
+    return loss, (batch["labels"][:, 1:] != -100).sum()
 
 
 def validate():
+    """The mean loss over all validation labels, whatever the number of ranks."""
     model.eval()
-    losses = [booster.execute_pipeline(iter([batch]), model, loss_of)["loss"] for batch in validation_loader]
+    results = [booster.gather_for_metrics(evaluate(batch)) for batch in validation_loader]
     model.train()
-    return average(losses)
+    losses, counts = map(torch.cat, zip(*results, strict=True))
+    return ((losses * counts).sum() / counts.sum()).item()
 
 
 state = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler, "dataloader": loader}
@@ -95,7 +95,7 @@ with CheckpointManager(booster, args.out, state, every_seconds=600, keep_last=1,
             scheduler.step()
             optimizer.zero_grad()
             step += 1
-            say(f"step {step}/{args.steps}: loss {average([loss]):.4f}")
+            say(f"step {step}/{args.steps}: loss {booster.reduce(loss, weight=len(batch['labels'])):.4f}")
             metadata = {"epoch": loader.epoch, "step": step, "args": args}
             if step % args.validate_every == 0 or step == args.steps:
                 metrics = {"loss": validate()}

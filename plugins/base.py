@@ -21,6 +21,7 @@ from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import PlainLayouts, RuntimeInfo
 from booster.plugins import data, distributed
 from booster.plugins.batches import call_on_batch
+from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
@@ -130,6 +131,7 @@ class Plugin:
             dataset, batch_size, shuffle, drop_last=drop_last, pin_memory=pin_memory, num_workers=num_workers, **kwargs
         )
         loader = data.distribute(plain, data.DataShard(self.dp_rank, self.dp_size, seed, split))
+        loader._latest_loop = self._latest_loop
         if "setting" in vars(self):
             loader.device = self.setting.device
         return loader
@@ -244,8 +246,22 @@ class Plugin:
         if not isinstance(loader, data.Loader):
             loader = data.adopt(loader, self.dp_rank, self.dp_size, next(self._loader_numbers))
         data.check_on_all_ranks(loader)
-        loader.device = self.setting.device
+        loader.device, loader._latest_loop = self.setting.device, self._latest_loop
         return loader
+
+    def _loop_history(self, loader: DataLoader[Any] | None) -> LoopHistory | None:
+        """The latest loop over a loader, or for None over any of this plugin's."""
+        if loader is None:
+            return self._latest_loop.history
+        if not isinstance(loader, data.Loader):
+            raise TypeError(
+                f"Pass a loader that boost() or plugin.prepare_dataloader() returned, not a {type(loader).__name__}."
+            )
+        return loader._history
+
+    @cached_property
+    def _latest_loop(self) -> LatestLoop:
+        return LatestLoop()
 
     @cached_property
     def _loader_numbers(self) -> Iterator[int]:

@@ -125,10 +125,10 @@ def all_reduce_max(values: list[int], group: dist.ProcessGroup | None = None) ->
     return tensor.tolist()
 
 
-def broadcast_object(value: Any) -> Any:
+def broadcast_object(value: Any, source: int = 0) -> Any:
     box = [value]
     if size() > 1:
-        dist.broadcast_object_list(box, src=0, group=host_group())
+        dist.broadcast_object_list(box, src=source, group=host_group())
     return box[0]
 
 

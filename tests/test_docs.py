@@ -113,7 +113,9 @@ def plugins(code):
     assert plugin.gradient_as_bucket_view and plugin.max_norm == 1
 
 
-def training(lora, large):
+def training(metrics, lora, large):
+    names = done(metrics, script("zero3"))
+    assert 3 < names["loss"] < 4 and len(names["predictions"]) == 2 * len(names["batch"]["labels"])
     done(lora, script())
     assert all("lora_" in name for name in read_tensors("adapter/adapter_model.safetensors"))
     names = script()

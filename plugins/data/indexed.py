@@ -14,6 +14,7 @@ from torch.utils.data import (
 )
 
 from booster.checkpoint_io.core.rng import derive_seed, fork_host_rng, seed_host
+from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
 from booster.plugins.data.sharding import shard_indices
 
@@ -154,7 +155,7 @@ class IndexedLoader(Loader):
             indices = chosen.tolist() if isinstance(chosen, torch.Tensor) else list(chosen)
             yield (indices if self._collated and not self._whole_batches else indices[0]), position
 
-    def _batches(self, epoch: int, start: int | None) -> Iterator[tuple[Any, int]]:
+    def _batches(self, epoch: int, start: int | None) -> Iterator[tuple[Any, BatchInfo, int]]:
         order, (rank, _, seed, _) = self._order(epoch), self.share
         feed, inner = self._idle.pop() if self._idle else self._make_inner()
         feed.requests = (
@@ -162,10 +163,17 @@ class IndexedLoader(Loader):
             for indices, position in self._steps(order, start or 0)
         )
         inner.generator.manual_seed(derive_seed(seed, epoch, rank))
+        consumed = start or 0
         try:
-            yield from zip(inner, (position for _, position in self._steps(order, start or 0)), strict=True)
+            for batch, (indices, position) in zip(inner, self._steps(order, consumed), strict=True):
+                samples = len(indices) if self._collated and isinstance(indices, Sized) else 1
+                yield batch, BatchInfo(samples, is_padding=consumed + self._rank >= position), position
+                consumed = position
         finally:
             self._idle.append((feed, inner))  # with its persistent workers
+
+    def _deals_single_samples(self) -> bool:
+        return self.share.split and not self._whole_batches
 
     def _make_inner(self) -> tuple[_Feed, DataLoader[Any]]:
         feed, plain = _Feed(), self._plain

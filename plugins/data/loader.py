@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
+from booster.plugins.data.history import BatchInfo, LatestLoop, LoopHistory
 from booster.plugins.data.workers import start_worker
 from booster.plugins.distributed import move_to
 
@@ -48,6 +49,9 @@ class Loader(DataLoader[Any], ValidatedStateful):
         """Where the next loop begins, if it is in this epoch."""
         self._taken = 0
         self._loads = 0
+        self._history: LoopHistory | None = None
+        """The batches of this loader's latest loop."""
+        self._latest_loop = LatestLoop()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's order. Naming the epoch that was just loaded keeps the loaded position."""
@@ -60,17 +64,27 @@ class Loader(DataLoader[Any], ValidatedStateful):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.set_epoch(self.epoch + (self._taken > 1))
         epoch, loads, self._position = self.epoch, self._loads, self._start
-        for taken, (batch, position) in enumerate(self._batches(epoch, self._start), 1):
-            self.epoch, self._position, self._taken = epoch, position, taken
-            yield move_to(batch, self.device)
-            if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
-                yield from self
-                return
+        history = self._history = self._latest_loop.history = LoopHistory(interleaved=self._deals_single_samples())
+        try:
+            for taken, (batch, info, position) in enumerate(self._batches(epoch, self._start), 1):
+                self.epoch, self._position, self._taken = epoch, position, taken
+                history.add(info)
+                self._history = self._latest_loop.history = history
+                yield move_to(batch, self.device)
+                if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
+                    yield from self
+                    return
+        finally:
+            history.ended = True
         self.set_epoch(epoch + 1)
 
     @abstractmethod
-    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, Any]]:
+    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, BatchInfo, Any]]:
         """An epoch's batches from a position on (None is the beginning), each with the position after it."""
+
+    def _deals_single_samples(self) -> bool:
+        """Whether consecutive samples go to different ranks."""
+        return self.share.split
 
     def fingerprint(self) -> object:
         """Equal on all ranks, if they can divide or step through this loader together."""

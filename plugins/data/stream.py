@@ -15,10 +15,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from booster.checkpoint_io.core import rng
+from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
 
+_Step = tuple[list[Any], BatchInfo]
 
-class _Steps(Iterator[list[Any]]):
+
+class _Steps(Iterator[_Step]):
     """This rank's samples for each step. The dataset draws from generators of its own, which agree on all ranks."""
 
     def __init__(self, stream: "_Stream") -> None:
@@ -43,7 +46,7 @@ class _Steps(Iterator[list[Any]]):
             self._rng = rng.host_state()
         return result
 
-    def __next__(self) -> list[Any]:
+    def __next__(self) -> _Step:
         share, full = self._stream.share, self._stream.batch_size
         rank, ranks = (share.rank, share.size) if share.split else (0, 1)
         samples: list[Any] = self._drawing(lambda: list(islice(self._samples, full * ranks)))
@@ -52,7 +55,8 @@ class _Steps(Iterator[list[Any]]):
             raise StopIteration
         if self._worker is not None:
             rng.seed_host(rng.derive_seed(self._seed, self._taken, share.rank))  # for the collate function
-        return samples[rank::ranks] or [samples[rank % len(samples)]]
+        own = samples[rank::ranks] or [samples[rank % len(samples)]]
+        return own, BatchInfo(len(own), is_padding=rank >= len(samples))
 
     def state_dict(self) -> dict[str, Any]:
         holders = {"dataset": self._dataset, "iterator": self._samples}
@@ -74,7 +78,7 @@ class _Steps(Iterator[list[Any]]):
         self._taken = state["taken"]
 
 
-class _Stream(IterableDataset[list[Any]]):
+class _Stream(IterableDataset[_Step]):
     def __init__(self, dataset: Any, share: DataShard, epoch: int, batch_size: int, drop_last: bool) -> None:
         self.dataset, self.share, self.epoch = dataset, share, epoch
         self.batch_size, self.drop_last = batch_size, drop_last
@@ -83,8 +87,9 @@ class _Stream(IterableDataset[list[Any]]):
         return _Steps(self)
 
 
-def _first(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return convert(samples[0])
+def _collate(collate_fn: Callable[[Any], Any], batched: bool, step: _Step) -> tuple[Any, BatchInfo]:
+    samples, info = step
+    return collate_fn(samples if batched else samples[0]), info
 
 
 def _unwrap_in_worker(initialise: Callable[[int], None], number: int) -> None:
@@ -113,7 +118,7 @@ class StreamLoader(Loader):
         full = (self.batch_size or 1) * (self.share.size if self.share.split else 1)
         return count // full if self.drop_last else -(-count // full)
 
-    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, Any]]:
+    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, BatchInfo, Any]]:
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         if hasattr(self.dataset, "set_epoch"):
@@ -121,14 +126,14 @@ class StreamLoader(Loader):
         inner = StatefulDataLoader(
             _Stream(self.dataset, self.share, epoch, self.batch_size or 1, self.drop_last),
             batch_size=None,
-            collate_fn=self.collate_fn if self.batch_size else partial(_first, self.collate_fn),
+            collate_fn=partial(_collate, self.collate_fn, bool(self.batch_size)),
             generator=torch.Generator().manual_seed(rng.derive_seed(self.share.seed, epoch)),
             **self._options,
         )
         if start is not None:
             inner.load_state_dict(copy.deepcopy(start))
-        for batch in inner:
-            yield batch, inner.state_dict()
+        for batch, info in inner:
+            yield batch, info, inner.state_dict()
 
     def _outline(self) -> dict[str, Any]:
         return {"iterable": True, "num_workers": self.num_workers}
