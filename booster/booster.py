@@ -90,9 +90,15 @@ class Booster:
         wrapped_model, wrapped_optimizer = self.plugin.boost(model, optimizer)
         return wrapped_model, wrapped_optimizer, criterion, loader, lr_scheduler
 
-    def backward(self, loss: torch.Tensor, optimizer: Optimizer) -> None:
-        """Add the loss's gradients. To accumulate, divide the loss and call it several times before a step."""
-        _boosted(optimizer).backward(loss)
+    def backward(self, loss: torch.Tensor, optimizer: Optimizer, *, weight: float | torch.Tensor | None = None) -> None:
+        """Add the loss's gradients. To accumulate, call it several times before a step.
+
+        Args:
+            weight: how many labels or samples the loss is the mean of. The step is then that of the weighted mean over
+                all ranks and all its passes, each of which needs a weight. Without it, ranks count equally and passes
+                add up, so divide the loss by their number.
+        """
+        self.plugin._backward(loss, _boosted(optimizer), weight)
 
     def no_sync(
         self, model: nn.Module | None = None, optimizer: Optimizer | None = None
@@ -112,18 +118,24 @@ class Booster:
         optimizer: Optimizer | None = None,
         return_loss: bool = True,
         return_outputs: bool = False,
+        *,
+        weight: float | torch.Tensor | None = None,
     ) -> dict[str, Any]:
         """Run one batch forward and, given an optimizer, backward. It does not step.
 
         A dict is passed to the model as keywords and a list or tuple as positional arguments, as far as its `forward`
         takes them. `criterion(outputs, batch)` gives the loss. Returns this rank's detached "loss" and "outputs".
         Under a pipeline every stage gets the loss, and only the last the outputs.
+
+        The replicas' gradients count by the plugin's `loss_weighting`, and calls add up. Given a `weight`, as in
+        `backward`, the step is that of the weighted mean over all replicas and calls.
         """
         if not isinstance(data_iter, Iterator):
             raise TypeError("execute_pipeline takes an iterator. Call iter(dataloader) once an epoch, and pass that.")
         wrapper = None if optimizer is None else _boosted(optimizer)
+        options = {} if weight is None else {"weight": weight}  # A user's plugin may not take it.
         loss, outputs = self.plugin.execute_pipeline(
-            data_iter, self.plugin.boosted(model), criterion, wrapper, return_outputs
+            data_iter, self.plugin.boosted(model), criterion, wrapper, return_outputs, **options
         )
         return {
             "loss": loss.detach() if return_loss and loss is not None else None,

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import PlainLayouts, RuntimeInfo
-from booster.plugins import data, distributed
-from booster.plugins.batches import call_on_batch
+from booster.plugins import data, distributed, weighting
+from booster.plugins.batches import call_on_batch, replica_factor
 from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.groups import ParallelGroup
@@ -61,6 +61,9 @@ class Plugin:
     max_scale: float | None = None
     sync_batchnorm: bool = False
     """Compute BatchNorm's statistics over the batches of all ranks."""
+    loss_weighting: str = "tokens"
+    """In `execute_pipeline`, the loss of a replica or microbatch counts by its "samples", or by its "tokens": any
+    `labels` that are not -100."""
 
     setting: ComputeConfig = field(init=False, repr=False)
     """Set when a Booster takes the plugin."""
@@ -74,6 +77,7 @@ class Plugin:
         self._require("backoff_factor", is_number(self.backoff_factor, lambda x: 0 < x < 1), "between 0 and 1")
         self._require("growth_interval", is_number(self.growth_interval, lambda x: x >= 1), "1 or more")
         self._require("hysteresis", is_number(self.hysteresis, lambda x: x >= 1), "1 or more")
+        self._require("loss_weighting", self.loss_weighting in ("tokens", "samples"), "'tokens' or 'samples'")
         for name in ("min_scale", "max_scale"):
             self._require(
                 name, getattr(self, name) is None or is_number(getattr(self, name), lambda x: x > 0), "positive"
@@ -167,6 +171,7 @@ class Plugin:
         criterion: Callable[[Any, Any], torch.Tensor],
         optimizer: OptimizerWrapper | None,
         return_outputs: bool = True,
+        weight: Any = None,
     ) -> tuple[torch.Tensor, Any]:
         """The loss and outputs of one batch. Without stages, that is a plain forward and backward pass."""
         batch = distributed.move_to(next(data_iter), self.setting.device)
@@ -174,8 +179,20 @@ class Plugin:
             outputs = call_on_batch(model, batch)
             loss = criterion(outputs, batch)
             if optimizer is not None and torch.is_grad_enabled():
-                optimizer.backward(loss)
+                with self._weighted_pass(batch, model, optimizer, weight) as factor:
+                    optimizer.backward(weighting.scaled(loss, factor))
         return loss, outputs
+
+    @contextmanager
+    def _weighted_pass(
+        self, batch: Any, model: ModelWrapper, optimizer: OptimizerWrapper, weight: Any
+    ) -> Iterator[float]:
+        """Wrap a batch's backward pass. It yields what to multiply the batch's loss by."""
+        with weighting.backward_pass(optimizer, weight) as factor:
+            if weight is None and self.dp_size > 1:
+                by_tokens = self.loss_weighting == "tokens"
+                factor = replica_factor(batch, model.module, self.setting.device, by_tokens=by_tokens)
+            yield factor
 
     # What Booster calls.
 
@@ -231,10 +248,15 @@ class Plugin:
             raise ValueError("This model was boosted by another Booster. Use that one, or build the model anew.")
         if optimizer is not None and wrapper is None:
             wrapper = self.wrap_optimizer(optimizer)
+            wrapper._all_optimizers = partial(alive, self._optimizers)
             self._optimizers.append(weakref.ref(wrapper))
         for each in alive(self._optimizers):  # an earlier optimizer may also train this model
             each._adopt(partial(alive, self._models))
         return model if isinstance(model, ModelWrapper) else ModelWrapper(engine), wrapper
+
+    def _backward(self, loss: torch.Tensor, optimizer: OptimizerWrapper, weight: Any) -> None:
+        with weighting.backward_pass(optimizer, weight) as factor:
+            optimizer.backward(weighting.scaled(loss, factor))
 
     def boosted(self, model: nn.Module) -> ModelWrapper:
         engine = engine_of(model)

@@ -48,6 +48,11 @@ def _read_by(load: Callable[[str], None], state: object) -> None:
         load(path)
 
 
+def _refuse_weight(weight: Any) -> None:
+    if weight is not None:
+        raise ValueError("weight= needs the gradients, which ColossalAI's plugins keep. Use a plugin of Booster's.")
+
+
 class _Engine(Engine):
     def __init__(self, module: nn.Module, setting: ComputeConfig, booster: Any, optimizer: Optimizer | None) -> None:
         # Not the base's set-up: ColossalAI places the model, whose parameters may be its lazy tensors until then.
@@ -187,9 +192,20 @@ class ColossalAIBridge(Plugin):
         self._models.append(weakref.ref(engine))
         return ModelWrapper(engine), None if optimizer is None else _Optimizer(engine)
 
+    def _backward(self, loss: torch.Tensor, optimizer: OptimizerWrapper, weight: Any) -> None:
+        _refuse_weight(weight)
+        optimizer.backward(loss)
+
     def execute_pipeline(
-        self, data_iter: Iterator[Any], model: Any, criterion: Any, optimizer: Any, return_outputs: bool = True
+        self,
+        data_iter: Iterator[Any],
+        model: Any,
+        criterion: Any,
+        optimizer: Any,
+        return_outputs: bool = True,
+        weight: Any = None,
     ) -> tuple[Any, Any]:
+        _refuse_weight(weight)
         if self.stage_manager is None:
             return super().execute_pipeline(data_iter, model, criterion, optimizer)
         theirs = optimizer and optimizer._engine.optimizer

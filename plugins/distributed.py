@@ -139,6 +139,21 @@ def all_gather_object(value: Any) -> list[Any]:
     return values
 
 
+def first_problem(problem: str | None) -> tuple[int, str]:
+    """The lowest rank that has a problem, and its text. All ranks call it once they know that there is one."""
+    return next((rank, text) for rank, text in enumerate(all_gather_object(problem)) if text is not None)
+
+
+@disable_dynamo
+def mean_over_ranks(values: list[float], device: torch.device) -> list[float]:
+    """It goes through the device, whose all-reduce needs far fewer hops on many ranks than gloo's, and waits for it."""
+    if size() == 1:
+        return values
+    tensor = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(tensor)
+    return [total / size() for total in tensor.tolist()]
+
+
 _BUCKET_BYTES = 32 << 20
 
 

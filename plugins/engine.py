@@ -30,6 +30,8 @@ class ComputeConfig:
 class Engine:
     partial: str | None = None
     """Why the module's own `state_dict` is not the model, if it is not."""
+    zero_grad_calls = 0
+    """How often the script has called the model's `zero_grad`."""
 
     def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting

@@ -75,6 +75,7 @@ class ModelWrapper(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        self._engine.zero_grad_calls += 1
         self._engine.after_zero_grad(list(self.parameters()))
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:

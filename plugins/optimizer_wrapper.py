@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import OptimizerLayout
-from booster.plugins import distributed, gradients
+from booster.plugins import distributed, gradients, weighting
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.torch_internals import mark_stepped
 
@@ -24,6 +24,9 @@ class OptimizerWrapper(Optimizer):
     All ranks must call `backward`, `step`, `unscale_grad` and the clipping methods together.
     """
 
+    _rescales_between_passes = True
+    """Whether the gradients that later backward passes add to can be multiplied in place."""
+
     def __init__(self, optim: Optimizer, setting: ComputeConfig, max_norm: float, norm_type: float) -> None:
         # Optimizer.__init__ would make groups and state of its own. The base class is for schedulers' type checks.
         self.optim = optim
@@ -31,6 +34,8 @@ class OptimizerWrapper(Optimizer):
         self._all_engines: Callable[[], list[Engine]] = list
         self._engines: list[Engine] = []
         """The engines of the models that this optimizer trains."""
+        self._all_optimizers: Callable[[], list[OptimizerWrapper]] = list
+        self._accumulation: weighting.Accumulation | None = None
         self._known: set[torch.Tensor] = set()
         self._overflow = False
         self._last_norm: tuple[torch.Tensor, float] | None = None
@@ -77,6 +82,7 @@ class OptimizerWrapper(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none)
+        weighting.end(self)
         for engine in self._engines:
             engine.after_zero_grad(self.parameters)
 
@@ -166,6 +172,7 @@ class OptimizerWrapper(Optimizer):
         if (scaler := self._setting.scaler) is not None:
             scaler.record_step(overflow=self._overflow)
             self._passes_at_last_step, self._overflow = scaler.backward_passes, False
+        weighting.end(self)
         for engine in self._engines:
             engine.after_step(self.parameters)
         return loss
@@ -183,6 +190,13 @@ class OptimizerWrapper(Optimizer):
         self.unscale_grad()
         if self._max_norm:
             self._clip(self._max_norm, self._norm_type, False)
+
+    def _has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.parameters)
+
+    def _gradient_arrivals(self) -> int:
+        """A count that grows with each gradient, where one from outside a weighted pass would be scaled wrongly."""
+        return 0
 
     def _gradient_values(self) -> list[torch.Tensor]:
         return gradients.local_values(self.parameters)
@@ -202,6 +216,11 @@ class OptimizerWrapper(Optimizer):
         """A line search decides by the loss, so every rank must see the same one."""
         loss = torch.as_tensor(closure()).detach().to(self._setting.device, copy=True)
         self._finish_gradients()
+        if self._accumulation is not None and self._accumulation.total is not None:
+            raise ValueError(
+                "LBFGS searches along the loss that its closure returns, which weight= does not change. Scale the loss "
+                "yourself, by the weight over booster.reduce(weight)."
+            )
         if distributed.size() > 1:
             dist.all_reduce(loss)
         return loss / distributed.size()

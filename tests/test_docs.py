@@ -113,7 +113,9 @@ def plugins(code):
     assert plugin.gradient_as_bucket_view and plugin.max_norm == 1
 
 
-def training(metrics, lora, large):
+def training(weighted, metrics, lora, large):
+    before = script("ddp")["model"].lm_head.weight
+    assert not done(weighted, script("ddp"))["model"].lm_head.weight.equal(before)
     names = done(metrics, script("zero3"))
     assert 3 < names["loss"] < 4 and len(names["predictions"]) == 2 * len(names["batch"]["labels"])
     done(lora, script())

@@ -55,6 +55,8 @@ class DeepSpeedEngine(Engine):
         self.used: set[torch.Tensor] = set()
         """The parameters that have a gradient. DeepSpeed gives the others zeros, and so would decay them."""
         self._syncing, self._awaiting_end = True, False
+        self.arrivals = 0
+        """How many gradients the backward passes have given to parameters so far."""
         super().__init__(module, setting, share_buffers=share_buffers)
         if self.stage == 3:
             self.mark_partial("parameters are empty between uses under DeepSpeed's stage 3")
@@ -177,6 +179,7 @@ class DeepSpeedEngine(Engine):
             after_backward(partial(after_backward, self._backward_ended))  # twice, so as to follow DeepSpeed's own
         self._started().unreduced.add(number)
         self.used.add(parameter)
+        self.arrivals += 1
         if self._lockstep is not None:
             self._lockstep.note(-2 - number)
 
@@ -205,6 +208,10 @@ class DeepSpeedEngine(Engine):
                     parameter.grad = torch.zeros_like(parameter)
             if any(anywhere):
                 zero.reduce_local_gradients()
+
+    def has_gradients(self) -> bool:
+        """Whether any are left after those that the script has set to None or zeroed."""
+        return not self.used.issubset(self._stand_ins.dropped())
 
     def gradients(self) -> list[torch.Tensor]:
         held = self._started().gradients() if self.used else {}

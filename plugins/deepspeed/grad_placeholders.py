@@ -37,10 +37,14 @@ class StandIns:
         for parameter in self._parameters:
             parameter.grad = tensor_without_memory(_Unreadable, parameter)
 
+    def dropped(self) -> list[torch.Tensor]:
+        """The parameters whose gradient the user has dropped or zeroed since the stand-ins were placed."""
+        return [p for p in self._parameters if p.grad is None or getattr(p.grad, "zeroed", False)]
+
     def lift(self) -> list[torch.Tensor]:
-        """Take them away. Returns the parameters whose gradient the user has dropped or zeroed meanwhile."""
+        """Take them away, and return the `dropped` parameters."""
+        dropped = self.dropped()
         parameters, self._parameters = self._parameters, []
-        dropped = [p for p in parameters if p.grad is None or getattr(p.grad, "zeroed", False)]
         for parameter in parameters:
             if isinstance(parameter.grad, _Unreadable):
                 parameter.grad = None

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from booster.checkpoint_io import OptimizerLayout, Piece
 from booster.checkpoint_io.layouts.layout import ShardKey
 from booster.checkpoint_io.layouts.pieces import flat_pieces, tensor_pieces
-from booster.plugins import gradients
+from booster.plugins import gradients, weighting
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.engine import DeepSpeedEngine
 from booster.plugins.engine import ComputeConfig, Engine
@@ -40,6 +40,8 @@ class DeepSpeedOptimizer(OptimizerWrapper):
     """`state` has this rank's range of each flattened parameter."""
 
     _engine: DeepSpeedEngine
+    # DeepSpeed accumulates in other buffers for each stage and offload setting, so weights are divided out at the end.
+    _rescales_between_passes = False
 
     def __init__(
         self,
@@ -99,6 +101,13 @@ class DeepSpeedOptimizer(OptimizerWrapper):
 
     def unscale_grad(self) -> None:
         self._engine.finish_gradients()
+        weighting.finish(self)
+
+    def _has_gradients(self) -> bool:
+        return self._engine.has_gradients()
+
+    def _gradient_arrivals(self) -> int:
+        return self._engine.arrivals
 
     def _gradient_values(self) -> list[torch.Tensor]:
         return self._engine.gradients()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.plugins import distributed
+from booster.plugins.batches import rows_of
 from booster.plugins.colossalai_options import HYBRID, MOE, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
@@ -51,8 +53,6 @@ class HybridParallelPlugin(TorchFSDPPlugin):
     """Into how many `execute_pipeline` divides a batch. By default, `pp_size`."""
     microbatch_size: int | None = None
     """Or the most samples in one."""
-    loss_weighting: str = "tokens"
-    """A microbatch's loss counts by its "samples", or by its "tokens": any `labels` that are not -100."""
     pp_style: str = "1f1b"
     """"1f1b" or "interleaved"."""
     num_model_chunks: int | None = None
@@ -76,7 +76,6 @@ class HybridParallelPlugin(TorchFSDPPlugin):
             "microbatch_size", None in (self.microbatch_size, self.num_microbatches), "None beside num_microbatches"
         )
         self._require("zero_stage", self.zero_stage in (0, 1, 2, 3), "0, 1, 2 or 3")
-        self._require("loss_weighting", self.loss_weighting in ("tokens", "samples"), "'tokens' or 'samples'")
         self.pp_style = str(self.pp_style).lower()
         self._require("pp_style", self.pp_style in ("1f1b", "interleaved"), "'1f1b' or 'interleaved'")
         interleaved = self.pp_style == "interleaved"
@@ -187,15 +186,17 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         criterion: Callable[[Any, Any], torch.Tensor],
         optimizer: OptimizerWrapper | None,
         return_outputs: bool = True,
+        weight: Any = None,
     ) -> tuple[torch.Tensor, Any]:
         engine, device = engine_of(model), self.setting.device
         if not isinstance(engine, HybridEngine) or engine.grid is not self._grid:
             raise ValueError("This model was boosted by another Booster. Use that one.")
         batch = microbatches.from_first_replica(distributed.move_to(next(data_iter), device), self._grid, device)
-        count = self._count_microbatches(microbatches.rows_of(batch))
+        count = self._count_microbatches(rows_of(batch))
         parts = microbatches.divide(batch, count, engine.module, by_tokens=self.loss_weighting == "tokens")
         trainer = as_hybrid(optimizer) if optimizer is not None and torch.is_grad_enabled() else None
-        return execute(engine, model, parts, criterion, trainer, return_outputs)
+        with nullcontext(1.0) if trainer is None else self._weighted_pass(batch, model, trainer, weight) as factor:
+            return execute(engine, model, parts, criterion, trainer, factor, return_outputs)
 
     def _count_microbatches(self, rows: int) -> int:
         """Ranks whose passes have collectives must make equally many, though their batches may differ in size."""

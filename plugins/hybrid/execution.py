@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from booster.plugins import weighting
 from booster.plugins.batches import call_on_batch
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Opaque
@@ -21,9 +22,10 @@ def execute(
     parts: list[Microbatch],
     criterion: Callable[[Any, Any], torch.Tensor],
     optimizer: HybridOptimizer | None,
+    factor: float,
     return_outputs: bool,
 ) -> tuple[torch.Tensor, Any]:
-    """The batch's loss on every rank, and its outputs in the last stage."""
+    """The batch's loss on every rank, and its outputs in the last stage. `factor` multiplies only the gradients."""
     engine.refuse_blank_weights()  # It is checked here because all ranks reach this line.
     total, kept = torch.zeros((), device=engine.setting.device), []
     scale = 1.0 if optimizer is None else optimizer.scale_loss(torch.ones_like(total))
@@ -36,11 +38,11 @@ def execute(
     def loss_of(number: int, outputs: Any) -> torch.Tensor:
         batch, weight = parts[number]
         loss = criterion(outputs, batch).float().reshape(())
-        loss = loss * weight if weight else loss.nan_to_num() * 0  # the mean over no labels is NaN
-        total.add_(loss.detach())
+        if weight:  # The mean over no labels is NaN.
+            total.add_(loss.detach() * weight)
         if return_outputs:
             kept.append(map_tensors(torch.Tensor.detach, outputs))
-        return (loss * scale).view(1)
+        return (weighting.scaled(loss, weight * factor) * scale).view(1)
 
     with torch.set_grad_enabled(optimizer is not None):
         if engine.pipeline is None:

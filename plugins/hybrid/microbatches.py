@@ -1,18 +1,14 @@
 """Dividing a batch into microbatches whose weighted losses add up to the batch's."""
 
 import zlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from booster.plugins import huggingface
-from booster.plugins.batches import leaves_of, map_batch
+from booster.plugins.batches import count_labels, is_already_weighted, leaves_of, map_batch, rows_of
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.torch_internals import map_leaves
-
-_IGNORED_LABEL = -100
 
 
 class Microbatch(NamedTuple):
@@ -26,13 +22,6 @@ def outline(batch: Any) -> str:
     return repr(
         [(*x.shape, x.dtype) if isinstance(x, torch.Tensor) else x if isinstance(x, bool) else 0 for x in leaves]
     )
-
-
-def rows_of(batch: Any) -> int:
-    """A tensor of one row beside larger ones, such as positions, is for all rows."""
-    lengths = [len(leaf) for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim]
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    return len(ids) if isinstance(ids, torch.Tensor) else next((n for n in lengths if n != 1), min(len(lengths), 1))
 
 
 def from_first_replica(batch: Any, grid: ParallelDims, device: torch.device) -> Any:
@@ -67,28 +56,11 @@ def divide(batch: Any, count: int, model: nn.Module, *, by_tokens: bool) -> list
         return map_batch(cut, batch)
 
     parts = list(map(part, ends, ends[1:]))
-    if by_tokens and isinstance(batch, Mapping) and batch.get("num_items_in_batch") is not None:
-        return [Microbatch(each, 1.0) for each in parts]  # transformers then divides each sum by the whole count
-    sizes = [_tokens(each, model) for each in parts] if by_tokens else []
+    if by_tokens and is_already_weighted(batch):
+        return [Microbatch(each, 1.0) for each in parts]
+    sizes = [count_labels(each, model) for each in parts] if by_tokens else []
     sizes = sizes if any(sizes) else list(map(rows_of, parts))
     return [Microbatch(each, size / sum(sizes)) for each, size in zip(parts, sizes, strict=True)]
-
-
-def _tokens(batch: Any, model: nn.Module) -> int:
-    """How many labels the loss is a mean over; 0 if the batch has no labels for tokens."""
-    labels = batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
-    if isinstance(batch, Mapping):
-        labels = batch.get("shift_labels", batch.get("labels"))
-    if not isinstance(labels, torch.Tensor) or labels.dtype not in (torch.int32, torch.int64):
-        return 0
-    if (
-        labels.ndim > 1
-        and isinstance(batch, Mapping)
-        and "shift_labels" not in batch
-        and huggingface.shifts_labels(model)
-    ):
-        labels = labels[..., 1:]
-    return int((labels != _IGNORED_LABEL).sum())
 
 
 def merge(outputs: list[Any], weights: list[float]) -> Any:

@@ -1,6 +1,5 @@
 """Sums and means over the replicas."""
 
-import math
 import pickle
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from booster.plugins import distributed
 from booster.plugins.metrics import nested
 from booster.plugins.metrics.reporters import Reporters
+from booster.plugins.weighting import parse_weight
 
 
 class _LeafSpec(NamedTuple):
@@ -75,12 +75,7 @@ def _prepare(value: Any, reduction: str, weight: Any) -> tuple[_Request, dict[st
         raise ValueError(f"reduction must be 'sum' or 'mean', not {reduction!r}. A weight is passed as weight=.")
     if weight is not None and reduction == "sum":
         raise ValueError("weight is for a weighted mean. Leave it out, or use reduction='mean'.")
-    factor = 1.0
-    if weight is not None:
-        given = _as_tensor("weight", weight)
-        if given.numel() != 1 or not 0 <= float(given) < math.inf:
-            raise ValueError(f"weight must be one finite number, 0 or more, such as a count of labels, not {weight!r}.")
-        factor = float(given)
+    factor = 1.0 if weight is None else parse_weight(weight)
     structure, leaves = nested.flatten(value)
     tensors = {path: _as_tensor(path, leaf) for path, leaf in leaves.items()}
     specs = {path: _LeafSpec(t.shape, t.dtype, _kind_of(leaves[path])) for path, t in tensors.items()}
@@ -118,9 +113,8 @@ def _difference(own: _Request, first: _Request) -> str | None:
 
 
 def _agreed_error(problem: str | None) -> ValueError:
-    """The lowest rank's problem. All ranks must call it."""
-    rank, first = next((rank, each) for rank, each in enumerate(distributed.all_gather_object(problem)) if each)
-    return ValueError(f"reduce() failed on rank {rank}: {first}")
+    rank, text = distributed.first_problem(problem)
+    return ValueError(f"reduce() failed on rank {rank}: {text}")
 
 
 def _restore(total: torch.Tensor, spec: _LeafSpec, is_float: bool, device: torch.device) -> Any:
