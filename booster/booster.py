@@ -31,7 +31,7 @@ class Booster:
 
     Args:
         device: where to train. By default this rank's accelerator, or the CPU if there is none.
-        mixed_precision: "bf16" or "fp16". Weights and optimizer state keep their own type.
+        mixed_precision: "bf16" or "fp16". Trainable half-precision weights become fp32 master weights.
         plugin: a plugin, its name, or its name with options, such as "zero3:max_norm=1.0". Also one of ColossalAI's.
         checkpoint_timeout: how many seconds a save or load waits for a rank that is absent or makes no progress.
         storage_options: fsspec's options for checkpoints at URLs, such as "s3://bucket/run". Each save and load takes

@@ -24,6 +24,7 @@ from booster.plugins.batches import call_on_batch, replica_factor
 from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.groups import ParallelGroup
+from booster.plugins.master_weights import needs_master
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.precision import LossScaler, parse_precision
@@ -49,6 +50,8 @@ class Plugin:
     norm_type: float = 2.0
     precision: str | None = None
     """"fp32", "bf16" or "fp16": the same as `Booster(mixed_precision=...)`."""
+    master_weights: bool = True
+    """Under mixed precision, keep trainable half-precision weights and their optimizer state in fp32."""
     initial_scale: float = 2.0**16
     """fp16's first loss scale. It is multiplied by `backoff_factor` after an overflow, and by `growth_factor` after
     `growth_interval` steps without one."""
@@ -213,7 +216,28 @@ class Plugin:
         elif changed := [name for name in _SCALER_OPTIONS if getattr(self, name) != getattr(Plugin, name)]:
             warnings.warn(f"{', '.join(changed)} has no effect: only fp16 scales the loss.", stacklevel=3)
         self.connect(device)
-        self.setting = ComputeConfig(device, dtype, scaler)
+        self.setting = ComputeConfig(device, dtype, scaler, widens=dtype != torch.float32 and self._widens_weights())
+
+    def _widens_weights(self) -> bool:
+        return self.master_weights
+
+    def _warn_of_precision(self, optimizer: Optimizer) -> None:
+        groups = optimizer.param_groups
+        half = next((p for group in groups for p in group["params"] if needs_master(p)), None)
+        if half is None and not self.master_weights:
+            warnings.warn(
+                "master_weights=False has no effect, as no trained weight is in half precision. To train without fp32 "
+                "weights, call model.bfloat16() before boost().",
+                stacklevel=4,
+            )
+        elif half is not None and self.master_weights and self.setting.dtype == torch.float32:
+            name, cure = ("float16", "fp16") if half.dtype == torch.float16 else ("bfloat16", "bf16")
+            risk = "lose small updates" + (", and often turn into NaN" if half.dtype == torch.float16 else "")
+            warnings.warn(
+                f"This optimizer trains {name} weights, which {risk}. Pass mixed_precision='{cure}' to Booster, which "
+                "keeps fp32 master weights. If you want none, pass the plugin option master_weights=False.",
+                stacklevel=4,
+            )
 
     @cached_property
     def _models(self) -> list[weakref.ref[Engine]]:
@@ -237,6 +261,7 @@ class Plugin:
             if self.setting.scaler is not None and isinstance(optimizer, torch.optim.LBFGS):
                 raise ValueError("LBFGS cannot skip the steps on which fp16 overflows. Use bf16 or fp32.")
             self.check_optimizer(optimizer)
+            self._warn_of_precision(optimizer)
         engine = self._engine_for(model)
         if engine is None:
             self._check_model(model)
@@ -299,11 +324,12 @@ class Plugin:
                 "This model keeps different parameters on each rank (_ddp_params_and_buffers_to_ignore). "
                 f"{type(self).__name__} would train and save them as replicas. Use the plugin 'moe'."
             )
-        if self.setting.scaler is not None:
+        if self.setting.scaler is not None and not self.setting.widens:
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad and parameter.dtype == torch.float16:
                     raise ValueError(
-                        f"'{name}' is float16, but fp16 training updates fp32 weights. Call model.float()."
+                        f"'{name}' is float16, but fp16 training updates fp32 weights. Leave master_weights "
+                        "on, or call model.float()."
                     )
 
     @contextmanager

@@ -67,7 +67,6 @@ def _sequence_size(name: str, value: Any, arguments: dict[str, Any]) -> None:
 
 
 _FP8 = _only("Booster has no fp8", fp8_communication=False, use_fp8=False)
-_MASTERS = _only("Weights are updated in their own type: cast the model instead", master_weights=True)
 _REDUCTION = _only("Gradients are reduced in their own type", communication_dtype=None)
 _KERNELS = _idle(
     enable_flash_attention=False,
@@ -81,7 +80,6 @@ ZERO = {
     **_idle(reduce_bucket_size_in_m=12, overlap_communication=True, overlap_allgather=False, extra_dp_size=1),
     **_idle(verbose=False, cast_inputs=True),
     **_FP8,
-    **_MASTERS,
     **_REDUCTION,
 }
 FSDP = {
@@ -102,7 +100,6 @@ GEMINI = {
     **_only("Use the plugin 'hybrid'", tp_size=1, enable_sequence_parallelism=False),
     **_KERNELS,
     **_FP8,
-    **_MASTERS,
 }
 HYBRID = {
     "sequence_parallelism_mode": _sequence_mode,

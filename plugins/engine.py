@@ -13,7 +13,7 @@ from torch import nn
 from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
 from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn
-from booster.plugins import distributed, meta_init
+from booster.plugins import distributed, master_weights, meta_init
 from booster.plugins.precision import LossScaler
 from booster.plugins.torch_internals import is_persistent
 
@@ -25,6 +25,8 @@ class ComputeConfig:
     device: torch.device
     dtype: torch.dtype
     scaler: LossScaler | None
+    widens: bool = False
+    """Whether trainable half-precision parameters become fp32, to serve as master weights."""
 
 
 class Engine:
@@ -47,6 +49,8 @@ class Engine:
         real = [tensor for name, tensor in named if not tensor.is_meta and name not in unshared]
         meta_init.materialise_buffers(module, setting.device)
         distributed.broadcast(real, setting.device)
+        if setting.widens:
+            master_weights.prepare_norms(module, widening=True)
         self.place()
         self.parameters: set[torch.Tensor] = set(module.parameters())
 
@@ -58,6 +62,8 @@ class Engine:
         """Put the parameters where training needs them. All ranks have rank 0's values by now."""
         meta_init.materialise_in_place(list(self.module.parameters()), self.setting.device)
         self.module.to(self.setting.device)
+        if self.setting.widens:
+            master_weights.widen(self.module.parameters())
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

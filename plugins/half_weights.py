@@ -5,7 +5,7 @@ from torch import nn
 
 from booster.plugins.torch_internals import RunningNormBase, own_parameters
 
-_NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def norm_types(root: nn.Module) -> dict[nn.Module, dict[str, torch.dtype]]:
@@ -13,7 +13,7 @@ def norm_types(root: nn.Module) -> dict[nn.Module, dict[str, torch.dtype]]:
     return {
         norm: {name: parameter.dtype for name, parameter in norm.named_parameters(recurse=False)}
         for norm in root.modules()
-        if isinstance(norm, _NORMS)
+        if isinstance(norm, NORMS)
     }
 
 

@@ -1,6 +1,7 @@
 """What `boost` returns for an optimizer."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import OptimizerLayout
-from booster.plugins import distributed, gradients, weighting
+from booster.plugins import distributed, gradients, master_weights, weighting
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.torch_internals import mark_stepped
 
@@ -37,6 +38,7 @@ class OptimizerWrapper(Optimizer):
         self._all_optimizers: Callable[[], list[OptimizerWrapper]] = list
         self._accumulation: weighting.Accumulation | None = None
         self._known: set[torch.Tensor] = set()
+        self._check_masters = setting.widens
         self._overflow = False
         self._last_norm: tuple[torch.Tensor, float] | None = None
         self._passes_at_last_step = 0
@@ -188,8 +190,20 @@ class OptimizerWrapper(Optimizer):
 
     def _finish_gradients(self) -> None:
         self.unscale_grad()
+        if self._check_masters:
+            self._warn_of_missing_masters()
         if self._max_norm:
             self._clip(self._max_norm, self._norm_type, False)
+
+    def _warn_of_missing_masters(self) -> None:
+        half = next((p for p in self.parameters if p.dtype in master_weights.HALF and p.grad is not None), None)
+        if half is not None:
+            self._check_masters = False
+            warnings.warn(
+                f"'{self._names()[half]}' was frozen at boost(), so it has no fp32 master weight and loses small "
+                "updates. Freeze it only after boost(), or call .float() on it before.",
+                stacklevel=4,
+            )
 
     def _has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self.parameters)
@@ -239,6 +253,8 @@ class OptimizerWrapper(Optimizer):
                 for engine in engines:
                     new = engine.current(new)
                 group["params"][position] = new
+                if self._setting.widens and not any(new in engine.parameters for engine in engines):
+                    master_weights.widen([new])
                 if old in self.state:
                     self.state[new] = {key: placed_state(key, value, new) for key, value in self.state.pop(old).items()}
         self._engines = [engine for engine in engines if not engine.parameters.isdisjoint(self.parameters)]
@@ -268,6 +284,8 @@ def placed_state(key: str, value: Any, parameter: torch.Tensor) -> Any:
         raise ValueError(
             "This optimizer creates its state at once, and that is on the meta device. Build it after boost()."
         )
+    if value.dtype in master_weights.HALF and parameter.dtype == torch.float32:
+        value = value.float()
     if is_dtensor(parameter) and value.shape == parameter.shape:
         from torch.distributed.tensor import distribute_tensor
 

@@ -1,5 +1,6 @@
 """`deepspeed`: DeepSpeed's ZeRO engine behind Booster's training loop. DeepSpeed is imported only once it is used."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from booster.plugins.deepspeed.config import Config, Source
 from booster.plugins.deepspeed.engine import DeepSpeedEngine
 from booster.plugins.deepspeed.optimizer import DeepSpeedOptimizer
 from booster.plugins.engine import Engine
+from booster.plugins.master_weights import HALF, needs_master
 from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_checks import require_elementwise
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
@@ -103,11 +105,18 @@ class DeepSpeedPlugin(Plugin):
         if not trained:
             raise ValueError("All of this optimizer's parameters are frozen. Boost the model without it.")
         for parameter in trained:
-            if parameter.dtype not in (torch.float32, self.setting.dtype):
+            if parameter.dtype != torch.float32 and not (needs_master(parameter) and self.setting.dtype in HALF):
                 raise ValueError(
                     f"'{names[parameter]}' is {dtype_name(parameter.dtype)}, but DeepSpeed updates fp32 weights. Call "
-                    "model.float(), or for a bfloat16 model pass mixed_precision='bf16'."
+                    "model.float(), or for a half-precision model pass mixed_precision='bf16'."
                 )
+
+    def _widens_weights(self) -> bool:
+        return False  # DeepSpeed keeps masters of its own, beside the parameters.
+
+    def _warn_of_precision(self, optimizer: Optimizer) -> None:
+        if not self.master_weights:
+            warnings.warn("master_weights=False has no effect: DeepSpeed always updates fp32 weights.", stacklevel=5)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         require_elementwise(optimizer, "deepspeed")

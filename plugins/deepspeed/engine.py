@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import ModelLayout
-from booster.plugins import distributed, half_weights, huggingface, meta_init
+from booster.plugins import distributed, half_weights, huggingface, master_weights, meta_init
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.collective_order import Lockstep
 from booster.plugins.deepspeed.grad_placeholders import StandIns
@@ -49,6 +49,8 @@ class DeepSpeedEngine(Engine):
         self._config, self.stage = config, config["zero_optimization"]["stage"]
         self._mixed = setting.dtype != torch.float32
         self._norm_types = half_weights.norm_types(module) if self._mixed else {}
+        if self._mixed:
+            master_weights.prepare_norms(module, widening=False)
         self._lockstep = Lockstep(module) if check_order and self.stage > 1 and distributed.size() > 1 else None
         self._masters, self._stand_ins = Masters(), StandIns()
         self.zero: internals.Zero | None = None

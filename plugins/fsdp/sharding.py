@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from booster.checkpoint_io.core.torch_internals import disable_dynamo, local_tensor
-from booster.plugins import half_weights, meta_init
+from booster.plugins import half_weights, master_weights, meta_init
 from booster.plugins.engine import ComputeConfig
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.torch_internals import is_view, map_tensors, own_parameters, tensors_in
@@ -75,9 +76,8 @@ class Sharding:
                 )
         before = dict(root.named_parameters())
         ignored = {*options.ignored, *(p for p in before.values() if not p.ndim)}  # FSDP cannot shard scalars
-        meta_init.materialise_in_place(list(ignored), device)
         for parameter in before.values():
-            parameter.data = parameter.data.to(device) if parameter in ignored else parameter.data.contiguous()
+            parameter.data = parameter.data.contiguous()
         mixed = dtype != torch.float32
         # Gathering in half precision halves the traffic. With autocast alone, autograd would keep a half-precision
         # copy of every block's weights until the backward pass.
@@ -86,7 +86,15 @@ class Sharding:
         )
         left = options.host_share * sum(parameter.numel() for parameter in before.values())
         for unit in self._units:
-            size = sum(parameter.numel() for parameter in unit.parameters() if not isinstance(parameter, DTensor))
+            own = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
+            if self._setting.widens:  # One block at a time, so that no rank holds the whole model in fp32.
+                master_weights.widen(own)
+            ignored |= _of_minor_types([parameter for parameter in own if parameter not in ignored])
+            whole = [parameter for parameter in own if parameter in ignored]
+            meta_init.materialise_in_place(whole, device)
+            for parameter in whole:
+                parameter.data = parameter.data.to(device)
+            size = sum(parameter.numel() for parameter in own)
             on_host = left > size / 2
             left -= size * on_host
             fully_shard(
@@ -204,6 +212,15 @@ class Sharding:
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         self._used.difference_update(parameters)
         self._used.update(parameter for parameter in parameters if parameter.grad is not None)
+
+
+def _of_minor_types(parameters: list[nn.Parameter]) -> set[nn.Parameter]:
+    """FSDP trains one type in a block. It gets the commonest, and parameters of the others stay whole on each rank."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in trained:
+        sizes[parameter.dtype] += parameter.numel()
+    return {parameter for parameter in trained if parameter.dtype != sizes.most_common(1)[0][0]}
 
 
 def _note(used: set[torch.Tensor], shard: torch.Tensor, _: torch.Tensor) -> None:

@@ -55,7 +55,7 @@ def test_options_work_warn_or_are_refused():
         assert plugins.MoeHybridParallelPlugin(1, 1, 2, moe_dp_outside=True, sp_size=1).ep_size == 2
     with pytest.warns(UserWarning, match="enable_flash_attention has no effect"):
         plugins.get_plugin("hybrid:enable-flash-attention")
-    for text in ("zero2:use_fp8", "gemini:tp_size=2", "zero1:master_weights=false", "hybrid:sp_size=2"):
+    for text in ("zero2:use_fp8", "gemini:tp_size=2", "zero1:communication_dtype=fp16", "hybrid:sp_size=2"):
         with pytest.raises(ValueError, match="is not supported"):
             plugins.get_plugin(text)
 

@@ -96,7 +96,7 @@ def test_precision_settings_that_cannot_work():
     with pytest.raises(ValueError, match="'fp32', 'bf16' or 'fp16'"):
         Booster("cpu", "fp8")
     with pytest.raises(ValueError, match=r"model\.float"):
-        Booster("cpu", torch.float16).boost(nn.Linear(2, 2).half())
+        Booster("cpu", torch.float16, "single:master_weights=false").boost(nn.Linear(2, 2).half())
     with pytest.warns(UserWarning, match="initial_scale has no effect"):
         Booster("cpu", "bf16", "single:initial_scale=8")
 
