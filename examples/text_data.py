@@ -1,10 +1,12 @@
 """The text that finetune.py trains on."""
 
+import itertools
 import sys
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-LENGTH = 64
+LENGTHS = (64, 24, 48, 12, 56, 32, 40)
 
 
 def read_text(path):
@@ -25,11 +27,26 @@ def read_text(path):
 
 
 def split_into_sequences(text, tokenizer):
-    """A training and a validation set of equally long sequences."""
+    """A training and a validation set. Their sequences differ in length, as the samples of most fine-tunes do."""
     tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
-    if len(tokens) < 2 * LENGTH:
-        sys.exit(f"The text has {len(tokens)} tokens, and at least {2 * LENGTH} are needed. Pass a longer one.")
-    rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
-    samples = [{"input_ids": row, "labels": row} for row in rows]
+    if len(tokens) < 2 * max(LENGTHS):
+        sys.exit(f"The text has {len(tokens)} tokens, and at least {2 * max(LENGTHS)} are needed. Pass a longer one.")
+    samples, start = [], 0
+    for length in itertools.cycle(LENGTHS):
+        if start + length > len(tokens):
+            break
+        samples.append(torch.tensor(tokens[start : start + length]))
+        start += length
     stride = min(len(samples), max(10, -(-len(samples) // 24)))  # a tenth, and at most 24, from all over the text
     return [sample for number, sample in enumerate(samples) if number % stride], samples[::stride]
+
+
+def pad(samples):
+    """A batch as long as its longest sequence. The padding has no labels."""
+    labels = pad_sequence(samples, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != -100).long(), "labels": labels}
+
+
+def count_labels(batch):
+    """How many labels the batch's loss is the mean of. The first token of a sequence is not predicted."""
+    return (batch["labels"][:, 1:] != -100).sum()

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from examples.text_data import read_text
 from tests.ranks import run
-from tests.training import assert_same
+from tests.training import EVERY_ENGINE, assert_same
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
@@ -83,6 +83,16 @@ def test_the_demo_learns_and_resumes_under_another_plugin(tmp_path):
     assert losses[0][-1] < losses[0][0] - 0.5 and losses[1][0] == pytest.approx(losses[0][-1], abs=2e-4)
     assert re.search(r"Loaded \S+step-000000012: .* MB/s", resumed) and re.search(r"Saved \S+step-000000017", resumed)
     assert all(words in resumed for words in ("from_pretrained", "The for statement"))
+
+
+@pytest.mark.slow_except("zero3")
+@pytest.mark.parametrize("plugin", [*EVERY_ENGINE[:-1], "gemini", "hybrid:tp_size=2", "hybrid:pp_size=2"])
+def test_padded_batches_with_accumulation_train_as_in_one_process(tmp_path, plugin):
+    (alone,) = run(1, script, *demo(tmp_path / "alone", 3, "--plugin=single", "--batch-size=12"))
+    split = run(2, script, *demo(tmp_path / "split", 3, f"--plugin={plugin}", "--batch-size=4", "--accumulate=3"))[0]
+    losses = [[float(loss) for loss in re.findall(r"loss ([\d.]+)", text)] for text in (alone, split)]
+    assert len(losses[0]) == 5 and losses[1] == pytest.approx(losses[0], abs=2e-4)
+    assert_same(*(weights(tmp_path / name / "step-000000003") for name in ("split", "alone")), 2e-4)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
