@@ -47,6 +47,7 @@ $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/$(INSTALL) "$(TORCH)"
 	$(BIN)/$(INSTALL) --editable ".[dev]"
+	$(BIN)/$(INSTALL) --no-deps timm  # The tests use only its optimizers, which need no torchvision.
 	$(BIN)/python -c "import booster.cli.commands, peft, torch._dynamo"
 	touch $@
 

@@ -26,6 +26,7 @@ from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.master_weights import needs_master
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
+from booster.plugins.optimizer_trial import adopt_inner_state
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.precision import LossScaler, parse_precision
 from booster.plugins.sync_batchnorm import synchronise_batchnorm
@@ -261,6 +262,7 @@ class Plugin:
             if self.setting.scaler is not None and isinstance(optimizer, torch.optim.LBFGS):
                 raise ValueError("LBFGS cannot skip the steps on which fp16 overflows. Use bf16 or fp32.")
             self.check_optimizer(optimizer)
+            adopt_inner_state(optimizer, self.setting.device)
             self._warn_of_precision(optimizer)
         engine = self._engine_for(model)
         if engine is None:
@@ -274,6 +276,7 @@ class Plugin:
         if optimizer is not None and wrapper is None:
             wrapper = self.wrap_optimizer(optimizer)
             wrapper._all_optimizers = partial(alive, self._optimizers)
+            wrapper._latest_loop = self._latest_loop
             self._optimizers.append(weakref.ref(wrapper))
         for each in alive(self._optimizers):  # an earlier optimizer may also train this model
             each._adopt(partial(alive, self._models))

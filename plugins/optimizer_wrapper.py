@@ -14,7 +14,9 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import OptimizerLayout
 from booster.plugins import distributed, gradients, master_weights, weighting
+from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.inner_optimizers import has_one_state, share_state
 from booster.plugins.torch_internals import mark_stepped
 
 
@@ -36,6 +38,7 @@ class OptimizerWrapper(Optimizer):
         self._engines: list[Engine] = []
         """The engines of the models that this optimizer trains."""
         self._all_optimizers: Callable[[], list[OptimizerWrapper]] = list
+        self._latest_loop = LatestLoop()
         self._accumulation: weighting.Accumulation | None = None
         self._known: set[torch.Tensor] = set()
         self._check_masters = setting.widens
@@ -76,7 +79,10 @@ class OptimizerWrapper(Optimizer):
         return self.optim.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        shared = has_one_state(self.optim)
         self.optim.load_state_dict(state_dict)
+        if shared:  # Loading replaces the dict, in an inner optimizer too.
+            share_state(self.optim)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optim.add_param_group(param_group)
@@ -175,6 +181,7 @@ class OptimizerWrapper(Optimizer):
             scaler.record_step(overflow=self._overflow)
             self._passes_at_last_step, self._overflow = scaler.backward_passes, False
         weighting.end(self)
+        self._latest_loop.steps += 1
         for engine in self._engines:
             engine.after_step(self.parameters)
         return loss

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.formats.optimizer_state_dict import settings_of
+from booster.plugins.inner_optimizers import holders_of
 from booster.plugins.torch_internals import mark_stepped, step_hooks_once
 
 
@@ -72,12 +73,15 @@ def _step_alone(
     for parameter, each in zip(parameters, slices, strict=True):
         parameter.grad = each.gradient
         state[parameter] = each.state
-    before = optimizer.param_groups, optimizer.state
-    optimizer.param_groups, optimizer.state = [group], state  # type: ignore[assignment]
+    replacements = {"param_groups": [group], "state": state}
+    before = [(holder, name, vars(holder)[name]) for name in replacements for holder in holders_of(optimizer, name)]
+    for holder, name, _ in before:
+        setattr(holder, name, replacements[name])
     try:
         optimizer.step()
     finally:
-        optimizer.param_groups, optimizer.state = before
+        for holder, name, value in before:
+            setattr(holder, name, value)
     for parameter, each in zip(parameters, slices, strict=True):
         each.state.update(state[parameter])  # it may have been replaced by another dict
         if parameter.data_ptr() != each.values.data_ptr():  # older optimizers assign to `.data`

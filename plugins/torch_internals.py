@@ -53,7 +53,9 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
 @contextmanager
 def step_hooks_once(optimizer: torch.optim.Optimizer, *, run: bool = True) -> Iterator[None]:
     """Run an optimizer's step hooks around the block, or not at all, rather than around each `step` within it."""
-    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    # An optimizer that wraps another often skips the constructor that makes these tables.
+    before = getattr(optimizer, "_optimizer_step_pre_hooks", OrderedDict())
+    after = getattr(optimizer, "_optimizer_step_post_hooks", OrderedDict())
     for hook in before.values() if run else ():
         hook(optimizer, (optimizer,), {})
     optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()

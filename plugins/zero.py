@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,7 @@ from booster.plugins.ddp import TorchDDPPlugin
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.groups import ParallelGroup
-from booster.plugins.optimizer_checks import require_elementwise, require_independent_parameters
+from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 
 
@@ -52,15 +54,31 @@ class PartitionedOptimizer(OptimizerWrapper):
                 if owner != peers.rank:
                     self.state.pop(parameter, None)
 
-    def _update(self) -> None:
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        return partial(self._switch_mode, value) if name in ("train", "eval") and callable(value) else value
+
+    def _switch_mode(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Schedule-free optimizers compute other weights from their state in `train()` and `eval()`."""
+        with self._own_parameters_only():
+            result = method(*args, **kwargs)
+        self._share_updates([p for p in self.parameters if p.requires_grad and p in self._owners])
+        return result
+
+    @contextmanager
+    def _own_parameters_only(self) -> Iterator[None]:
         everything = [group["params"] for group in self.param_groups]
         try:
             for group in self.param_groups:
                 group["params"] = list(filter(self._updates, group["params"]))
-            super()._update()
+            yield
         finally:
             for group, parameters in zip(self.param_groups, everything, strict=True):
                 group["params"] = parameters
+
+    def _update(self) -> None:
+        with self._own_parameters_only():
+            super()._update()
         self._share_updates([p for p in self.parameters if p.grad is not None and p in self._owners])
 
     def _share_updates(self, parameters: list[torch.Tensor]) -> None:
@@ -128,8 +146,8 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
         return super().make_engine(module) if self.stage == 1 else self._shard(module, reshard_after_forward=False)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        check = require_independent_parameters if self.stage == 1 else require_elementwise
-        check(optimizer, self.label())
+        split = Split.PARAMETERS if self.stage == 1 else Split.DTENSORS
+        require_same_training(optimizer, split, self.label(), self.setting.device)
 
     def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
         if self.stage == 1:

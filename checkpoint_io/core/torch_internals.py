@@ -64,7 +64,8 @@ def has_loading_code(root: nn.Module) -> bool:
 
 
 def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
-    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+    # An optimizer that wraps another often skips the constructor that makes this table.
+    for hook in getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {}).values():
         hook(optimizer)
 
 

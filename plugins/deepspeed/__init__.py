@@ -19,7 +19,7 @@ from booster.plugins.deepspeed.optimizer import DeepSpeedOptimizer
 from booster.plugins.engine import Engine
 from booster.plugins.master_weights import HALF, needs_master
 from booster.plugins.model_wrapper import ModelWrapper
-from booster.plugins.optimizer_checks import require_elementwise
+from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.precision import parse_precision
 
@@ -119,7 +119,7 @@ class DeepSpeedPlugin(Plugin):
             warnings.warn("master_weights=False has no effect: DeepSpeed always updates fp32 weights.", stacklevel=5)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        require_elementwise(optimizer, "deepspeed")
+        require_same_training(optimizer, Split.SLICES, "deepspeed", self.setting.device)
         self._config.check_optimizer(optimizer)
 
     def make_engine(self, module: nn.Module) -> Engine:

@@ -15,7 +15,7 @@ from booster.plugins.engine import Engine
 from booster.plugins.fsdp.blocks import find_blocks
 from booster.plugins.fsdp.engine import FSDPEngine
 from booster.plugins.fsdp.sharding import ShardingOptions
-from booster.plugins.optimizer_checks import require_elementwise
+from booster.plugins.optimizer_trial import Split, require_same_training
 
 
 @accepting(FSDP)
@@ -60,4 +60,4 @@ class TorchFSDPPlugin(Plugin):
         return FSDPEngine(module, self.setting, options, share_buffers=self.broadcast_buffers)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        require_elementwise(optimizer, "zero3")
+        require_same_training(optimizer, Split.DTENSORS, "zero3", self.setting.device)

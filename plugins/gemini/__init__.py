@@ -19,7 +19,7 @@ from booster.plugins.gemini import memory
 from booster.plugins.gemini.optimizer import Offloading, TieredOptimizer
 from booster.plugins.gemini.placement import Auto, PlacementPolicy, Static
 from booster.plugins.gemini.tiers import Tier
-from booster.plugins.optimizer_checks import require_elementwise
+from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 
 _POLICY_OPTIONS = {
@@ -103,7 +103,7 @@ class GeminiPlugin(TorchFSDPPlugin):
         )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        require_elementwise(optimizer, "gemini")
+        require_same_training(optimizer, Split.SLICES, "gemini", self.setting.device)
 
     def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
         elements = max(1, int(self.chunk_size_m * 2**20))

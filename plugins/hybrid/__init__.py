@@ -28,7 +28,7 @@ from booster.plugins.hybrid.mesh import ParallelDims, StageManager, check_sizes
 from booster.plugins.hybrid.optimizer import HybridOptimizer, as_hybrid
 from booster.plugins.hybrid.policy import Policy, find_policy
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
-from booster.plugins.optimizer_checks import require_elementwise, require_independent_parameters
+from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 
 __all__ = ["HybridParallelPlugin", "MoeHybridParallelPlugin", "Policy"]
@@ -152,10 +152,13 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         return ParallelDims(device, self.tp_size, self.pp_size, self._ep_size)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        if self.tp_size * self._ep_size > 1 or self.zero_stage > 1:
-            require_elementwise(optimizer, self.label())
-        else:
-            require_independent_parameters(optimizer, self.label())
+        if self.tp_size * self._ep_size > 1:
+            require_same_training(optimizer, Split.SHARDS, self.label(), self.setting.device)
+            return
+        if self.zero_stage < 2 or self.pp_size > 1:
+            require_same_training(optimizer, Split.PARAMETERS, self.label(), self.setting.device)
+        if self.zero_stage > 1:
+            require_same_training(optimizer, Split.DTENSORS, self.label(), self.setting.device)
 
     def make_engine(self, module: nn.Module) -> Engine:
         if any(uncompiled(each) is not each for each in module.modules()):
