@@ -48,3 +48,5 @@ class LatestLoop:
     """Shared by a plugin's loaders. It points to the loop that gave the most recent batch."""
 
     history: LoopHistory | None = None
+    steps: int = 0
+    """How many steps the plugin's optimizers have taken in this process."""
