@@ -270,6 +270,8 @@ class Plugin:
             if self.sync_batchnorm and self.dp_size > 1:
                 synchronise_batchnorm(model, self.setting.device, self.data_peers())
             engine = self.make_engine(model)
+            if distributed.size() > 1:
+                engine.on_backward = partial(_follow_backward, weakref.ref(engine), self._optimizers)
             self._models.append(weakref.ref(engine))
         elif engine.setting is not self.setting:
             raise ValueError("This model was boosted by another Booster. Use that one, or build the model anew.")
@@ -366,6 +368,12 @@ class Plugin:
 def alive(references: list[weakref.ref[Any]]) -> list[Any]:
     """In the order of boosting, which is the same on all ranks."""
     return [target for reference in references if (target := reference()) is not None]
+
+
+def _follow_backward(engine: weakref.ref[Engine], optimizers: list[weakref.ref[OptimizerWrapper]]) -> None:
+    for optimizer in alive(optimizers):
+        if engine() in optimizer._engines:
+            optimizer._follow_backward()
 
 
 def is_number(value: object, test: Callable[[Any], bool]) -> bool:

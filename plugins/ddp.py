@@ -2,74 +2,123 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from booster.plugins import distributed, gradients
 from booster.plugins.base import Plugin
 from booster.plugins.colossalai_options import DDP, accepting
 from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.torch_internals import after_backward, prepare_reducer, will_run
 
 
 class DDPEngine(Engine):
+    """DDP is told which parameters to wait for when the backward pass starts.
+
+    Left alone, it would decide that from the forward pass's outputs, and fail on a loss with any other term.
+    """
+
     def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool, **options: Any) -> None:
         super().__init__(module, setting, share_buffers=share_buffers)
         self.reduced = {parameter for parameter in module.parameters() if parameter.requires_grad}
         self._ddp = None
-        self._syncing = True
+        self._armed = False
+        """Whether DDP is to average the gradients of the next backward pass, or of the one under way."""
+        self._reducing = False
         self._expected: set[torch.Tensor] = set()
         """The parameters whose next gradient DDP will average."""
-        self._unaveraged: set[torch.Tensor] = set()
+        self._unaveraged = gradients.LocalGradients()
+        self._stubs: dict[torch.Tensor, tuple[Node, torch.Tensor]] = {}
+        """For each parameter, the node that accumulates its gradient, and a tensor that depends on it alone."""
         if self.reduced and distributed.size() > 1:
             renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # torch 2.13
             options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
             self._ddp = DistributedDataParallel(module, init_sync=False, **options)
-            for parameter in self.reduced:
-                handle = parameter.register_post_accumulate_grad_hook(
-                    partial(_note_gradient, self._expected, self._unaveraged)
-                )
-                weakref.finalize(self, handle.remove)  # the collector cannot see cycles through a tensor's hooks
+            self._add_hooks()
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self._syncing = self._syncing, False
-        try:
-            yield
-        finally:
-            self._syncing = before
+    @torch.enable_grad()
+    def _add_hooks(self) -> None:
+        me = weakref.ref(self)  # The collector cannot see cycles through a tensor's hooks.
+        for parameter in self.reduced:
+            accumulator = get_gradient_edge(parameter).node
+            self._stubs[parameter] = accumulator, parameter.sum()
+            before = accumulator.register_prehook(partial(_before_gradient, me, parameter))
+            after = parameter.register_post_accumulate_grad_hook(
+                partial(_after_gradient, self._expected, self._unaveraged)
+            )
+            weakref.finalize(self, before.remove)
+            weakref.finalize(self, after.remove)
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         if self._ddp is None or not torch.is_grad_enabled():
             return super().forward(args, kwargs)
-        self.deferred = not self._syncing
+        self.deferred, self._armed, self._reducing = not self.syncing, self.syncing, False
         self._expected.clear()
-        self._expected.update(() if self.deferred else self.reduced)
-        with self._ddp.no_sync() if self.deferred else nullcontext():
+        # With a static graph, DDP counts the gradients of the first step and needs no help.
+        with nullcontext() if self._ddp.static_graph and self.syncing else self._ddp.no_sync():
             return self._ddp(*args, **kwargs)
 
+    def leaves_gradients_local(self) -> bool:
+        return self._ddp is not None and not self._armed
+
+    def _expect_gradient(self, parameter: torch.Tensor) -> None:
+        if self._ddp is None or not self._armed:
+            return
+        if not self._reducing:
+            self._start_reduction(self._ddp)
+        elif parameter not in self._expected and not self._ddp.static_graph:
+            raise RuntimeError(
+                f"DDP had not expected a gradient for '{self.parameter_names()[parameter]}'. That happens with "
+                "reentrant activation checkpointing. Checkpoint with use_reentrant=False, or if each step uses every "
+                "parameter, pass the plugin option find_unused_parameters=False (static_graph=True if a parameter "
+                "serves several checkpointed calls)."
+            )
+
+    def _start_reduction(self, ddp: DistributedDataParallel) -> None:
+        self._reducing = True
+        after_backward(self._end_reduction)
+        if ddp.find_unused_parameters and not ddp.static_graph:
+            used = {parameter: stub for parameter, (node, stub) in self._stubs.items() if will_run(node)}
+            self._expected.update(used)
+            self._unaveraged.clear()  # DDP averages the earlier gradients of unused parameters too.
+            prepare_reducer(ddp, list(used.values()))
+        else:
+            self._expected.update(self.reduced)
+            if not ddp.static_graph:
+                prepare_reducer(ddp, [])
+
+    def _end_reduction(self) -> None:
+        self._armed = self._reducing = False
+
     def before_step(self, parameters: list[torch.Tensor]) -> None:
-        """Average what DDP has not: gradients of a loss from a method or submodule, which bypass its `forward`."""
+        """Average what DDP has not: the gradients of a backward pass that followed no call of its `forward`."""
         ours = [parameter for parameter in parameters if parameter in self.reduced]
-        gradients.average_where_any(
-            ours, [p in self._unaveraged and p.grad is not None for p in ours], self.setting.device
-        )
-        self._unaveraged.difference_update(ours)
+        gradients.average_where_any(ours, self._unaveraged.take(ours), self.setting.device)
         self._expected.difference_update(ours)
 
+    def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        self._unaveraged.forget(parameters)
 
-def _note_gradient(expected: set[torch.Tensor], unaveraged: set[torch.Tensor], parameter: torch.Tensor) -> None:
+
+def _before_gradient(engine: Callable[[], DDPEngine | None], parameter: torch.Tensor, _: object) -> None:
+    if (alive := engine()) is not None:
+        alive._expect_gradient(parameter)
+
+
+def _after_gradient(expected: set[torch.Tensor], unaveraged: gradients.LocalGradients, parameter: torch.Tensor) -> None:
     if parameter in expected:
         expected.discard(parameter)
-        unaveraged.discard(parameter)
+        unaveraged.forget([parameter])
     else:
-        unaveraged.add(parameter)
+        unaveraged.note(parameter)
 
 
 @accepting(DDP)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,12 @@ class Engine:
     """Why the module's own `state_dict` is not the model, if it is not."""
     zero_grad_calls = 0
     """How often the script has called the model's `zero_grad`."""
+    syncing = True
+    """False within `no_sync`."""
+    on_backward: Callable[[], None] | None = None
+    """To be called when a backward pass reaches the model's outputs."""
+    has_half_weights = False
+    """Whether the model came with half-precision weights, or the engine makes such copies under mixed precision."""
 
     def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
@@ -44,6 +50,7 @@ class Engine:
         """The parameters whose gradients the engine averages over ranks."""
         self.blank = set(map(canonical_fqn, meta_init.meta_names(module)))
         """The entries that came from the meta device and may have no values yet."""
+        self.has_half_weights = any(parameter.dtype in master_weights.HALF for parameter in module.parameters())
         _check_same_on_all_ranks(module)
         named, unshared = (*module.named_parameters(), *module.named_buffers()), self.unshared()
         real = [tensor for name, tensor in named if not tensor.is_meta and name not in unshared]
@@ -72,8 +79,24 @@ class Engine:
         module: Any = self.module
         return module.generate(*args, **kwargs)
 
-    def no_sync(self) -> AbstractContextManager[None]:
+    def method_call(self) -> AbstractContextManager[None]:
+        """Surrounds a call of any other method of the model. It may well be one that only a single rank makes."""
         return nullcontext()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self._not_syncing()
+
+    @contextmanager
+    def _not_syncing(self) -> Iterator[None]:
+        before, self.syncing = self.syncing, False
+        try:
+            yield
+        finally:
+            self.syncing = before
+
+    def leaves_gradients_local(self) -> bool:
+        """Whether a backward pass that starts now leaves the averaging to `before_step`. All ranks answer alike."""
+        return False
 
     def current(self, parameter: torch.Tensor) -> torch.Tensor:
         """What an optimizer updates in place of a parameter from before `boost`, or of a temporary copy."""

@@ -1,15 +1,49 @@
 """Arithmetic on gradients that may be replicated or sharded, done on each rank's own memory."""
 
+import warnings
 from collections.abc import Iterable
 from itertools import compress
 
 import torch
 import torch.distributed as dist
 
-from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor
+from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor, tensor_version
 from booster.plugins import distributed
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.torch_internals import scale_in_place
+
+
+class LocalGradients:
+    """The parameters whose `.grad` has a part that is not averaged over the ranks yet."""
+
+    def __init__(self) -> None:
+        self._edit_counts: dict[torch.Tensor, int] = {}
+
+    def note(self, parameter: torch.Tensor) -> None:
+        """Call it after a gradient was accumulated."""
+        if parameter.grad is not None:
+            self._edit_counts[parameter] = tensor_version(parameter.grad)
+
+    def forget(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            self._edit_counts.pop(parameter, None)
+
+    def clear(self) -> None:
+        self._edit_counts.clear()
+
+    def take(self, parameters: list[torch.Tensor]) -> list[bool]:
+        """For each parameter, whether it is one of them. The caller averages those."""
+        counts = [self._edit_counts.pop(parameter, None) for parameter in parameters]
+        now = [None if parameter.grad is None else tensor_version(parameter.grad) for parameter in parameters]
+        local = [None not in pair for pair in zip(counts, now, strict=True)]
+        if list(compress(counts, local)) != list(compress(now, local)):
+            warnings.warn(
+                "The script has changed gradients that were not averaged over the ranks yet. If it clipped them, the "
+                "step differs from that of one process. Call booster.backward(loss, optimizer) in place of "
+                "loss.backward(), or clip with optimizer.clip_grad_by_norm().",
+                stacklevel=1,
+            )
+        return local
 
 
 def local_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:

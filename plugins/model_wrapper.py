@@ -1,16 +1,19 @@
 """What `boost` returns for a model."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import partial, wraps
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.plugins import shard_errors
 from booster.plugins.distributed import move_to
 from booster.plugins.engine import Engine
+from booster.plugins.outputs import tensors_within, when_backward_reaches
 from booster.plugins.torch_internals import map_tensors, tensors_in
 
 
@@ -36,14 +39,38 @@ class ModelWrapper(nn.Module):
 
     def _compute(self, method: Callable[[Any, Any], Any], /, *args: Any, **kwargs: Any) -> Any:
         self._engine.refuse_blank_weights()
-        device, dtype = self._engine.setting.device, self._engine.setting.dtype
-        mixed = dtype != torch.float32
+        device = self._engine.setting.device
         # If some inputs are on the device already, the caller has placed them, and the others are meant to stay.
         if device.type != "cpu" and not any(tensor.device == device for tensor in tensors_in((args, kwargs))):
             args, kwargs = move_to((args, kwargs), device)
-        with torch.autocast(device.type, dtype) if mixed else nullcontext():
-            outputs = method(args, kwargs)
-        return map_tensors(lambda t: t.float() if t.dtype == dtype else t, outputs) if mixed else outputs
+        with shard_errors.explained():
+            outputs = self._in_precision(partial(method, args, kwargs))
+        self._watch_for_backward(outputs)
+        return outputs
+
+    def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Any other method may compute, as `loss(batch)` does, or manage the model, as `merge_and_unload()` does."""
+        call = partial(method, *args, **kwargs)
+        with self._engine.method_call(), shard_errors.explained():
+            needs_autocast = self._engine.has_half_weights and tensors_within(args, kwargs)
+            outputs = self._in_precision(call) if needs_autocast else call()
+        if self.module.training:  # In evaluation mode, one rank alone may ask for gradients, as for a saliency map.
+            self._watch_for_backward(outputs)
+        return outputs
+
+    def _in_precision(self, compute: Callable[[], Any]) -> Any:
+        device, dtype = self._engine.setting.device, self._engine.setting.dtype
+        if dtype == torch.float32:
+            return compute()
+        with torch.autocast(device.type, dtype):
+            outputs = compute()
+        return map_tensors(lambda t: t.float() if t.dtype == dtype else t, outputs)
+
+    def _watch_for_backward(self, outputs: Any) -> None:
+        """Let a plain `loss.backward()` leave averaged gradients too."""
+        engine = self._engine
+        if engine.on_backward is not None and engine.syncing and torch.is_grad_enabled():
+            when_backward_reaches(outputs, engine.on_backward)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Gradients of the forward passes within accumulate on this rank, until a pass outside has its backward."""
@@ -58,7 +85,9 @@ class ModelWrapper(nn.Module):
             value = getattr(self.module, name)
         if name in ("save_pretrained", "push_to_hub") and self._engine.partial:
             return partial(_refuse_saving, name, self._engine.partial)
-        return partial(self._compute, self._engine.generate) if name == "generate" else value
+        if name == "generate":
+            return partial(self._compute, self._engine.generate)
+        return wraps(value)(partial(self._call_method, value)) if inspect.ismethod(value) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("module", "training", "forward") or name.startswith("_"):

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import OptimizerLayout
-from booster.plugins import distributed, gradients, master_weights, weighting
+from booster.plugins import distributed, gradients, master_weights, shard_errors, weighting
 from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.inner_optimizers import has_one_state, share_state
-from booster.plugins.torch_internals import mark_stepped
+from booster.plugins.torch_internals import after_engines, current_backward_id, mark_stepped
 
 
 class OptimizerWrapper(Optimizer):
@@ -45,6 +46,7 @@ class OptimizerWrapper(Optimizer):
         self._overflow = False
         self._last_norm: tuple[torch.Tensor, float] | None = None
         self._passes_at_last_step = 0
+        self._in_own_backward, self._followed_backward = False, -1
         self.step_was_skipped = False
         """Whether the last `step` changed nothing because fp16 gradients overflowed."""
         if setting.scaler is not None:
@@ -99,22 +101,39 @@ class OptimizerWrapper(Optimizer):
 
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
         """Outside `no_sync`, it leaves the true gradients in `.grad`, so that any code may read or clip them."""
-        try:
+        unfinished = self._engines_to_finish()
+        with self._own_backward():
             self.scale_loss(loss).backward(inputs=inputs, retain_graph=retain_graph)
-        except RuntimeError as error:
-            if "mark a variable ready only once" not in str(error):
-                raise
-            raise RuntimeError(
-                "DDP met a gradient that it had not expected. That happens with reentrant activation checkpointing, "
-                "and with parameters that reach the loss other than through the last forward pass's outputs. If each "
-                "step uses every parameter, pass the plugin option find_unused_parameters=False; else compute the "
-                "whole loss within one forward pass."
-            ) from error
         self._overflow = False
         if not any(engine.deferred for engine in self._engines):
+            self._average_gradients(unfinished)
             if self._setting.scaler is not None:
                 self._setting.scaler.unscale()
-            self._average_loose_gradients()
+
+    @contextmanager
+    def _own_backward(self) -> Iterator[None]:
+        self._in_own_backward = True
+        try:
+            with shard_errors.explained():
+                yield
+        finally:
+            self._in_own_backward = False
+
+    def _follow_backward(self) -> None:
+        """A backward pass has reached a model that this optimizer trains. Finish it as `backward` would."""
+        if self._in_own_backward or self._followed_backward == current_backward_id():
+            return
+        self._followed_backward = current_backward_id()
+        if not any(engine.deferred for engine in self._engines):
+            after_engines(partial(self._average_gradients, self._engines_to_finish()))
+
+    def _engines_to_finish(self) -> list[Engine]:
+        return [engine for engine in self._engines if engine.syncing and engine.leaves_gradients_local()]
+
+    def _average_gradients(self, engines: list[Engine]) -> None:
+        for engine in engines:
+            engine.before_step(self.parameters)
+        self._average_loose_gradients()
 
     def backward_by_grad(
         self, tensor: torch.Tensor, grad: torch.Tensor, inputs: Any = None, retain_graph: bool = False
@@ -130,9 +149,7 @@ class OptimizerWrapper(Optimizer):
                 "The last forward pass ran under no_sync(), so the ranks' gradients are not combined. Run the last "
                 "micro-batch before a step outside no_sync()."
             )
-        for engine in self._engines:
-            engine.before_step(parameters)
-        self._average_loose_gradients()
+        self._average_gradients(self._engines)
         if scaler is not None:
             if scaler.backward_passes == self._passes_at_last_step and gradients.local_values(parameters):
                 raise RuntimeError(

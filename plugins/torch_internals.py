@@ -41,6 +41,19 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers"}
+
+
+def own_attributes(module: nn.Module) -> list[Any]:
+    """What a module's code has stored on it, besides parameters and submodules."""
+    attributes = vars(module)
+    return [attributes[name] for name in attributes.keys() - _MODULE_ATTRIBUTES]
+
+
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks)
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's children, which lists one as often as it occurs."""
     return module._modules
@@ -75,6 +88,41 @@ def tensor_without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> torch
 def after_backward(action: Callable[[], None]) -> None:
     """Run a function when the backward pass that is under way ends."""
     torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def after_engines(action: Callable[[], None]) -> None:
+    """Like `after_backward`, but later than the functions by which the engines finish the pass."""
+    after_backward(lambda: after_backward(action))
+
+
+def current_backward_id() -> int:
+    """A number for the backward pass that is under way, or -1 outside of one."""
+    return torch._C._current_graph_task_id()
+
+
+def accumulates_all_gradients() -> bool:
+    """Whether the backward pass that is under way is a `backward()` without `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def node_number(tensor: torch.Tensor) -> int:
+    """When, in the order of this thread's autograd nodes, a tensor was computed, or -1 if it is a leaf."""
+    return -1 if tensor.grad_fn is None else int(tensor.grad_fn._sequence_nr())
+
+
+def next_node_number() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the backward pass that is under way includes a node of the graph."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def prepare_reducer(ddp: Any, outputs: list[torch.Tensor]) -> None:
+    """Have DDP average the coming gradients. If it looks for unused parameters, the outputs depend on the used ones."""
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward(outputs)
 
 
 def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:

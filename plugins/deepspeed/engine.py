@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from booster.plugins.deepspeed.collective_order import Lockstep
 from booster.plugins.deepspeed.grad_placeholders import StandIns
 from booster.plugins.deepspeed.masters import Master, Masters, MastersLayout
 from booster.plugins.engine import ComputeConfig, Engine
-from booster.plugins.torch_internals import after_backward
+from booster.plugins.torch_internals import after_engines
 
 
 class _Shell(nn.Module):
@@ -56,10 +56,11 @@ class DeepSpeedEngine(Engine):
         self.zero: internals.Zero | None = None
         self.used: set[torch.Tensor] = set()
         """The parameters that have a gradient. DeepSpeed gives the others zeros, and so would decay them."""
-        self._syncing, self._awaiting_end = True, False
+        self._awaiting_end = False
         self.arrivals = 0
         """How many gradients the backward passes have given to parameters so far."""
         super().__init__(module, setting, share_buffers=share_buffers)
+        self.has_half_weights = True
         if self.stage == 3:
             self.mark_partial("parameters are empty between uses under DeepSpeed's stage 3")
 
@@ -153,32 +154,32 @@ class DeepSpeedEngine(Engine):
             self._lockstep.after_forward()
         return outputs
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        if self.stage > 1:
-            warnings.warn(
-                "no_sync has no effect under DeepSpeed's stages 2 and 3: gradients accumulate in their partitions, "
-                "with the same result.",
-                stacklevel=1,
-            )
-        before, self._syncing = self._syncing, self.stage > 1
-        try:
-            yield
-        finally:
-            self._syncing = before
+    def no_sync(self) -> AbstractContextManager[None]:
+        if self.stage == 1:
+            return super().no_sync()
+        warnings.warn(
+            "no_sync has no effect under DeepSpeed's stages 2 and 3: gradients accumulate in their partitions, with "
+            "the same result.",
+            stacklevel=1,
+        )
+        return nullcontext()
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         self._lift_stand_ins()
         self._started().end_backward()
         self._started().engine.backward(loss.reshape(()), retain_graph=retain_graph)
-        if self._syncing:
-            self.finish_gradients()
-            self._stand_ins.place(self.used)
+        if self.syncing:
+            self.hide_gradients()
+
+    def hide_gradients(self) -> None:
+        """Average the gradients into the partitions, and leave a `.grad` that says where they are."""
+        self.finish_gradients()
+        self._stand_ins.place(self.used)
 
     def _note_gradient(self, parameter: torch.Tensor, number: int) -> None:
         if self.stage > 1 and not self._awaiting_end:
             self._awaiting_end = True
-            after_backward(partial(after_backward, self._backward_ended))  # twice, so as to follow DeepSpeed's own
+            after_engines(self._backward_ended)
         self._started().unreduced.add(number)
         self.used.add(parameter)
         self.arrivals += 1

@@ -92,8 +92,13 @@ class DeepSpeedOptimizer(OptimizerWrapper):
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
         if inputs is not None:
             raise ValueError("DeepSpeed's backward pass takes no `inputs`. Detach what must not get a gradient.")
-        self._engine.backward(loss, retain_graph)
+        with self._own_backward():
+            self._engine.backward(loss, retain_graph)
         self._passes += 1
+
+    def _average_gradients(self, engines: list[Engine]) -> None:
+        if self._engine.stage == 1:  # The other stages average in every backward pass.
+            self._engine.hide_gradients()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none=True)  # DeepSpeed has freed them already

@@ -20,10 +20,14 @@ class FSDPEngine(Engine):
         self._options = options
         super().__init__(module, setting, share_buffers=share_buffers)
         self.reduced = set(self._sharding.shards)
+        self.has_half_weights = True
 
     def place(self) -> None:
         everyone = ParallelGroup.everyone(self.setting.device)
         self._sharding = Sharding(uncompiled(self.module), self.setting, everyone, self._options)
+
+    def method_call(self) -> AbstractContextManager[None]:
+        return self._sharding.method_call()
 
     def no_sync(self) -> AbstractContextManager[None]:
         warn_of_no_sync()

@@ -3,14 +3,14 @@
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -24,8 +24,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from booster.checkpoint_io.core.torch_internals import disable_dynamo, local_tensor
 from booster.plugins import half_weights, master_weights, meta_init
 from booster.plugins.engine import ComputeConfig
+from booster.plugins.fsdp import internals
+from booster.plugins.fsdp.exits import Exits, Slot
+from booster.plugins.fsdp.side_calls import SideCalls
 from booster.plugins.groups import ParallelGroup
-from booster.plugins.torch_internals import is_view, map_tensors, own_parameters, tensors_in
+from booster.plugins.torch_internals import count_forward_hooks, own_parameters
 
 
 @dataclass
@@ -63,8 +66,15 @@ class Sharding:
         self._gathered: set[torch.Tensor] = set()
         self._check_control_flow = options.check_control_flow and bool(options.blocks) and peers.size > 1
         self._checking = False
+        self._block_numbers = {block: number for number, block in enumerate(options.blocks.values())}
+        self._unit_of: dict[torch.Tensor, nn.Module] = {}
+        self._contents: dict[nn.Module, tuple[list[Slot], Exits]] = {}
+        self._side_calls = SideCalls(self._outermost_call, self._before_gather, self._after_gather)
+        self._method_calls: list[bool] | None = None
+        """Within a method of the model: for each module that it has called, whether gradients were recorded."""
+        scripts_hooks = {module: count_forward_hooks(module) for module in root.modules()}
         self._shard()
-        self._add_hooks()
+        self._add_hooks(scripts_hooks)
 
     def _shard(self) -> None:
         root: Any = self._root
@@ -117,42 +127,82 @@ class Sharding:
             if parameter is not before[name]:
                 self._replacements[before[name]] = parameter
 
-    def _add_hooks(self) -> None:
+    def _add_hooks(self, scripts_hooks: dict[nn.Module, int]) -> None:
+        if self._setting.dtype != torch.float32:
+            half_weights.keep_norm_types(half_weights.norm_types(self._root))
         claimed: set[nn.Module] = set()
-        numbers = {block: number for number, block in enumerate(self._options.blocks.values())}
         for unit in self._units:
             members = [member for member in unit.modules() if member not in claimed]
             claimed.update(members)
-            slots: list[tuple[dict[str, Any], str, torch.Tensor]] = [
+            slots: list[Slot] = [
                 (own_parameters(member), name, parameter)
                 for member in members
                 for name, parameter in member.named_parameters(recurse=False)
                 if isinstance(parameter, DTensor)
             ]
             self.shards |= {shard: self._options.apart.get(unit, self._peers) for _, _, shard in slots}
-            unit.register_forward_pre_hook(partial(self._watch_gradients, slots))
-            if not hasattr(unit, "set_reduce_scatter_unused_params"):
-                unit.register_forward_hook(partial(_expect_gradients, slots), prepend=True)
-            unit.register_forward_hook(_copy_views, prepend=True)
-            if self._check_control_flow and unit in numbers:
-                unit.register_forward_pre_hook(partial(self._enter_block, numbers[unit]), prepend=True)
-        if self._setting.dtype != torch.float32:
-            half_weights.keep_norm_types(half_weights.norm_types(self._root))
+            self._unit_of |= {shard: unit for _, _, shard in slots}
+            exits = Exits(unit, members, slots)
+            self._contents[unit] = slots, exits
+            unit.register_forward_pre_hook(self._before_gather, prepend=True)
+            unit.register_forward_pre_hook(self._after_gather)
+            unit.register_forward_hook(exits.end, prepend=True)
+            for member in members:
+                if member is unit or any(self._unit_of.get(parameter) is unit for parameter in member.parameters()):
+                    self._side_calls.watch(member, unit, exits, scripts_hooks[member])
 
     def run(self, compute: Callable[[], Any], *, for_backward: bool) -> Any:
         """`compute` calls the root."""
-        self.reshard()  # what a pass without backward left gathered may be out of date
-        self._checking = self._check_control_flow
-        try:
-            # Gathered parameters outlive the pass, so they must not be inference tensors.
-            with torch.inference_mode(False), torch.set_grad_enabled(for_backward):
-                outputs = compute()
-            self._enter_block(len(self._options.blocks))
-        finally:
-            self._checking = False
+        self.reshard()  # What a pass without backward left gathered may be out of date.
+        with self._one_pass(for_backward=for_backward):
+            outputs = compute()
         if not for_backward:
             self.reshard()
         return outputs
+
+    @contextmanager
+    def _one_pass(self, *, for_backward: bool) -> Iterator[None]:
+        self._checking, self._side_calls.in_pass = self._check_control_flow, True
+        try:
+            # Gathered parameters outlive the pass, so they must not be inference tensors.
+            with torch.inference_mode(False), torch.set_grad_enabled(for_backward):
+                yield
+            self._enter_block(len(self._options.blocks))
+        finally:
+            self._checking = self._side_calls.in_pass = False
+
+    @contextmanager
+    def method_call(self) -> Iterator[None]:
+        """The root stays gathered from a method's first call of a module on, for any code that uses it directly."""
+        if self._side_calls.in_pass or self._method_calls is not None:
+            yield
+            return
+        calls: list[bool] = []
+        self._method_calls = calls
+        try:
+            yield
+        finally:
+            self._method_calls = None
+            if calls and not any(calls):
+                self.reshard()
+
+    @contextmanager
+    def _outermost_call(self) -> Iterator[None]:
+        internals.initialise(self._root)
+        for_backward, calls = torch.is_grad_enabled(), self._method_calls
+        if not calls:
+            self.reshard()
+        with self._one_pass(for_backward=for_backward):
+            yield
+        if calls is not None:
+            calls.append(for_backward)
+        elif not for_backward:
+            self.reshard()
+
+    @disable_dynamo
+    def _before_gather(self, unit: nn.Module, *_: object) -> None:
+        if unit in self._block_numbers:
+            self._enter_block(self._block_numbers[unit])
 
     @disable_dynamo
     def _enter_block(self, number: int, *_: object) -> None:
@@ -168,8 +218,10 @@ class Sharding:
             )
 
     @disable_dynamo
-    def _watch_gradients(self, slots: list[tuple[dict[str, Any], str, torch.Tensor]], *_: object) -> None:
+    def _after_gather(self, unit: nn.Module, *_: object) -> None:
         """Runs when the module's table holds the gathered parameters, which FSDP keeps from pass to pass."""
+        slots, exits = self._contents[unit]
+        exits.begin()
         for table, name, shard in slots:
             gathered = table[name]
             if shard not in self._gathered:
@@ -179,10 +231,14 @@ class Sharding:
                 gathered.requires_grad_(shard.requires_grad)
             if shard.requires_grad and shard not in self._watched:
                 self._watched.add(shard)
-                handle = gathered.register_post_accumulate_grad_hook(partial(_note, self._used, shard))
+                handle = gathered.register_post_accumulate_grad_hook(partial(_after_gradient, weakref.ref(self), shard))
                 weakref.finalize(self, handle.remove)
                 if self._options.on_gradient is not None:
                     self._options.on_gradient(shard, gathered)
+
+    def _note_gradient(self, shard: torch.Tensor, gathered: torch.Tensor) -> None:
+        self._used.add(shard)
+        internals.begin_backward(self._unit_of[shard], gathered)  # in case that the gradient came by no known exit
 
     def reshard(self) -> None:
         for unit in self._units:
@@ -223,26 +279,6 @@ def _of_minor_types(parameters: list[nn.Parameter]) -> set[nn.Parameter]:
     return {parameter for parameter in trained if parameter.dtype != sizes.most_common(1)[0][0]}
 
 
-def _note(used: set[torch.Tensor], shard: torch.Tensor, _: torch.Tensor) -> None:
-    used.add(shard)
-
-
-@disable_dynamo
-def _expect_gradients(
-    slots: list[tuple[dict[str, Any], str, torch.Tensor]], module: nn.Module, args: object, outputs: Any
-) -> None:
-    """Older FSDP exchanges only the gradients that exist, and would mix those of different parameters across ranks."""
-    gathered = [table[name] for table, name, shard in slots if shard.requires_grad]
-
-    def start_from_zeros(_: torch.Tensor) -> None:
-        for parameter in gathered:
-            if parameter.grad is None and parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)
-
-    if results := [tensor for tensor in tensors_in(outputs) if tensor.grad_fn is not None]:
-        register_multi_grad_hook(results, start_from_zeros, mode="any")
-
-
-def _copy_views(module: nn.Module, args: object, outputs: Any) -> Any:
-    """An in-place operation on a view would drop the hook by which FSDP gathers the block for its backward pass."""
-    return map_tensors(lambda tensor: tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor, outputs)
+def _after_gradient(sharding: Callable[[], Sharding | None], shard: torch.Tensor, gathered: torch.Tensor) -> None:
+    if (alive := sharding()) is not None:
+        alive._note_gradient(shard, gathered)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -83,10 +83,10 @@ class HybridEngine(Engine):
             self.pipeline = Pipeline(module, grid, splitting.stages, setting.device)
         self._turn: tuple[int, Handover | None] | None = None
         self._has_cache = is_pretrained(module) and "use_cache" in inspect.signature(module.forward).parameters
-        self.syncing = True
         self.averaging = Averaging(grid, specs, setting.device)
         super().__init__(module, setting)
         self.reduced = set(self.parameters)
+        self.has_half_weights |= self._sharding is not None
         self._watch()
         if specs.is_split():
             self.mark_partial("this rank has only a part of the model")
@@ -136,7 +136,8 @@ class HybridEngine(Engine):
         """Within it, a call of the model runs one stage."""
         self._turn = stage, received
         try:
-            yield
+            with self._not_syncing():  # The gradients are averaged after the last microbatch.
+                yield
         finally:
             self._turn = None
 
@@ -175,15 +176,16 @@ class HybridEngine(Engine):
                 return compute()
             return self._sharding.run(partial(self._root, compute), for_backward=recording)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def method_call(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._sharding is None else self._sharding.method_call()
+
+    def no_sync(self) -> AbstractContextManager[None]:
         if self._sharding is not None:
             warn_of_no_sync()
-        before, self.syncing = self.syncing, False
-        try:
-            yield
-        finally:
-            self.syncing = before
+        return super().no_sync()
+
+    def leaves_gradients_local(self) -> bool:
+        return True
 
     def current(self, parameter: torch.Tensor) -> torch.Tensor:
         return parameter if self._sharding is None else self._sharding.current(parameter)

@@ -22,6 +22,7 @@ from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.shard_spec import ShardSpec
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.sliced_step import is_elementwise
+from booster.plugins.torch_internals import after_engines
 from booster.plugins.zero import PartitionedLayout, PartitionedOptimizer
 
 
@@ -80,16 +81,20 @@ class HybridOptimizer(PartitionedOptimizer):
 
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
         super().backward(loss, inputs, retain_graph)
-        self._after_backward()
+        self._seen = self._edit_counts()
 
     def _after_backward(self) -> None:
         """Leave the true gradients in `.grad`, unless `no_sync` says to wait."""
         if self._setting.scaler is not None:
             self._setting.scaler.unscale()
-        for engine in self._engines:
-            if isinstance(engine, HybridEngine) and engine.syncing:
-                engine.before_step(self.parameters)
+        for engine in self._engines_to_finish():
+            engine.before_step(self.parameters)
         self._seen = self._edit_counts()
+
+    def _follow_backward(self) -> None:
+        super()._follow_backward()
+        if not self._in_own_backward:
+            after_engines(lambda: self._seen.update(self._edit_counts()))
 
     def _edit_counts(self) -> dict[torch.Tensor, int]:
         return {

@@ -133,7 +133,7 @@ def test_optimizers_are_judged_by_what_they_do(tmp_path, plugin):
 
 
 def timm_outcomes(plugin, folder):
-    """Left out are optimizers of other packages, those that need a Hessian, and Muon, which rounds its input to bf16."""
+    """Left out are other packages' optimizers, those that need a Hessian, and Muon, which rounds to bf16."""
     names = timm_optim().list_optimizers(exclude_filters=["fused*", "bnb*", "adahessian", "*muon"])
     return outcomes(names, plugin, folder)
 
