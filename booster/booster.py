@@ -19,6 +19,7 @@ from booster.checkpoint_io.handlers.source_archive import SourceFiles
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
 from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin, metrics
 from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
+from booster.plugins.data import epoch_end
 from booster.plugins.lora import with_lora
 from booster.plugins.model_wrapper import engine_of
 from booster.plugins.torch_internals import map_tensors
@@ -172,6 +173,7 @@ class Booster:
         return metrics.gather(self._agree_on_reporters(), value, history, padding_value)
 
     def _agree_on_reporters(self) -> metrics.Reporters:
+        epoch_end.meet(self.device)
         if self._reporters is None:
             self._reporters = metrics.Reporters.agree(self.plugin, self.device)
         return self._reporters

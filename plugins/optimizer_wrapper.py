@@ -15,6 +15,7 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import OptimizerLayout
 from booster.plugins import distributed, gradients, master_weights, shard_errors, weighting
+from booster.plugins.data import epoch_end
 from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.inner_optimizers import has_one_state, share_state
@@ -201,6 +202,7 @@ class OptimizerWrapper(Optimizer):
         self._latest_loop.steps += 1
         for engine in self._engines:
             engine.after_step(self.parameters)
+        epoch_end.meet(self._setting.device, trains=True)
         return loss
 
     def _update(self) -> None:

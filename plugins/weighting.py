@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from booster.plugins import distributed, gradients
+from booster.plugins.data import epoch_end
 
 if TYPE_CHECKING:
     from booster.plugins.optimizer_wrapper import OptimizerWrapper
@@ -113,6 +114,8 @@ class Accumulation:
 @contextmanager
 def backward_pass(optimizer: "OptimizerWrapper", weight: Any) -> Iterator[float]:
     """Wrap a backward pass. It yields what to multiply the loss by."""
+    if not any(engine.deferred for engine in optimizer._engines):
+        epoch_end.before_backward(optimizer._setting.device)
     current = optimizer._accumulation
     if current is None or not current.is_own or _was_cleared(optimizer, current):
         end(optimizer)

@@ -16,6 +16,7 @@ from torch.utils.data import (
 from booster.checkpoint_io.core.rng import derive_seed, fork_host_rng, seed_host
 from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
+from booster.plugins.data.read_ahead import Item, ReadAhead
 from booster.plugins.data.sharding import shard_indices
 
 
@@ -116,7 +117,10 @@ class IndexedLoader(Loader):
         return super().__iter__()
 
     def __len__(self) -> int:
-        count, full = self._count(), self._batch_size * self._ranks
+        return self._count_steps(self._count())
+
+    def _count_steps(self, count: int) -> int:
+        full = self._batch_size * self._ranks
         return count // full if self._drop_last else -(-count // full)
 
     def fingerprint(self) -> object:
@@ -155,15 +159,20 @@ class IndexedLoader(Loader):
             indices = chosen.tolist() if isinstance(chosen, torch.Tensor) else list(chosen)
             yield (indices if self._collated and not self._whole_batches else indices[0]), position
 
-    def _batches(self, epoch: int, start: int | None) -> Iterator[tuple[Any, BatchInfo, int]]:
-        order, (rank, _, seed, _) = self._order(epoch), self.share
+    def _batches(self, epoch: int, start: int | None) -> ReadAhead:
+        order = self._order(epoch)
+        start = min(start or 0, len(order))  # With split=False, it is rank 0's, whose last batch may be larger.
+        return ReadAhead(self._load(order, epoch, start), self._count_steps(len(order) - start))
+
+    def _load(self, order: Any, epoch: int, start: int) -> Iterator[Item]:
+        rank, _, seed, _ = self.share
         feed, inner = self._idle.pop() if self._idle else self._make_inner()
         feed.requests = (
             _Seeded(derive_seed(seed, epoch, position, rank), indices) if inner.num_workers else indices
-            for indices, position in self._steps(order, start or 0)
+            for indices, position in self._steps(order, start)
         )
         inner.generator.manual_seed(derive_seed(seed, epoch, rank))
-        consumed = start or 0
+        consumed = start
         try:
             for batch, (indices, position) in zip(inner, self._steps(order, consumed), strict=True):
                 samples = len(indices) if self._collated and isinstance(indices, Sized) else 1

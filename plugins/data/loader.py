@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+import torch.distributed as dist
+from torch.utils.data import DataLoader, get_worker_info
 
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
-from booster.plugins.data.history import BatchInfo, LatestLoop, LoopHistory
+from booster.plugins.data import epoch_end
+from booster.plugins.data.history import LatestLoop, LoopHistory
+from booster.plugins.data.read_ahead import ReadAhead
 from booster.plugins.data.workers import start_worker
 from booster.plugins.distributed import move_to
 
@@ -47,8 +50,14 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self._position: Any = None
         self._start: Any = None
         """Where the next loop begins, if it is in this epoch."""
+        self._limit: int | None = None
+        """How many batches all ranks have from `_start` on, if the checkpoint says so."""
         self._taken = 0
         self._loads = 0
+        kind = f"{type(plain.dataset).__name__}/{plain.batch_size}"
+        self._own_data = None if share.split else epoch_end.OwnData(kind, plain.num_workers > 0)
+        self._loop: epoch_end.Loop | None = None
+        """The loop that `_position` is from, if it is over this rank's own data."""
         self._history: LoopHistory | None = None
         """The batches of this loader's latest loop."""
         self._latest_loop = LatestLoop()
@@ -64,23 +73,36 @@ class Loader(DataLoader[Any], ValidatedStateful):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.set_epoch(self.epoch + (self._taken > 1))
         epoch, loads, self._position = self.epoch, self._loads, self._start
+        self._loop = None
         history = self._history = self._latest_loop.history = LoopHistory(interleaved=self._deals_single_samples())
+        batches, loop = self._batches(epoch, self._start), None
+        if self._own_data is not None and self.share.size > 1 and dist.is_initialized() and get_worker_info() is None:
+            loop = epoch_end.Loop(batches, self._own_data, None if self._start is None else self._limit)
         try:
-            for taken, (batch, info, position) in enumerate(self._batches(epoch, self._start), 1):
-                self.epoch, self._position, self._taken = epoch, position, taken
+            for taken, (raw, info, position) in enumerate(loop or batches, 1):
+                batch = self._collate(raw)
+                self.epoch, self._position, self._taken, self._loop = epoch, position, taken, loop
                 history.add(info)
                 self._history = self._latest_loop.history = history
                 yield move_to(batch, self.device)
                 if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
-                    yield from self
-                    return
+                    break
         finally:
             history.ended = True
-        self.set_epoch(epoch + 1)
+            if loop is not None:
+                loop.close()
+        if self._loads != loads:
+            yield from self
+        else:
+            self.set_epoch(epoch + 1)
 
     @abstractmethod
-    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, BatchInfo, Any]]:
+    def _batches(self, epoch: int, start: Any) -> ReadAhead:
         """An epoch's batches from a position on (None is the beginning), each with the position after it."""
+
+    def _collate(self, batch: Any) -> Any:
+        """Finish what `_batches` gave, at the moment when the script asks for it."""
+        return batch
 
     def _deals_single_samples(self) -> bool:
         """Whether consecutive samples go to different ranks."""
@@ -95,7 +117,9 @@ class Loader(DataLoader[Any], ValidatedStateful):
         """What must be the same for a saved position to mean the same samples."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "seed": self.share.seed, "position": self._position, "outline": self._outline()}
+        state = {"epoch": self.epoch, "seed": self.share.seed, "position": self._position, "outline": self._outline()}
+        remaining = self._limit if self._loop is None else self._loop.remaining()
+        return state if remaining is None or self._position is None else {**state, "remaining": remaining}
 
     def check_state(self, state: Any) -> str | None:
         if not isinstance(state, dict) or not {"epoch", "seed", "position", "outline"} <= state.keys():
@@ -112,4 +136,5 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self.set_epoch(state["epoch"])
         self.share = self.share._replace(seed=state["seed"])
         self._position = self._start = state["position"]
+        self._limit, self._loop = state.get("remaining"), None
         self._loads += 1

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from booster.checkpoint_io.core import rng
 from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
+from booster.plugins.data.read_ahead import Item, ReadAhead
 
 _Step = tuple[list[Any], BatchInfo]
 
@@ -92,6 +93,10 @@ def _collate(collate_fn: Callable[[Any], Any], batched: bool, step: _Step) -> tu
     return collate_fn(samples if batched else samples[0]), info
 
 
+def _unchanged(step: _Step) -> _Step:
+    return step
+
+
 def _unwrap_in_worker(initialise: Callable[[int], None], number: int) -> None:
     """Show the user's own dataset to code that asks `get_worker_info()`."""
     info: Any = get_worker_info()
@@ -108,6 +113,9 @@ class StreamLoader(Loader):
         super().__init__(plain, share)
         self._options = worker_options(plain)
         self._options["worker_init_fn"] = partial(_unwrap_in_worker, self._options["worker_init_fn"])
+        # Such a stream may be read ahead, but a collate function must draw its random numbers in the loop's own time.
+        self._collates_late = not share.split and not plain.num_workers
+        self._options["pin_memory"] &= not self._collates_late
 
     @property
     def per_rank(self) -> bool:
@@ -118,7 +126,18 @@ class StreamLoader(Loader):
         full = (self.batch_size or 1) * (self.share.size if self.share.split else 1)
         return count // full if self.drop_last else -(-count // full)
 
-    def _batches(self, epoch: int, start: Any) -> Iterator[tuple[Any, BatchInfo, Any]]:
+    def _batches(self, epoch: int, start: Any) -> ReadAhead:
+        return ReadAhead(self._load(epoch, start))
+
+    def _collate(self, batch: Any) -> Any:
+        if not self._collates_late:
+            return batch
+        collate = self.collate_fn
+        samples: Any = [batch if self.batch_size else batch[0]]
+        pinning = DataLoader(samples, None, collate_fn=collate, pin_memory=self.pin_memory, generator=torch.Generator())
+        return next(iter(pinning))
+
+    def _load(self, epoch: int, start: Any) -> Iterator[Item]:
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         if hasattr(self.dataset, "set_epoch"):
@@ -126,7 +145,7 @@ class StreamLoader(Loader):
         inner = StatefulDataLoader(
             _Stream(self.dataset, self.share, epoch, self.batch_size or 1, self.drop_last),
             batch_size=None,
-            collate_fn=partial(_collate, self.collate_fn, bool(self.batch_size)),
+            collate_fn=_unchanged if self._collates_late else partial(_collate, self.collate_fn, bool(self.batch_size)),
             generator=torch.Generator().manual_seed(rng.derive_seed(self.share.seed, epoch)),
             **self._options,
         )

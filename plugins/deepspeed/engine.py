@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io import ModelLayout
 from booster.plugins import distributed, half_weights, huggingface, master_weights, meta_init
+from booster.plugins.data import epoch_end
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.collective_order import Lockstep
 from booster.plugins.deepspeed.grad_placeholders import StandIns
@@ -143,6 +144,8 @@ class DeepSpeedEngine(Engine):
     def _run(self, method: str, args: Any, kwargs: Any) -> Any:
         if self.zero is None and self.stage < 3:
             return getattr(self.module, method)(*args, **kwargs)
+        if self.stage == 3:
+            epoch_end.meet(self.setting.device)
         # Gathered parameters outlive the pass, so they must not be inference tensors.
         recording = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(recording):

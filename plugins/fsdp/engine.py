@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.plugins.data import epoch_end
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.groups import ParallelGroup
@@ -34,9 +35,11 @@ class FSDPEngine(Engine):
         return super().no_sync()
 
     def forward(self, args: Any, kwargs: Any) -> Any:
+        epoch_end.meet(self.setting.device)
         return self._sharding.run(partial(super().forward, args, kwargs), for_backward=torch.is_grad_enabled())
 
     def generate(self, args: Any, kwargs: Any) -> Any:
+        epoch_end.meet(self.setting.device)
         return self._sharding.run(partial(super().generate, args, kwargs), for_backward=False)
 
     def current(self, parameter: torch.Tensor) -> torch.Tensor:

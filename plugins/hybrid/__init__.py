@@ -16,6 +16,7 @@ from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.plugins import distributed
 from booster.plugins.batches import rows_of
 from booster.plugins.colossalai_options import HYBRID, MOE, accepting
+from booster.plugins.data import epoch_end
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.fsdp.blocks import find_blocks
@@ -194,7 +195,10 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         engine, device = engine_of(model), self.setting.device
         if not isinstance(engine, HybridEngine) or engine.grid is not self._grid:
             raise ValueError("This model was boosted by another Booster. Use that one.")
-        batch = microbatches.from_first_replica(distributed.move_to(next(data_iter), device), self._grid, device)
+        batch = distributed.move_to(next(data_iter), device)
+        if self.tp_size * self.pp_size * self._ep_size > 1 or self._passes_are_collective():
+            epoch_end.meet(device)
+        batch = microbatches.from_first_replica(batch, self._grid, device)
         count = self._count_microbatches(rows_of(batch))
         parts = microbatches.divide(batch, count, engine.module, by_tokens=self.loss_weighting == "tokens")
         trainer = as_hybrid(optimizer) if optimizer is not None and torch.is_grad_enabled() else None

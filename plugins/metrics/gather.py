@@ -67,10 +67,12 @@ def _join(path: str, parts: list[_Part], padding_value: float | None) -> Any:
     if all(leaf is None for leaf in leaves):
         return None
     rows = [_as_rows(leaf) for leaf in leaves]
+    lengths = [len(each) for each in rows]
+    rows = [each for each in rows if len(each)] or rows[:1]  # A replica without samples cannot know their type.
     if len({type(each) for each in rows}) > 1:
         kinds = " and ".join(sorted({type(leaf).__name__ for leaf in leaves}))
         raise ValueError(f"gather_for_metrics() got {path} as {kinds} from different replicas. Use one type on all.")
-    order = _row_order(path, [len(each) for each in rows], parts)
+    order = _row_order(path, lengths, parts)
     if isinstance(rows[0], list):
         items = [item for each in rows for item in each]
         return [items[number] for number in order.tolist()]
