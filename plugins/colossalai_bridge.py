@@ -23,6 +23,7 @@ from booster.checkpoint_io.formats.optimizer_state_dict import settings_of
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import distributed
 from booster.plugins.base import Plugin
+from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
@@ -103,13 +104,14 @@ class _ModelLayout(ModelLayout):
 
 
 class _Optimizer(OptimizerWrapper):
-    def __init__(self, engine: _Engine) -> None:
+    def __init__(self, engine: _Engine, latest_loop: LatestLoop) -> None:
         super().__init__(engine.optimizer.unwrap(), engine.setting, 0.0, 2.0)
-        self._engine, self._engines = engine, [engine]
+        self._engine, self._engines, self._latest_loop = engine, [engine], latest_loop
         for name in _PASSED_ON:
             setattr(self, name, getattr(engine.optimizer, name))
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
+        self._latest_loop.steps += 1
         return self._engine.optimizer.step(*args, **kwargs)
 
     @contextmanager
@@ -190,7 +192,7 @@ class ColossalAIBridge(Plugin):
     def boost(self, model: nn.Module, optimizer: Optimizer | None) -> tuple[ModelWrapper, OptimizerWrapper | None]:
         engine = _Engine(model, self.setting, self._booster, optimizer)
         self._models.append(weakref.ref(engine))
-        return ModelWrapper(engine), None if optimizer is None else _Optimizer(engine)
+        return ModelWrapper(engine), None if optimizer is None else _Optimizer(engine, self._latest_loop)
 
     def _backward(self, loss: torch.Tensor, optimizer: OptimizerWrapper, weight: Any) -> None:
         _refuse_weight(weight)

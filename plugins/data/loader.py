@@ -37,7 +37,7 @@ class Loader(DataLoader[Any], ValidatedStateful):
     """Each `for` loop over it is one epoch, and a finished epoch leads to the next by itself.
 
     After a load, the next loop goes on at the first unseen sample. A loop that was left early counts as an epoch,
-    unless it only peeked at one batch, which changes nothing for the next.
+    unless it only peeked, which changes nothing for the next. A peek takes one batch, and no optimizer step follows it.
     """
 
     def __init__(self, plain: DataLoader[Any], share: DataShard) -> None:
@@ -53,6 +53,10 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self._limit: int | None = None
         """How many batches all ranks have from `_start` on, if the checkpoint says so."""
         self._taken = 0
+        self._steps_before = 0
+        """The optimizers' count of steps when the last batch was taken."""
+        self._was_look = False
+        """Whether the latest loop was left after its first batch and before any step, as by `next(iter(loader))`."""
         self._loads = 0
         kind = f"{type(plain.dataset).__name__}/{plain.batch_size}"
         self._own_data = None if share.split else epoch_end.OwnData(kind, plain.num_workers > 0)
@@ -66,12 +70,17 @@ class Loader(DataLoader[Any], ValidatedStateful):
         """Choose the next loop's order. Naming the epoch that was just loaded keeps the loaded position."""
         if epoch != self.epoch:
             self.epoch, self._position, self._start = int(epoch), None, None
-        elif self._taken > 1:
+        elif self._epoch_is_used():
             self._position = self._start = None
-        self._taken = 0
+        elif self._was_look:
+            self._position, self._loop = self._start, None
+        self._taken, self._was_look = 0, False
+
+    def _epoch_is_used(self) -> bool:
+        return self._taken > 1 or (self._taken == 1 and self._latest_loop.steps > self._steps_before)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.set_epoch(self.epoch + (self._taken > 1))
+        self.set_epoch(self.epoch + self._epoch_is_used())
         epoch, loads, self._position = self.epoch, self._loads, self._start
         self._loop = None
         history = self._history = self._latest_loop.history = LoopHistory(interleaved=self._deals_single_samples())
@@ -82,6 +91,7 @@ class Loader(DataLoader[Any], ValidatedStateful):
             for taken, (raw, info, position) in enumerate(loop or batches, 1):
                 batch = self._collate(raw)
                 self.epoch, self._position, self._taken, self._loop = epoch, position, taken, loop
+                self._steps_before, self._was_look = self._latest_loop.steps, False
                 history.add(info)
                 self._history = self._latest_loop.history = history
                 yield move_to(batch, self.device)
@@ -89,6 +99,8 @@ class Loader(DataLoader[Any], ValidatedStateful):
                     break
         finally:
             history.ended = True
+            if self._history is history:
+                self._was_look = self._taken == 1 and not self._epoch_is_used()
             if loop is not None:
                 loop.close()
         if self._loads != loads:
@@ -117,9 +129,12 @@ class Loader(DataLoader[Any], ValidatedStateful):
         """What must be the same for a saved position to mean the same samples."""
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"epoch": self.epoch, "seed": self.share.seed, "position": self._position, "outline": self._outline()}
-        remaining = self._limit if self._loop is None else self._loop.remaining()
-        return state if remaining is None or self._position is None else {**state, "remaining": remaining}
+        epoch, position, loop = self.epoch, self._position, self._loop
+        if self._was_look:  # Nothing can go on with that loop, so this is where the next one begins.
+            epoch, position, loop = (epoch + 1, None, None) if self._epoch_is_used() else (epoch, self._start, None)
+        state = {"epoch": epoch, "seed": self.share.seed, "position": position, "outline": self._outline()}
+        remaining = self._limit if loop is None else loop.remaining()
+        return state if remaining is None or position is None else {**state, "remaining": remaining}
 
     def check_state(self, state: Any) -> str | None:
         if not isinstance(state, dict) or not {"epoch", "seed", "position", "outline"} <= state.keys():

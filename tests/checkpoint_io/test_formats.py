@@ -46,7 +46,8 @@ def write(folder):
     index_builder.MAX_LISTED_PIECES = 0  # as in a large job
     booster, state = build("zero3")
     model, optimizer = state["model"], state["optimizer"]
-    booster.backward(model(next(iter(state["data"]))).sin().sum(), optimizer)
+    batches = iter(state["data"])
+    booster.backward(model(next(batches)).sin().sum(), optimizer)
     optimizer.step()
     state["lr_scheduler"].step()
     state["box"].value = {3: torch.arange(3), "text": b"x"}

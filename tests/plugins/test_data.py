@@ -128,7 +128,8 @@ def test_resuming_with_workers_repeats_samples_and_augmentation(persistent):
     loader = make(1)
     seen = list(loader)
     for count in (2, 3, 1):  # twice within the second epoch, and at its very end
-        seen += islice(loader, count)
+        batches = iter(loader)
+        seen += islice(batches, count)
         (loader,) = resumed([make(count + 50)], loader)
     assert loader.epoch == 1 and list(loader) == []
     seen += loader
@@ -201,7 +202,7 @@ def test_loading_in_the_middle_of_a_loop_rolls_back():
 
 def test_a_position_in_another_dataset_is_refused():
     saved = loaders(1, range(10), 2)
-    steps(saved, 1)
+    steps(saved, 2)
     with pytest.raises(ValueError, match="samples=10, and here that is 12"):
         resumed(loaders(1, range(12), 2), saved[0])
 
@@ -216,7 +217,47 @@ def test_a_peek_keeps_the_loaded_position():
     saved = loaders(1, range(8), 2)
     steps(saved, 2)
     ranks = resumed(loaders(1, range(8), 2), saved[0])
-    assert steps(ranks, 1) == [[4, 5]] and steps(ranks) == [[4, 5], [6, 7]]
+    assert steps(ranks, 1) == [[4, 5]]
+    assert steps(resumed(loaders(1, range(8), 2), ranks[0])) == steps(ranks) == [[4, 5], [6, 7]]
+
+
+def looks(folder, stream):
+    def start():
+        booster, model = Booster("cpu", plugin="ddp"), nn.Linear(1, 1)
+        loader = booster.plugin.prepare_dataloader(Counting() if stream else range(96), 4, shuffle=not stream)
+        return booster, booster.boost(model, torch.optim.SGD(model.parameters()))[1], loader
+
+    def look_and_step(count):
+        for _ in range(count):
+            assert torch.equal(next(iter(loader)), batch := next(iter(loader)))
+            optimizer.step()
+            yield tuple(batch.tolist())
+
+    booster, optimizer, loader = start()
+    expected = list(look_and_step(20))
+    assert len(set(expected)) == 20
+
+    booster, optimizer, loader = start()
+    seen = []
+    for count, peek in ((0, True), (1, False), (7, True), (12, False)):
+        seen += look_and_step(count)
+        assert not peek or len(next(iter(loader))) == 4
+        booster.save_checkpoint(folder, {"loader": loader})
+        booster, optimizer, loader = start()
+        booster.load_checkpoint(folder, {"loader": loader})
+    assert seen == expected
+
+    for _ in loader:  # A run that stops after an epoch's first step goes on with that epoch.
+        optimizer.step()
+        break
+    booster.save_checkpoint(folder, {"loader": loader})
+    booster.load_checkpoint(folder, {"loader": loader})
+    assert loader.epoch == 20 and len(list(loader)) == 11
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_look_that_a_step_follows_is_no_peek(tmp_path, stream):
+    run(2, looks, tmp_path, stream)
 
 
 def already_divided():
