@@ -20,6 +20,7 @@ from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, chec
 from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin, metrics
 from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
 from booster.plugins.data import epoch_end
+from booster.plugins.ema import update_average
 from booster.plugins.lora import with_lora
 from booster.plugins.model_wrapper import engine_of
 from booster.plugins.torch_internals import map_tensors
@@ -177,6 +178,14 @@ class Booster:
         if self._reporters is None:
             self._reporters = metrics.Reporters.agree(self.plugin, self.device)
         return self._reporters
+
+    def update_ema(self, ema: nn.Module, model: nn.Module, decay: float = 0.999) -> None:
+        """Set each weight of `ema` to `decay * ema + (1 - decay) * model`, and copy the model's persistent buffers.
+
+        Make `ema` with `copy.deepcopy(model).float().requires_grad_(False)` before `boost`, and boost it too. The
+        average is that of the fp32 master weights, and each rank updates the part that it holds.
+        """
+        update_average(engine_of(ema), engine_of(model), decay)
 
     def enable_lora(
         self,

@@ -275,6 +275,8 @@ class Plugin:
             self._models.append(weakref.ref(engine))
         elif engine.setting is not self.setting:
             raise ValueError("This model was boosted by another Booster. Use that one, or build the model anew.")
+        else:
+            engine.refuse_changes()
         if optimizer is not None and wrapper is None:
             wrapper = self.wrap_optimizer(optimizer)
             wrapper._all_optimizers = partial(alive, self._optimizers)

@@ -25,6 +25,7 @@ from booster.plugins import distributed
 from booster.plugins.base import Plugin
 from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.model_changes import ModelOutline
 from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 
@@ -62,12 +63,16 @@ class _Engine(Engine):
             raise ValueError(
                 f"'{next(iter(plain.extra))}' cannot be saved through ColossalAI. Use a plugin of Booster's."
             )
-        self.outline = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in plain.tensors.items()}
+        self.entries = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in plain.tensors.items()}
         self.aliases, names = plain.aliases, self.parameter_names()
         self.groups = [[names[p] for p in group["params"]] for group in (optimizer.param_groups if optimizer else ())]
         self.model, self.optimizer, *_ = booster.boost(module, optimizer)
         self.module = self.model.unwrap()
         self.parameters = self.reduced = set()
+        self.outline = ModelOutline(nn.Module(), self.current)  # ColossalAI changes the parameters as it runs.
+
+    def exact_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        raise ValueError("update_ema() needs the weights, which ColossalAI's plugins keep. Use a plugin of Booster's.")
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -83,7 +88,7 @@ class _Engine(Engine):
 class _ModelLayout(ModelLayout):
     def __init__(self, engine: _Engine) -> None:
         self._engine, self.module, self.extra, self.float_dtype = engine, engine.module, {}, None
-        self.tensors, self.aliases = dict(engine.outline), engine.aliases
+        self.tensors, self.aliases = dict(engine.entries), engine.aliases
         self._saving = False
 
     def before_save(self) -> None:
@@ -124,7 +129,7 @@ class _OptimizerLayout(OptimizerLayout):
 
     def __init__(self, engine: _Engine) -> None:
         self._engine, self.optimizer, self.groups = engine, engine.optimizer.unwrap(), engine.groups
-        self.parameters = {name: engine.outline[name] for names in self.groups for name in names}
+        self.parameters = {name: engine.entries[name] for names in self.groups for name in names}
         self._numbers = {name: number for number, name in enumerate(self.parameters)}
         self._states: dict[int, dict[str, Any]] = {}
 

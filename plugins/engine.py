@@ -14,8 +14,9 @@ from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
 from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn
 from booster.plugins import distributed, master_weights, meta_init
+from booster.plugins.buffers import check_same_sizes, persistent_buffers
+from booster.plugins.model_changes import ModelOutline
 from booster.plugins.precision import LossScaler
-from booster.plugins.torch_internals import is_persistent
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,10 @@ class Engine:
         meta_init.materialise_buffers(module, setting.device)
         distributed.broadcast(real, setting.device)
         if setting.widens:
-            master_weights.prepare_norms(module, widening=True)
+            master_weights.prepare_norms(module)
         self.place()
         self.parameters: set[torch.Tensor] = set(module.parameters())
+        self.outline = ModelOutline(module, self.current)
 
     def unshared(self) -> set[str]:
         """The names of the tensors that each rank keeps as it built them."""
@@ -71,6 +73,11 @@ class Engine:
         self.module.to(self.setting.device)
         if self.setting.widens:
             master_weights.widen(self.module.parameters())
+
+    def refuse_changes(self) -> None:
+        """Raise if the script has changed the model in a way that this engine would ignore or get wrong."""
+        if distributed.size() > 1:
+            self.outline.refuse_resized(self.reduced)
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -112,20 +119,31 @@ class Engine:
     def layout(self) -> Iterator[ModelLayout]:
         yield EngineLayout(self)
 
+    def exact_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's part of each parameter and persistent buffer, in the precision in which it is trained.
+
+        All ranks must call it. To change them, which only a model without an optimizer allows, write to them and call
+        `after_weights_changed`.
+        """
+        buffers = persistent_buffers(self.module)
+        yield from ((name, self.current(parameter)) for name, parameter in self.module.named_parameters())
+        yield from ((name, buffer) for name, buffer in self.module.named_buffers() if name in buffers)
+
+    def after_weights_changed(self) -> None:
+        """Bring any copies of the weights up to date. All ranks must call it."""
+
     def before_step(self, parameters: list[torch.Tensor]) -> None:
         """Finish the gradients that an optimizer is about to use."""
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         # Here rather than before each forward pass, as in DDP: buffers then agree whenever a checkpoint is taken, two
         # passes can share one backward, and a single rank can evaluate alone.
-        if self._share_buffers:
-            buffers = (
-                buffer
-                for child in self.module.modules()
-                for name, buffer in child.named_buffers(recurse=False)
-                if is_persistent(child, name)
-            )
-            distributed.broadcast(buffers, self.setting.device)
+        if self._share_buffers and (buffers := persistent_buffers(self.module)):
+            check_same_sizes(buffers)
+            distributed.broadcast((buffer for buffer in buffers.values() if buffer is not None), self.setting.device)
+
+    def before_zero_grad(self, parameters: list[torch.Tensor], set_to_none: bool) -> None:
+        """The script has called `zero_grad`, on the model or on an optimizer."""
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         """The gradients of these parameters are now None, or zeros that stand for a real gradient."""
@@ -166,9 +184,13 @@ class Engine:
 class EngineLayout(ModelLayout):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.module)
-        self._blank = engine.blank
+        self._blank, self._refuse_changes = engine.blank, engine.refuse_changes
 
     def before_save(self) -> None:
+        try:
+            self._refuse_changes()
+        except RuntimeError as error:  # The weights are still worth saving.
+            warnings.warn(str(error), stacklevel=1)
         if names := _still_blank(self._blank, self):
             raise CheckpointError(_blank_message(names))
 

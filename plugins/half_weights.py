@@ -8,13 +8,20 @@ from booster.plugins.torch_internals import RunningNormBase, own_parameters
 NORMS = (RunningNormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
-def norm_types(root: nn.Module) -> dict[nn.Module, dict[str, torch.dtype]]:
-    """The types of the norm layers' parameters. Take them before the engine changes any."""
-    return {
-        norm: {name: parameter.dtype for name, parameter in norm.named_parameters(recurse=False)}
-        for norm in root.modules()
-        if isinstance(norm, NORMS)
-    }
+def norm_types(root: nn.Module, *, with_masters: bool) -> dict[nn.Module, dict[str, torch.dtype]]:
+    """The types in which the norm layers compute with their parameters. Take them before the engine changes any.
+
+    With master weights, a layer that trains any of its parameters computes with all of them in at least fp32.
+    """
+    types: dict[nn.Module, dict[str, torch.dtype]] = {}
+    for norm in (module for module in root.modules() if isinstance(module, NORMS)):
+        parameters = dict(norm.named_parameters(recurse=False))
+        widens = with_masters and any(parameter.requires_grad for parameter in parameters.values())
+        types[norm] = {
+            name: torch.promote_types(parameter.dtype, torch.float32) if widens else parameter.dtype
+            for name, parameter in parameters.items()
+        }
+    return types
 
 
 def keep_norm_types(types: dict[nn.Module, dict[str, torch.dtype]]) -> None:

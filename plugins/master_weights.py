@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from booster.plugins.half_weights import NORMS
+from booster.plugins.half_weights import NORMS, keep_norm_types, norm_types
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -28,16 +28,18 @@ def widen(parameters: Iterable[torch.Tensor]) -> None:
         parameter.grad = None if grad is None else grad.float()
 
 
-def prepare_norms(root: nn.Module, *, widening: bool) -> None:
+def prepare_norms(root: nn.Module) -> None:
     """Keep each norm layer's tensors and inputs in types that its kernel takes together. Call it before `widen`."""
     if not any(map(needs_master, root.parameters())):
         return
     for norm in (module for module in root.modules() if isinstance(module, NORMS)):
         parameters = list(norm.parameters(recurse=False))
         statistics = [buffer for buffer in norm.buffers(recurse=False) if buffer.dtype in HALF]
-        if widening and any(map(needs_master, parameters)):
+        if any(map(needs_master, parameters)):
             for buffer in statistics:
                 buffer.data = buffer.data.float()
+            if not all(parameter.requires_grad for parameter in parameters):  # As when only biases are trained.
+                keep_norm_types(norm_types(norm, with_masters=True))
         elif half := [tensor.dtype for tensor in (*parameters, *statistics) if tensor.dtype in HALF]:
             norm.register_forward_pre_hook(partial(_cast_input, half[0]))
 

@@ -13,6 +13,7 @@ from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.plugins import shard_errors
 from booster.plugins.distributed import move_to
 from booster.plugins.engine import Engine
+from booster.plugins.model_changes import add_advice
 from booster.plugins.outputs import tensors_within, when_backward_reaches
 from booster.plugins.torch_internals import map_tensors, tensors_in
 
@@ -39,11 +40,12 @@ class ModelWrapper(nn.Module):
 
     def _compute(self, method: Callable[[Any, Any], Any], /, *args: Any, **kwargs: Any) -> Any:
         self._engine.refuse_blank_weights()
+        self._engine.refuse_changes()
         device = self._engine.setting.device
         # If some inputs are on the device already, the caller has placed them, and the others are meant to stay.
         if device.type != "cpu" and not any(tensor.device == device for tensor in tensors_in((args, kwargs))):
             args, kwargs = move_to((args, kwargs), device)
-        with shard_errors.explained():
+        with self._engine.outline.blaming_changes(), shard_errors.explained():
             outputs = self._in_precision(partial(method, args, kwargs))
         self._watch_for_backward(outputs)
         return outputs
@@ -51,9 +53,15 @@ class ModelWrapper(nn.Module):
     def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Any other method may compute, as `loss(batch)` does, or manage the model, as `merge_and_unload()` does."""
         call = partial(method, *args, **kwargs)
-        with self._engine.method_call(), shard_errors.explained():
-            needs_autocast = self._engine.has_half_weights and tensors_within(args, kwargs)
-            outputs = self._in_precision(call) if needs_autocast else call()
+        try:
+            with self._engine.method_call(), shard_errors.explained():
+                needs_autocast = self._engine.has_half_weights and tensors_within(args, kwargs)
+                outputs = self._in_precision(call) if needs_autocast else call()
+        except (RuntimeError, ValueError, IndexError) as error:
+            if why := self._engine.partial:
+                add_advice(error, f"If {method.__name__}() needs whole weights, call it before boost(): {why}.")
+            raise
+        self._engine.refuse_changes()
         if self.module.training:  # In evaluation mode, one rank alone may ask for gradients, as for a saliency map.
             self._watch_for_backward(outputs)
         return outputs
@@ -96,16 +104,18 @@ class ModelWrapper(nn.Module):
             setattr(self.module, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """A copy is a plain model, such as an EMA needs."""
+        """A copy is a plain model."""
         return self._engine.copy_module(memo)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine.state_dict(*args, **kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        parameters: list[torch.Tensor] = list(self.parameters())
+        self._engine.before_zero_grad(parameters, set_to_none)
         super().zero_grad(set_to_none)
         self._engine.zero_grad_calls += 1
-        self._engine.after_zero_grad(list(self.parameters()))
+        self._engine.after_zero_grad(parameters)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine.load_state_dict(*args, **kwargs)

@@ -92,6 +92,8 @@ class OptimizerWrapper(Optimizer):
         self._adopt(self._all_engines)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        for engine in self._engines:
+            engine.before_zero_grad(self.parameters, set_to_none)
         self.optim.zero_grad(set_to_none)
         weighting.end(self)
         for engine in self._engines:

@@ -6,10 +6,15 @@ from contextlib import contextmanager
 USED_AS_SHARD = (
     "A parameter was used outside the forward pass of the module that owns it, where this rank has only a shard of it. "
     "Compute that term, such as a penalty on the weights, within that module's forward, or use the plugin 'zero1' or "
-    "'ddp'."
+    "'ddp'. To change the model, as by resizing or reparametrizing a layer, do it before boost()."
 )
 
-_SYMPTOMS = ("mixed torch.Tensor and DTensor", "storage of size 0", "data is not allocated")
+_SYMPTOMS = (
+    "mixed torch.Tensor and DTensor",
+    "storage of size 0",
+    "data is not allocated",
+    "got [0] but expected shape",
+)
 
 
 @contextmanager

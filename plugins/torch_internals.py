@@ -41,6 +41,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers"}
 
 

@@ -6,13 +6,15 @@ holds the gradient of the mean so far, and losses stay at the size for which fp1
 """
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from booster.checkpoint_io.core.torch_internals import tensor_version
 from booster.plugins import distributed, gradients
 from booster.plugins.data import epoch_end
 
@@ -67,6 +69,7 @@ class TotalWeight:
         """Whether all ranks know each other's weights."""
         self.is_closed = False
         """Whether the step is over."""
+        self.passes = 0
 
     @property
     def value(self) -> float:
@@ -75,6 +78,7 @@ class TotalWeight:
 
     def add(self, weight: Any, *, share: bool) -> float:
         """Count a pass, and return its weight. A bad one is reported on all ranks when the weights are next shared."""
+        self.passes += 1
         try:
             number = parse_weight(weight)
         except ValueError as error:
@@ -105,6 +109,8 @@ class Accumulation:
     """False if the passes were made with another optimizer, whose loss may reach this one's parameters too."""
     divisor: float = 0.0
     """The gradients are those of the weighted sum of the losses, divided by this."""
+    foreign: set[TotalWeight] = field(default_factory=set)
+    """The means of other optimizers whose passes have also added to these gradients."""
     # How things stood after the last pass, to tell what the script has done since.
     had_gradients: bool = False
     zero_grad_calls: int = 0
@@ -118,8 +124,11 @@ def backward_pass(optimizer: "OptimizerWrapper", weight: Any) -> Iterator[float]
         epoch_end.before_backward(optimizer._setting.device)
     current = optimizer._accumulation
     if current is None or not current.is_own or _was_cleared(optimizer, current):
+        followed = current.total if current is not None and not current.is_own and optimizer._has_gradients() else None
         end(optimizer)
         current = Accumulation(None if weight is None else TotalWeight(optimizer._setting.device))
+        if followed is not None and not followed.is_closed:
+            current.foreign.add(followed)
     elif (weight is None) != (current.total is None):
         raise ValueError(_MIXED)
     else:
@@ -133,7 +142,8 @@ def backward_pass(optimizer: "OptimizerWrapper", weight: Any) -> Iterator[float]
         for member, accumulation in members:
             _rescale(member, accumulation, divisor)
         factor = number / divisor if number else 0.0
-    yield factor
+    with _noting_foreign_gradients(optimizer, total):
+        yield factor
     for member, accumulation in members:
         accumulation.had_gradients, accumulation.zero_grad_calls = member._has_gradients(), _zero_grad_calls(member)
         accumulation.arrivals = member._gradient_arrivals()
@@ -144,6 +154,13 @@ def finish(optimizer: "OptimizerWrapper") -> None:
     current = optimizer._accumulation
     if current is not None and current.total is not None and current.zero_grad_calls == _zero_grad_calls(optimizer):
         _refuse_other_passes(optimizer, current)
+        if current.foreign and max(total.passes for total in (current.total, *current.foreign)) > 1:
+            warnings.warn(
+                "Weighted passes with different optimizers seem to have accumulated in the same parameters, so this "
+                "step is not that of their means. Add the losses up and pass them with one optimizer, or detach what "
+                "a loss must not train.",
+                stacklevel=1,
+            )
         if not current.total.is_shared:
             current.total.share()
         _rescale(optimizer, current, current.total.value)
@@ -154,6 +171,24 @@ def end(optimizer: "OptimizerWrapper") -> None:
     current, optimizer._accumulation = optimizer._accumulation, None
     if current is not None and current.is_own and current.total is not None:
         current.total.is_closed = True
+
+
+@contextmanager
+def _noting_foreign_gradients(optimizer: "OptimizerWrapper", total: TotalWeight | None) -> Iterator[None]:
+    """Find out whether a weighted pass reaches the parameters of an optimizer that has a mean of its own."""
+    others = {
+        other: (theirs, _gradient_edits(other))
+        for other in optimizer._all_optimizers()
+        if other is not optimizer and (theirs := other._accumulation) and theirs.is_own and theirs.total
+    }
+    yield
+    for other, (theirs, before) in others.items():
+        if total is not None and _gradient_edits(other) != before:
+            theirs.foreign.add(total)
+
+
+def _gradient_edits(optimizer: "OptimizerWrapper") -> int:
+    return sum(1 + tensor_version(p.grad) for p in optimizer.parameters if p.grad is not None)
 
 
 def _followers(optimizer: "OptimizerWrapper", leading: Accumulation) -> list[tuple["OptimizerWrapper", Accumulation]]:

@@ -1,6 +1,7 @@
 """The docs' examples run as written, their links lead somewhere, and the reference matches the code."""
 
 import argparse
+import copy
 import inspect
 import os
 import re
@@ -113,11 +114,17 @@ def plugins(code):
     assert plugin.gradient_as_bucket_view and plugin.max_norm == 1
 
 
-def training(weighted, metrics, lora, large):
-    before = script("ddp")["model"].lm_head.weight
-    assert not done(weighted, script("ddp"))["model"].lm_head.weight.equal(before)
+def data(metrics):
     names = done(metrics, script("zero3"))
     assert 3 < names["loss"] < 4 and len(names["predictions"]) == 2 * len(names["batch"]["labels"])
+
+
+def training(weighted, ema, lora, large):
+    before = script("ddp")["model"].lm_head.weight
+    assert not done(weighted, script("ddp"))["model"].lm_head.weight.equal(before)
+    names = done(ema, script(), copy=copy)
+    first, averaged, last = script()["model"].lm_head.weight, names["ema"].lm_head.weight, names["model"].lm_head.weight
+    torch.testing.assert_close(averaged - first, 0.001 * (last - first), atol=1e-8, rtol=0.1)
     done(lora, script())
     assert all("lora_" in name for name in read_tensors("adapter/adapter_model.safetensors"))
     names = script()

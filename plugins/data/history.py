@@ -35,11 +35,12 @@ class LoopHistory:
     def start_gather(self) -> list[Batches]:
         """The batches that a value gathered now may come from, the likeliest choice first.
 
-        After the loop, that is all of them. Within it, it is those since the previous gather, or the last one alone.
+        Within the loop, that is those since the previous gather, or the last one alone. After it, it is all of them, or
+        those that the loop's last gather has left over.
         """
-        self._gathered = True
         if self.ended:
-            return [self._all]
+            return [self._all] if self._gathered else [self._all, self._recent]
+        self._gathered = True
         return [self._recent, [(batch, 1) for batch, _ in self._recent[-1:]]]
 
 

@@ -12,14 +12,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import ModelLayout
+from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.plugins import distributed, half_weights, huggingface, master_weights, meta_init
 from booster.plugins.data import epoch_end
 from booster.plugins.deepspeed import internals
 from booster.plugins.deepspeed.collective_order import Lockstep
 from booster.plugins.deepspeed.grad_placeholders import StandIns
 from booster.plugins.deepspeed.masters import Master, Masters, MastersLayout
+from booster.plugins.deepspeed.watched_parameter import watch
 from booster.plugins.engine import ComputeConfig, Engine
-from booster.plugins.torch_internals import after_engines
+from booster.plugins.model_changes import ModelOutline
+from booster.plugins.torch_internals import after_engines, own_modules
 
 
 class _Shell(nn.Module):
@@ -49,14 +52,18 @@ class DeepSpeedEngine(Engine):
     ) -> None:
         self._config, self.stage = config, config["zero_optimization"]["stage"]
         self._mixed = setting.dtype != torch.float32
-        self._norm_types = half_weights.norm_types(module) if self._mixed else {}
+        self._norm_types = half_weights.norm_types(module, with_masters=True) if self._mixed else {}
         if self._mixed:
-            master_weights.prepare_norms(module, widening=False)
+            master_weights.prepare_norms(module)
         self._lockstep = Lockstep(module) if check_order and self.stage > 1 and distributed.size() > 1 else None
         self._masters, self._stand_ins = Masters(), StandIns()
         self.zero: internals.Zero | None = None
         self.used: set[torch.Tensor] = set()
         """The parameters that have a gradient. DeepSpeed gives the others zeros, and so would decay them."""
+        self.zeroed: set[torch.Tensor] = set()
+        """Those that `zero_grad(set_to_none=False)` has left a gradient of zeros, with which they step if unused."""
+        self._stepped: set[torch.Tensor] = set()
+        """Those of the last step. DeepSpeed has freed their gradients, which plain PyTorch keeps until `zero_grad`."""
         self._awaiting_end = False
         self.arrivals = 0
         """How many gradients the backward passes have given to parameters so far."""
@@ -85,6 +92,7 @@ class DeepSpeedEngine(Engine):
                 if values.dtype != whole.dtype:  # a frozen parameter too must be saved as it came
                     values = whole.view(-1)[start : start + count].to("cpu", copy=True)
                 self._masters[parameter] = Master(start, values)
+                watch(parameter)
         self.module.to(device)
         self._masters.mark_in_step()
 
@@ -97,9 +105,10 @@ class DeepSpeedEngine(Engine):
             parameter: parameter.data.cpu() if parameter in trained else parameter.data
             for parameter in (self.module.parameters() if self._mixed and self.stage < 3 else ())
         }
-        zero = self.zero = internals.Zero(
-            _Shell(self.module, self.setting), optimizer, self._config, self.setting.device
-        )
+        shell = _Shell(self.module, self.setting)
+        if self.stage == 3:
+            _undo_compile(shell)
+        zero = self.zero = internals.Zero(shell, optimizer, self._config, self.setting.device)
         for parameter in self.module.parameters():
             before = self._masters.get(parameter)
             if (span := zero.ranges.get(parameter)) is not None:
@@ -114,7 +123,11 @@ class DeepSpeedEngine(Engine):
                 self._masters[parameter] = Master(
                     before.start, internals.working_copy(parameter, before.start, len(before.values))
                 )
+        for trained_parameter, span in zero.ranges.items():
+            if (trained_parameter.dtype, trained_parameter.device) != (span.flat.dtype, span.flat.device):
+                watch(trained_parameter)  # Otherwise each step takes over the parameter's values anyway.
         self._masters.mark_in_step()
+        self.outline = ModelOutline(self.module, self.current)
         half_weights.keep_norm_types(self._norm_types)
         if self._lockstep is not None:
             zero.guard(self._lockstep.before_gather, self._lockstep.before_reduce)
@@ -131,6 +144,13 @@ class DeepSpeedEngine(Engine):
         if self.blank:
             self._masters.absorb_edits(self.module, _refuse)
         super().refuse_blank_weights()
+
+    def refuse_changes(self) -> None:
+        if self.stage < 3:
+            self.outline.refuse_resized(self.reduced)
+        else:
+            self.outline.refuse_added()
+            self._masters.report_lost_edits(self.module, _refuse)
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         return self._run("__call__", args, kwargs)
@@ -228,12 +248,21 @@ class DeepSpeedEngine(Engine):
         self._masters.absorb_edits(self.module, _refuse)
         stepped = self._started().step() if self.used else True
         self._masters.mark_in_step()
+        self._stepped = self.used | self.zeroed
         self.used.clear()
+        self.zeroed.clear()
         return stepped
 
     def _lift_stand_ins(self) -> None:
         if dropped := self._stand_ins.lift():
             self.after_zero_grad(dropped)
+
+    def before_zero_grad(self, parameters: list[torch.Tensor], set_to_none: bool) -> None:
+        if set_to_none:
+            self.zeroed.difference_update(parameters)
+        else:
+            self.zeroed |= (self.used | self._stepped).intersection(parameters)
+        self._stepped.difference_update(parameters)
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         self._stand_ins.lift()
@@ -247,6 +276,21 @@ class DeepSpeedEngine(Engine):
             for parameter in held.keys() & set(parameters):
                 held[parameter].zero_()
         self.used.difference_update(parameters)
+
+    def exact_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        self._masters.absorb_edits(self.module, _refuse)
+        names = {tensor: name for name, tensor in super().exact_weights()}
+        if self.stage == 3:
+            yield from ((names.pop(parameter), master.values) for parameter, master in self._masters.items())
+        elif self.zero is not None and self._mixed:
+            yield from ((names.pop(p), values) for p, values in self.zero.whole_masters(self.setting.device))
+        yield from ((name, tensor) for tensor, name in names.items())
+
+    def after_weights_changed(self) -> None:
+        self._masters.write_working_copies()
+        if self.zero is not None:
+            self.zero.share_working_copies()
+        self._masters.mark_in_step()
 
     def stored_dtype(self, parameter: torch.Tensor) -> torch.dtype:
         return self._masters[parameter].values.dtype if parameter in self._masters else parameter.dtype
@@ -270,6 +314,20 @@ class DeepSpeedEngine(Engine):
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         raise TypeError("A model under DeepSpeed cannot be copied. Copy it before boost().")
+
+
+def _undo_compile(parent: nn.Module) -> None:
+    """Stage 3 replaces each module's table of parameters, and `torch.compile`'s wrapper passes that on wrongly."""
+    for name, child in own_modules(parent).items():
+        if child is not None:
+            if uncompiled(child) is not child:
+                warnings.warn(
+                    "torch.compile has no effect under DeepSpeed's stage 3, which gathers parameters in hooks on every "
+                    "module. To compile, use the plugin 'zero3'.",
+                    stacklevel=1,
+                )
+                own_modules(parent)[name] = uncompiled(child)
+            _undo_compile(uncompiled(child))
 
 
 def _before_gradient(engine: Callable[[], DeepSpeedEngine | None], _: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.optim import Optimizer
 
@@ -67,8 +68,23 @@ def check_config(config: dict[str, Any], device: torch.device) -> None:
 def partitioner(config: dict[str, Any], device: torch.device) -> Iterator[Callable[[nn.Parameter], None]]:
     """A function that turns one parameter into its stage 3 form, so that the whole model is never on the device."""
     with _deepspeed(device) as deepspeed:
+        plain_linear = F.linear
         context = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config)
+        if F.linear is not plain_linear:
+            F.linear = _only_for_partitioned(F.linear, plain_linear)
         yield lambda parameter: context._convert_to_zero_parameters([parameter])
+
+
+def _only_for_partitioned(deepspeed_linear: Any, plain_linear: Any) -> Any:
+    """DeepSpeed replaces `F.linear` for the whole process, so that autograd does not keep gathered weights alive.
+
+    Its version turns a missing gradient into zeros, which would decay the unused layers of any other model.
+    """
+
+    def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        return (deepspeed_linear if is_partitioned(weight) else plain_linear)(input, weight, bias)
+
+    return linear
 
 
 def is_partitioned(parameter: Any) -> bool:
@@ -146,6 +162,16 @@ class Zero:
                     parameter,
                     Range(flat, low - first, low - offset, high - low) if low < high else Range(flat, 0, 0, 0),
                 )
+
+    def whole_masters(self, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Stages 1 and 2: each trained parameter with its fp32 values, gathered one group at a time by all ranks."""
+        zero = self._zero
+        groups = zero.single_partition_of_fp32_groups, zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets
+        for flat, parameters, offsets in zip(*groups, strict=True):
+            whole = torch.empty(distributed.size(), flat.numel(), dtype=flat.dtype, device=device)
+            dist.all_gather(list(whole), flat.detach().to(device))
+            for parameter, offset in zip(parameters, offsets, strict=True):
+                yield parameter, whole.view(-1)[offset : offset + parameter.numel()].view(parameter.shape)
 
     def _stage3_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
         zero = self._zero

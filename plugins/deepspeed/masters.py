@@ -36,25 +36,33 @@ class Masters(dict[torch.Tensor, Master]):
         self, module: nn.Module, report: Callable[[str], object], but: Container[torch.Tensor] = ()
     ) -> None:
         """Take over what the script has written to parameters, which the next step would otherwise undo."""
-        lost = set()
+        self.report_lost_edits(module, report, but)
         for parameter in (parameter for parameter in self if parameter not in but):
             working, master = self._working(parameter), self[parameter].values
-            before, now = self._edits[parameter], internals.edit_counts(parameter)
-            if now[0] != before[0] and now[1] == before[1]:
-                lost.add(parameter)
-            elif (working.dtype, working.device) == (master.dtype, master.device):
+            if (working.dtype, working.device) == (master.dtype, master.device):
                 if working.data_ptr() != master.data_ptr():
-                    master.copy_(working)  # whatever the counts say: they miss an edit through `.data`
-            elif now != before:
+                    master.copy_(working)
+            elif internals.edit_counts(parameter) != self._edits[parameter]:
                 edited = working.to(master.device)
                 master.copy_(torch.where(master.to(edited.dtype) == edited, master, edited))
         self.mark_in_step()
+
+    def report_lost_edits(
+        self, module: nn.Module, report: Callable[[str], object], but: Container[torch.Tensor] = ()
+    ) -> None:
+        """Under stage 3, a change is lost if it has reached the parameter and not its partition."""
+        lost = set()
+        for parameter, before in self._edits.items():
+            now = internals.edit_counts(parameter)
+            if now[0] != before[0] and now[1] == before[1] and parameter not in but:
+                lost.add(parameter)
+                self._edits[parameter] = now
         if lost:
-            name = next(name for name, parameter in module.named_parameters() if parameter in lost)
+            name = next((name for name, parameter in module.named_parameters() if parameter in lost), "A parameter")
             report(
                 f"'{name}' was changed in place, which has no effect under DeepSpeed's stage 3, where parameters are "
-                "empty between uses. Change it within deepspeed.zero.GatheredParameters(..., "
-                "modifier_rank=0), or use the plugin 'zero3'."
+                "empty between uses. Change it before boost(), or within deepspeed.zero.GatheredParameters(..., "
+                "modifier_rank=0), or use the plugin 'zero3'. For an EMA, use booster.update_ema()."
             )
 
     def take_exact(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
@@ -73,9 +81,8 @@ class MastersLayout(EngineLayout):
         """`share` tells the other ranks of this rank's new working copies."""
         super().__init__(engine)
         self._masters, self._share = masters, share
-        self.float_dtype = next(
-            (each.values.dtype for each in masters.values() if each.values.is_floating_point()), None
-        )
+        stored = (masters[p].values if p in masters else p for p in engine.module.parameters())
+        self.float_dtype = next((values.dtype for values in stored if values.is_floating_point()), None)
 
     def shapes(self) -> dict[str, Shape]:
         return {name: internals.shape_of(tensor) for name, tensor in self.tensors.items()}

@@ -83,7 +83,7 @@ class DeepSpeedOptimizer(OptimizerWrapper):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise RuntimeError(
-            "DeepSpeed fixes its partitions at boost(). Add the group before, or use the plugin 'zero3'."
+            "DeepSpeed fixes its partitions at boost(). Add the group before boost(), or use the plugin 'zero3'."
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -101,7 +101,7 @@ class DeepSpeedOptimizer(OptimizerWrapper):
             self._engine.hide_gradients()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none=True)  # DeepSpeed has freed them already
+        super().zero_grad(set_to_none)
         self._passes = 0
 
     def unscale_grad(self) -> None:
@@ -131,11 +131,14 @@ class DeepSpeedOptimizer(OptimizerWrapper):
             self._check_passes(self._passes)
             self._check_passes = None
         self._passes = 0
+        stepping = self._engine.used | self._engine.zeroed
         with one_step(self.optim) as update:
 
             def update_partition(flat: torch.Tensor) -> None:
-                members = [parameter for parameter in self._members[flat] if parameter in self._engine.used]
+                members = [parameter for parameter in self._members[flat] if parameter in stepping]
                 if members and flat.grad is not None:
+                    for unused in self._engine.zeroed.intersection(members) - self._engine.used:
+                        self._zero.ranges[unused].of(flat.grad).zero_()
                     spans = [(self._zero.ranges[parameter], self.state[parameter]) for parameter in members]
                     update(
                         self._group_numbers[members[0]],

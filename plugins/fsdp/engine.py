@@ -27,6 +27,12 @@ class FSDPEngine(Engine):
         everyone = ParallelGroup.everyone(self.setting.device)
         self._sharding = Sharding(uncompiled(self.module), self.setting, everyone, self._options)
 
+    def refuse_changes(self) -> None:
+        self._sharding.refuse_changes()
+
+    def after_weights_changed(self) -> None:
+        self._sharding.reshard()
+
     def method_call(self) -> AbstractContextManager[None]:
         return self._sharding.method_call()
 

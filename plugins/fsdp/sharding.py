@@ -28,6 +28,7 @@ from booster.plugins.fsdp import internals
 from booster.plugins.fsdp.exits import Exits, Slot
 from booster.plugins.fsdp.side_calls import SideCalls
 from booster.plugins.groups import ParallelGroup
+from booster.plugins.model_changes import changed_after_boost
 from booster.plugins.torch_internals import count_forward_hooks, own_parameters
 
 
@@ -75,6 +76,8 @@ class Sharding:
         scripts_hooks = {module: count_forward_hooks(module) for module in root.modules()}
         self._shard()
         self._add_hooks(scripts_hooks)
+        self._names: dict[torch.Tensor, str] = {parameter: name for name, parameter in root.named_parameters()}
+        self._memory = {shard: (shard.untyped_storage(), local_tensor(shard)) for shard in self.shards}
 
     def _shard(self) -> None:
         root: Any = self._root
@@ -129,7 +132,7 @@ class Sharding:
 
     def _add_hooks(self, scripts_hooks: dict[nn.Module, int]) -> None:
         if self._setting.dtype != torch.float32:
-            half_weights.keep_norm_types(half_weights.norm_types(self._root))
+            half_weights.keep_norm_types(half_weights.norm_types(self._root, with_masters=self._setting.widens))
         claimed: set[nn.Module] = set()
         for unit in self._units:
             members = [member for member in unit.modules() if member not in claimed]
@@ -150,6 +153,23 @@ class Sharding:
             for member in members:
                 if member is unit or any(self._unit_of.get(parameter) is unit for parameter in member.parameters()):
                     self._side_calls.watch(member, unit, exits, scripts_hooks[member])
+
+    def refuse_changes(self) -> None:
+        """FSDP would put its own parameters back in place of others, and would not see an assignment to `.data`."""
+        for slots, _ in self._contents.values():
+            for table, name, shard in slots:
+                held = table.get(name)
+                if held is not shard and (held is None or self.current(held) is not shard):
+                    raise changed_after_boost(self._names[shard], "was replaced or removed")
+                # An assignment to a DTensor's `.data` replaces its nominal storage, but not the shard within.
+                storage, local = self._memory[shard]
+                if local is not local_tensor(shard):  # Torch or FSDP has converted or moved it.
+                    self._memory[shard] = shard.untyped_storage(), local_tensor(shard)
+                elif storage is not shard.untyped_storage():
+                    raise RuntimeError(
+                        f"The script has assigned to the `.data` of '{self._names[shard]}', which has no effect on a "
+                        "sharded parameter. Change it in place, as with mul_() or clamp_(), or before boost()."
+                    )
 
     def run(self, compute: Callable[[], Any], *, for_backward: bool) -> Any:
         """`compute` calls the root."""

@@ -17,6 +17,7 @@ from booster.checkpoint_io.core.geometry import Shape
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import huggingface
+from booster.plugins.buffers import check_same_sizes, persistent_buffers
 from booster.plugins.engine import ComputeConfig, Engine, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
@@ -28,7 +29,7 @@ from booster.plugins.hybrid.shard_spec import ShardSpecs, named_tensors
 from booster.plugins.hybrid.stages import Handover, Stages, layer_list
 from booster.plugins.hybrid.tensor import TensorParallel
 from booster.plugins.hybrid.tensor_plan import TensorPlan
-from booster.plugins.torch_internals import is_persistent, own_modules
+from booster.plugins.torch_internals import own_modules
 
 
 @dataclass
@@ -176,6 +177,16 @@ class HybridEngine(Engine):
                 return compute()
             return self._sharding.run(partial(self._root, compute), for_backward=recording)
 
+    def refuse_changes(self) -> None:
+        self.outline.refuse_resized(self.parameters)
+        if self.partial:
+            self.outline.refuse_added()
+        if self._sharding is not None:
+            self._sharding.refuse_changes()
+
+    def after_weights_changed(self) -> None:
+        self._reshard()
+
     def method_call(self) -> AbstractContextManager[None]:
         return nullcontext() if self._sharding is None else self._sharding.method_call()
 
@@ -206,15 +217,14 @@ class HybridEngine(Engine):
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         if self._sharding is not None:
             self._sharding.after_step(parameters)
-        if self._splitting.share_buffers:
-            buffers = [
-                (self.specs.by_name[name], buffer)
-                for name, buffer in self.module.named_buffers()
-                if name in self.specs.by_name
-                and is_persistent(self.module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
-            ]
+        if self._splitting.share_buffers and self.grid.data.size > 1 and (buffers := persistent_buffers(self.module)):
+            specs = self.specs.by_name
+            held = {
+                name: each for name, each in buffers.items() if each is not None and name in specs and specs[name].held
+            }
+            check_same_sizes(held, self.grid.pipeline.rank, self.grid.pipeline.size)
             for peers in dict.fromkeys([self.grid.data, self.grid.expert_data]):
-                peers.broadcast((buffer for h, buffer in buffers if h.held and h.data is peers), self.setting.device)
+                peers.broadcast((each for name, each in held.items() if specs[name].data is peers), self.setting.device)
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         if self._sharding is not None:
@@ -265,7 +275,10 @@ class _HybridLayout(EngineLayout):
         self._specs = {t: by_name[name] for name, t in named_tensors(self.module) if name in by_name}
         unknown = [name for name, tensor in self.tensors.items() if tensor not in self._specs]
         if unknown and engine.specs.is_split():
-            raise ValueError(f"'{unknown[0]}' is no parameter or buffer that boost() saw, so its place is unknown.")
+            raise ValueError(
+                f"'{unknown[0]}' is no parameter or buffer that boost() saw, so its place is unknown. Add it before "
+                "boost()."
+            )
 
     def shapes(self) -> dict[str, Shape]:
         return {n: self._specs[t].shape if t in self._specs else tuple(t.shape) for n, t in self.tensors.items()}

@@ -10,6 +10,7 @@ import torch
 from booster.plugins.data.history import Batches, LoopHistory
 from booster.plugins.metrics import nested
 from booster.plugins.metrics.reporters import Reporters
+from booster.plugins.torch_internals import map_tensors, tensors_in
 
 
 class _Part(NamedTuple):
@@ -33,8 +34,9 @@ def gather(reporters: Reporters, value: Any, history: LoopHistory | None, paddin
             raise ValueError(f"gather_for_metrics() failed on rank {rank}: {problem}")
     results = {}
     for path in parts[0].leaves:
-        result = _join(path, parts, padding_value)
-        results[path] = result.to(reporters.device) if path in parts[0].on_device else result
+        result = _join(path, [part.leaves[path] for part in parts], parts, padding_value)
+        on_device = any(path in part.on_device for part in parts)
+        results[path] = map_tensors(lambda tensor: tensor.to(reporters.device), result) if on_device else result
     return nested.unflatten(parts[0].structure, results)
 
 
@@ -42,11 +44,10 @@ def _pack(value: Any, history: LoopHistory | None) -> bytearray:
     """This replica's part, or the reason why it has none. Raising here would leave the other ranks waiting."""
     file = io.BytesIO()
     try:
-        structure, leaves = nested.flatten(value, _is_list_of_samples)
-        tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
-        on_device = {path for path, tensor in tensors.items() if not tensor.is_cpu}
+        structure, leaves = nested.flatten(value, _may_be_samples)
+        on_device = {path for path, leaf in leaves.items() if not all(tensor.is_cpu for tensor in tensors_in(leaf))}
         # A copy, because saving a view would send all of its base.
-        leaves |= {path: tensor.detach().to("cpu", copy=True) for path, tensor in tensors.items()}
+        leaves = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), leaves)
         sources, interleaved = (history.start_gather(), history.interleaved) if history else ([[]], False)
         torch.save(_Part(structure, leaves, on_device, sources, interleaved), file)
     except Exception as error:
@@ -55,17 +56,42 @@ def _pack(value: Any, history: LoopHistory | None) -> bytearray:
     return bytearray(file.getbuffer())
 
 
-def _is_list_of_samples(value: Any) -> bool:
-    """Tell `["cat", "dog"]` from `[logits, labels]`. torch's collate function puts strings in a tuple."""
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _may_be_samples(value: Any) -> bool:
+    """Tell `["cat", "dog"]` from `[ids, names]`. torch's collate function puts strings in a tuple."""
     if isinstance(value, tuple):
         return bool(value) and not hasattr(value, "_fields") and all(isinstance(item, str) for item in value)
-    return isinstance(value, list) and not any(isinstance(item, torch.Tensor | np.ndarray) for item in value)
+    return isinstance(value, list) and len(set(map(_is_array, value))) < 2
 
 
-def _join(path: str, parts: list[_Part], padding_value: float | None) -> Any:
-    leaves = [part.leaves[path] for part in parts]
+def _holds_several_values(path: str, lists: list[list[Any]], parts: list[_Part]) -> bool:
+    """Tell `[logits, labels]` from a list with a tensor for each sample. It takes all replicas' lists to be sure."""
+    rows = [[len(_as_rows(item)) for item in each] for each in lists]
+    equally_long = len(set(map(len, lists))) == 1
+    has_rows = all(item.ndim for each in lists for item in each)
+    if equally_long and has_rows and all(_find_sources(list(column), parts) for column in zip(*rows, strict=True)):
+        return True
+    alike = len({(item.ndim, item.dtype) for each in lists for item in each}) == 1
+    if alike and _find_sources(list(map(len, lists)), parts):
+        return False
+    if not equally_long or (alike and has_rows and _find_sources(list(map(sum, rows)), parts)):
+        raise ValueError(
+            f"gather_for_metrics() got {path} as a list of tensors that are neither one for each sample nor several "
+            "values with a row for each. If they are the results of several batches, join them with torch.cat()."
+        )
+    return True
+
+
+def _join(path: str, leaves: list[Any], parts: list[_Part], padding_value: float | None) -> Any:
     if all(leaf is None for leaf in leaves):
         return None
+    holds_arrays = all(isinstance(leaf, list) and all(map(_is_array, leaf)) for leaf in leaves) and any(leaves)
+    if holds_arrays and _holds_several_values(path, leaves, parts):
+        columns = enumerate(zip(*leaves, strict=True))
+        return [_join(f"{path}[{number}]", list(column), parts, padding_value) for number, column in columns]
     rows = [_as_rows(leaf) for leaf in leaves]
     lengths = [len(each) for each in rows]
     rows = [each for each in rows if len(each)] or rows[:1]  # A replica without samples cannot know their type.
@@ -87,11 +113,18 @@ def _as_rows(leaf: Any) -> Any:
     return list(leaf) if isinstance(leaf, list | tuple) else [leaf]
 
 
-def _row_order(path: str, lengths: list[int], parts: list[_Part]) -> np.ndarray[Any, Any]:
-    """Which of the replicas' rows, laid end to end, to keep, in the order of the data."""
+def _find_sources(lengths: list[int], parts: list[_Part]) -> list[Batches] | None:
+    """Each replica's batches, if there is a choice in which they have these numbers of samples."""
     for sources in zip(*(part.sources for part in parts), strict=False):
         if lengths == [sum(batch.samples * count for batch, count in batches) for batches in sources]:
-            return _sample_order(list(sources), interleaved=parts[0].interleaved)
+            return list(sources)
+    return None
+
+
+def _row_order(path: str, lengths: list[int], parts: list[_Part]) -> np.ndarray[Any, Any]:
+    """Which of the replicas' rows, laid end to end, to keep, in the order of the data."""
+    if sources := _find_sources(lengths, parts):
+        return _sample_order(sources, interleaved=parts[0].interleaved)
 
     # The rows are not samples, but tokens or totals, say. They stay in the order of the replicas.
     likeliest = [part.sources[0] for part in parts]

@@ -32,6 +32,13 @@ def require_same_training(optimizer: Optimizer, split: Split, plugin: str, devic
 
     # What works on plain shards works on DTensors, and that trial needs no communication.
     if (split is Split.DTENSORS and agrees(Split.SHARDS)) or agrees(split):
+        if trial.quantises and split in (Split.SHARDS, Split.DTENSORS):
+            warnings.warn(
+                f"{name} keeps 8-bit state, which under {plugin} is rounded shard by shard. The training differs from "
+                "one process's by that rounding, and its checkpoints may resume only under this plugin and world "
+                "size. The plugins 'zero1' and 'ddp' have neither drawback.",
+                stacklevel=5,
+            )
         return
     if split is not Split.PARAMETERS and agrees(Split.PARAMETERS):
         raise ValueError(

@@ -22,6 +22,8 @@ _GRADIENT_SCALES = (1.0, 0.01, 30.0, 1.0, 0.1, 3.0, 1.0, 0.3)
 """One for each step. They span the thresholds at which optimizers clip."""
 _TOLERANCE = 1e-3
 """As a share of the distance that the weights move."""
+_QUANTISED_TOLERANCE = 0.1
+"""For an optimizer with 8-bit state, whose rounding differs as soon as its blocks have other bounds."""
 
 
 class Split(Enum):
@@ -55,6 +57,8 @@ class Trial:
         # Some optimizers act only on gradients that are orthogonal to the weights, as those before a norm layer are.
         self._gradients[0] = list(map(_orthogonal, self._gradients[0], self._weights))
         self._sparse = False
+        self.quantises = False
+        """Whether the optimizer keeps state in 8 bits. It is known after `run_whole`."""
         self._expected: list[torch.Tensor] | None = None
 
     def run_whole(self) -> str | None:
@@ -91,9 +95,12 @@ class Trial:
         if self._expected is None or (self._sparse and split not in (Split.NOTHING, Split.PARAMETERS)):
             return False
         try:
-            return self._is_expected(self._run(self._cuts(split), split))
+            return self._is_expected(self._run(self._cuts(split), split), self._rounds_by_shard(split))
         except Exception:
             return False
+
+    def _rounds_by_shard(self, split: Split) -> bool:
+        return self.quantises and split in (Split.SHARDS, Split.DTENSORS)
 
     def _cuts(self, split: Split) -> list[Cut]:
         if split is Split.NOTHING:
@@ -131,7 +138,8 @@ class Trial:
                 for step in range(len(self._gradients)):
                     self._give_gradients(parameters, cut, step)
                     _step_slices(optimizer) if split is Split.SLICES else _step(optimizer)
-                if split in (Split.SHARDS, Split.DTENSORS, Split.SLICES):
+                self.quantises |= any(map(_is_quantised, tensors_in(list(optimizer.state.values()))))
+                if split in (Split.SHARDS, Split.DTENSORS, Split.SLICES) and not self._rounds_by_shard(split):
                     _check_state_can_be_saved(optimizer, parameters)
                 _write_back(parameters, cut, trained)
                 if split is not Split.SLICES:  # There, only `step` sees weights and state in the same shape.
@@ -167,15 +175,20 @@ class Trial:
             part: Any = cut(number, self._gradients[step][number])
             parameter.grad = part.to_sparse(1) if self._sparse else part.clone()
 
-    def _is_expected(self, actual: list[torch.Tensor]) -> bool:
+    def _is_expected(self, actual: list[torch.Tensor], coarsely: bool = False) -> bool:
+        tolerance = _QUANTISED_TOLERANCE if coarsely else _TOLERANCE
         return all(
-            (got - expected).norm() <= _TOLERANCE * (expected - first).norm() + 1e-7 * expected.norm()
+            (got - expected).norm() <= tolerance * (expected - first).norm() + 1e-7 * expected.norm()
             for got, expected, first in zip(actual, self._expected or [], self._weights * 2, strict=True)
         )
 
 
 def _whole(_: int, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
+
+
+def _is_quantised(state: torch.Tensor) -> bool:
+    return state.element_size() == 1 and state.dtype != torch.bool and state.numel() > 1
 
 
 def _uneven_noise(shape: list[int], generator: torch.Generator) -> torch.Tensor:

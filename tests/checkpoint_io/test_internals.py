@@ -89,6 +89,34 @@ def test_autograd_names():
     assert internals.tensor_version(x.grad) == before + 1
 
 
+def test_what_a_backward_pass_tells_of_itself():
+    used, unused = (torch.ones(2, requires_grad=True) * 2 for _ in range(2))
+    assert training_internals.node_number(torch.ones(1)) == -1 == training_internals.current_backward_id()
+    numbers = training_internals.node_number(used), training_internals.node_number(unused)
+    assert numbers[0] < numbers[1] == training_internals.next_node_number() - 1
+    loss, seen = used.sum(), []
+
+    def look(_):
+        training_internals.after_engines(lambda: seen.append("last"))
+        training_internals.after_backward(lambda: seen.append("first"))
+        assert training_internals.current_backward_id() >= 0 and not training_internals.will_run(unused.grad_fn)
+        seen.append(training_internals.accumulates_all_gradients() and training_internals.will_run(used.grad_fn))
+
+    loss.register_hook(look)
+    torch.autograd.grad(loss, used, retain_graph=True)
+    loss.backward()
+    assert seen == [False, "first", "last", True, "first", "last"]
+
+
+def test_what_a_module_holds():
+    layer = nn.Linear(1, 1)
+    layer.kept = "a value"
+    layer.register_buffer("empty", None)
+    layer.register_forward_hook(print)
+    assert "a value" in training_internals.own_attributes(layer) and training_internals.count_forward_hooks(layer) == 1
+    assert training_internals.own_buffers(layer) == {"empty": None}
+
+
 def test_tables_and_rebuilding():
     twice = nn.Sequential(*[nn.Tanh()] * 2)
     assert list(training_internals.own_modules(twice)) == ["0", "1"]

@@ -229,7 +229,8 @@ def looks(folder, stream):
 
     def look_and_step(count):
         for _ in range(count):
-            assert torch.equal(next(iter(loader)), batch := next(iter(loader)))
+            batch = next(iter(loader))
+            assert torch.equal(next(iter(loader)), batch)
             optimizer.step()
             yield tuple(batch.tolist())
 

@@ -135,6 +135,15 @@ def gather_every_way():
         batches = iter(loader)  # This loop never reaches the iterator's end.
         assert gather(torch.cat([next(batches) for _ in own])).tolist() == order
 
+        loader.set_epoch(0)
+        waiting, numbers = [], []
+        for batch in loader:
+            waiting.append(batch)
+            if len(waiting) == 2:
+                numbers += gather(torch.cat(waiting)).tolist()
+                waiting = []
+        assert numbers + (gather(torch.cat(waiting)).tolist() if waiting else []) == order
+
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_each_sample_comes_once_and_in_order(ranks):
@@ -165,6 +174,17 @@ def gather_in_other_loops():
     assert_same(gather(batch), [torch.arange(4.0)[:, None].repeat(1, 2), ["n0", "n1", "n2", "n3"]])
     ragged = gather((torch.ones(2, 1 + rank()).long(), np.ones((2, 2 - rank()))), padding_value=-100)
     assert ragged[0].tolist() == [[1, -100], [1, 1]] * 2 and ragged[1].tolist() == [[1, 1], [1, -100]] * 2
+
+    sequences = [torch.full((4 + n,), n) for n in range(9)]
+    own, gathered = [], []
+    for batch in prepare(range(9), 3):
+        own.append(batch)
+        gathered += gather([sequences[n] for n in batch])
+        assert_same(gather([batch, 2.0 * batch]), [gather(batch), 2.0 * gather(batch)])
+    assert_same(gathered, sequences)
+    assert_same(gather([sequences[n] for n in torch.cat(own)]), sequences)
+    with pytest.raises(ValueError, match=r"join them with torch\.cat"):
+        gather(own)
 
     own_share = prepare(range(4 * rank(), 4 * rank() + 4), 2, split=False)
     assert [gather(batch).tolist() for batch in own_share] == [[0, 1, 4, 5], [2, 3, 6, 7]]

@@ -391,12 +391,13 @@ def test_passes_without_backward(plugin):
     assert_all_match(run(2, looks_before_training, plugin), looks_before_training(None))
 
 
-def two_passes():
-    booster = Booster("cpu", plugin="ddp")
-    model, optimizer, *_ = booster.boost(model := Routed(), torch.optim.SGD(model.parameters()))
-    with pytest.raises(RuntimeError, match="find_unused_parameters=False"):
-        booster.backward(sum(model(torch.ones(1, 10), torch.tensor([route])) for route in range(3)), optimizer)
+def one_loss_from_several_passes(plugin):
+    trained = start(plugin, "sgd", model=Routed)
+    loss = sum(trained.model(torch.ones(1, 10), torch.tensor([route])) for route in range(3))
+    trained.booster.backward(loss, trained.optimizer) if plugin else loss.backward()
+    trained.optimizer.step()
+    return trained.values()
 
 
-def test_what_ddp_cannot_follow_names_the_option():
-    run(2, two_passes)
+def test_one_loss_from_passes_that_use_different_parameters():
+    assert_all_match(run(2, one_loss_from_several_passes, "ddp"), one_loss_from_several_passes(None))

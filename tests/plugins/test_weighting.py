@@ -118,6 +118,7 @@ def test_ranks_may_accumulate_unevenly_under_no_sync(plugin):
 
 
 def two_optimizers(plugin):
+    warnings.filterwarnings("error", "Weighted passes")
     booster = Booster("cpu", plugin=plugin)
 
     def boost(model):
@@ -134,6 +135,12 @@ def two_optimizers(plugin):
             optimizer.zero_grad()
     assert_same(values_of(trunk)["weights"] | values_of(head)["weights"], reference()[0], 1e-6)
     assert_same(values_of(other)["weights"], reference()[0], 1e-6)
+
+    if "deepspeed" not in plugin:  # There, a weight is divided out only at the step.
+        for optimizer in (first, second, first):
+            weighted_pass(booster, lambda x: head(trunk(x)), optimizer, 0, 1)
+        with pytest.warns(UserWarning, match="accumulated in the same parameters"):
+            first.step()
 
 
 @pytest.mark.parametrize("plugin", ["ddp", "zero3", DEEPSPEED[1]])
