@@ -45,6 +45,11 @@ class ModelOutline:
             if parameter.shape != entry.shape and parameter in parameters:
                 raise changed_after_boost(entry.name, "was resized")
 
+    def refuse_converted(self, parameters: Container[torch.Tensor]) -> None:
+        for parameter, entry in self._entries.items():
+            if parameter.dtype != entry.dtype and parameter in parameters:
+                raise changed_after_boost(entry.name, f"was converted to {parameter.dtype}")
+
     def refuse_added(self) -> None:
         for name, parameter in self._module.named_parameters():
             if parameter not in self._entries and self._current(parameter) not in self._entries:

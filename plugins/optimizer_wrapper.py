@@ -218,6 +218,7 @@ class OptimizerWrapper(Optimizer):
 
     def _finish_gradients(self) -> None:
         self.unscale_grad()
+        weighting.warn_of_overlap(self)
         if self._check_masters:
             self._warn_of_missing_masters()
         if self._max_norm:

@@ -154,16 +154,23 @@ def finish(optimizer: "OptimizerWrapper") -> None:
     current = optimizer._accumulation
     if current is not None and current.total is not None and current.zero_grad_calls == _zero_grad_calls(optimizer):
         _refuse_other_passes(optimizer, current)
-        if current.foreign and max(total.passes for total in (current.total, *current.foreign)) > 1:
-            warnings.warn(
-                "Weighted passes with different optimizers seem to have accumulated in the same parameters, so this "
-                "step is not that of their means. Add the losses up and pass them with one optimizer, or detach what "
-                "a loss must not train.",
-                stacklevel=1,
-            )
         if not current.total.is_shared:
             current.total.share()
         _rescale(optimizer, current, current.total.value)
+
+
+def warn_of_overlap(optimizer: "OptimizerWrapper") -> None:
+    """A later pass shrinks all that a gradient holds, including what another optimizer's loss has put there."""
+    current = optimizer._accumulation
+    if current is None or current.total is None or not current.foreign:
+        return
+    if max(total.passes for total in (current.total, *current.foreign)) > 1:
+        warnings.warn(
+            "Weighted passes with different optimizers seem to have accumulated in the same parameters, so this step "
+            "is not that of their means. Add the losses up and pass them with one optimizer, or detach what a loss "
+            "must not train.",
+            stacklevel=4,
+        )
 
 
 def end(optimizer: "OptimizerWrapper") -> None:

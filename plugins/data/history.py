@@ -39,7 +39,7 @@ class LoopHistory:
         those that the loop's last gather has left over.
         """
         if self.ended:
-            return [self._all] if self._gathered else [self._all, self._recent]
+            return [self._all] if self._gathered or self._recent == self._all else [self._all, self._recent]
         self._gathered = True
         return [self._recent, [(batch, 1) for batch, _ in self._recent[-1:]]]
 

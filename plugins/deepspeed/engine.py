@@ -146,6 +146,7 @@ class DeepSpeedEngine(Engine):
         super().refuse_blank_weights()
 
     def refuse_changes(self) -> None:
+        self.outline.refuse_converted(self.reduced)
         if self.stage < 3:
             self.outline.refuse_resized(self.reduced)
         else:

@@ -86,8 +86,8 @@ def try_edits(plugin, names, folder):
 REFUSED = {
     "ddp": {"resize"},
     "zero3": {"resize", "new weight", "tie", "weight norm", "assign data"},
-    DEEPSPEED[1]: {"resize", "new head"},
-    DEEPSPEED[2]: {"resize", "new head", "new weight", "scale data", "assign data", "initialise", "merge"},
+    DEEPSPEED[1]: {"resize", "new head", "double"},
+    DEEPSPEED[2]: {"resize", "new head", "new weight", "scale data", "assign data", "initialise", "merge", "double"},
     "hybrid:tp_size=2": {"resize", "new head", "new weight", "weight norm"},
 }
 NOT_TRIED = {
