@@ -219,26 +219,28 @@ class Plugin:
         self.connect(device)
         self.setting = ComputeConfig(device, dtype, scaler, widens=dtype != torch.float32 and self._widens_weights())
 
+    def _check_pairing(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Raise if this plugin cannot train this model with this optimizer."""
+
     def _widens_weights(self) -> bool:
         return self.master_weights
 
-    def _warn_of_precision(self, optimizer: Optimizer) -> None:
+    def _precision_warning(self, optimizer: Optimizer) -> str | None:
         groups = optimizer.param_groups
         half = next((p for group in groups for p in group["params"] if needs_master(p)), None)
         if half is None and not self.master_weights:
-            warnings.warn(
+            return (
                 "master_weights=False has no effect, as no trained weight is in half precision. To train without fp32 "
-                "weights, call model.bfloat16() before boost().",
-                stacklevel=4,
+                "weights, call model.bfloat16() before boost()."
             )
-        elif half is not None and self.master_weights and self.setting.dtype == torch.float32:
+        if half is not None and self.master_weights and self.setting.dtype == torch.float32:
             name, cure = ("float16", "fp16") if half.dtype == torch.float16 else ("bfloat16", "bf16")
             risk = "lose small updates" + (", and often turn into NaN" if half.dtype == torch.float16 else "")
-            warnings.warn(
+            return (
                 f"This optimizer trains {name} weights, which {risk}. Pass mixed_precision='{cure}' to Booster, which "
-                "keeps fp32 master weights. If you want none, pass the plugin option master_weights=False.",
-                stacklevel=4,
+                "keeps fp32 master weights. If you want none, pass the plugin option master_weights=False."
             )
+        return None
 
     @cached_property
     def _models(self) -> list[weakref.ref[Engine]]:
@@ -261,9 +263,11 @@ class Plugin:
         if optimizer is not None and wrapper is None:
             if self.setting.scaler is not None and isinstance(optimizer, torch.optim.LBFGS):
                 raise ValueError("LBFGS cannot skip the steps on which fp16 overflows. Use bf16 or fp32.")
+            self._check_pairing(model, optimizer)
             self.check_optimizer(optimizer)
             adopt_inner_state(optimizer, self.setting.device)
-            self._warn_of_precision(optimizer)
+            if warning := self._precision_warning(optimizer):
+                warnings.warn(warning, stacklevel=3)
         engine = self._engine_for(model)
         if engine is None:
             self._check_model(model)

@@ -59,6 +59,7 @@ class Engine:
         distributed.broadcast(real, setting.device)
         if setting.widens:
             master_weights.prepare_norms(module)
+            master_weights.widen_partly_frozen_norms(module)
         self.place()
         self.parameters: set[torch.Tensor] = set(module.parameters())
         self.outline = ModelOutline(module, self.current)

@@ -38,10 +38,16 @@ def prepare_norms(root: nn.Module) -> None:
         if any(map(needs_master, parameters)):
             for buffer in statistics:
                 buffer.data = buffer.data.float()
-            if not all(parameter.requires_grad for parameter in parameters):  # As when only biases are trained.
-                keep_norm_types(norm_types(norm, with_masters=True))
         elif half := [tensor.dtype for tensor in (*parameters, *statistics) if tensor.dtype in HALF]:
             norm.register_forward_pre_hook(partial(_cast_input, half[0]))
+
+
+def widen_partly_frozen_norms(root: nn.Module) -> None:
+    """A norm that trains only its bias, say, computes in fp32 with its frozen weight too. Call it before `widen`."""
+    for norm in (module for module in root.modules() if isinstance(module, NORMS)):
+        parameters = list(norm.parameters(recurse=False))
+        if any(map(needs_master, parameters)) and not all(parameter.requires_grad for parameter in parameters):
+            keep_norm_types(norm_types(norm, with_masters=True))
 
 
 def _cast_input(dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """`deepspeed`: DeepSpeed's ZeRO engine behind Booster's training loop. DeepSpeed is imported only once it is used."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,6 @@ from booster.plugins.deepspeed.engine import DeepSpeedEngine
 from booster.plugins.deepspeed.optimizer import DeepSpeedOptimizer
 from booster.plugins.engine import Engine
 from booster.plugins.master_weights import HALF, needs_master
-from booster.plugins.model_wrapper import ModelWrapper
 from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.precision import parse_precision
@@ -82,11 +80,6 @@ class DeepSpeedPlugin(Plugin):
             self._batch_size = loader.batch_size
         return super().boost_dataloader(loader)
 
-    def boost(self, model: nn.Module, optimizer: Optimizer | None) -> tuple[ModelWrapper, OptimizerWrapper | None]:
-        if optimizer is not None and self._wrapper_for(optimizer) is None:
-            self._check_pairing(model, optimizer)
-        return super().boost(model, optimizer)
-
     def _check_pairing(self, model: nn.Module, optimizer: Optimizer) -> None:
         engine, names = self._engine_for(model), {parameter: name for name, parameter in model.named_parameters()}
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -104,19 +97,28 @@ class DeepSpeedPlugin(Plugin):
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         if not trained:
             raise ValueError("All of this optimizer's parameters are frozen. Boost the model without it.")
+        if engine.in_plain_bf16 if isinstance(engine, DeepSpeedEngine) else self._trains_in_plain_bf16(model):
+            return
         for parameter in trained:
             if parameter.dtype != torch.float32 and not (needs_master(parameter) and self.setting.dtype in HALF):
                 raise ValueError(
-                    f"'{names[parameter]}' is {dtype_name(parameter.dtype)}, but DeepSpeed updates fp32 weights. Call "
-                    "model.float(), or for a half-precision model pass mixed_precision='bf16'."
+                    f"'{names[parameter]}' is {dtype_name(parameter.dtype)}, but DeepSpeed updates fp32 weights, or "
+                    "else those of a wholly bf16 model without offload_optimizer. Call model.float(), or for a "
+                    "half-precision model pass mixed_precision='bf16'."
                 )
+
+    def _trains_in_plain_bf16(self, model: nn.Module) -> bool:
+        """Whether to update the bf16 weights themselves, as PyTorch does. DeepSpeed can do that for a whole model."""
+        dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+        return self.setting.dtype == torch.float32 and dtypes == {torch.bfloat16} and not self.offload_optimizer
 
     def _widens_weights(self) -> bool:
         return False  # DeepSpeed keeps masters of its own, beside the parameters.
 
-    def _warn_of_precision(self, optimizer: Optimizer) -> None:
-        if not self.master_weights:
-            warnings.warn("master_weights=False has no effect: DeepSpeed always updates fp32 weights.", stacklevel=5)
+    def _precision_warning(self, optimizer: Optimizer) -> str | None:
+        if self.setting.dtype in HALF and not self.master_weights:
+            return "master_weights=False has no effect: under mixed precision, DeepSpeed always updates fp32 weights."
+        return super()._precision_warning(optimizer)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         require_same_training(optimizer, Split.SLICES, "deepspeed", self.setting.device)
@@ -130,7 +132,10 @@ class DeepSpeedPlugin(Plugin):
             )
         offload = {"optimizer": bool(self.offload_optimizer), "param": bool(self.offload_param)}
         elements = sum(parameter.numel() for parameter in module.parameters())
-        config = self._config.for_engine(self._stage, offload, self.setting.dtype == torch.bfloat16, elements)
+        plain_bf16 = self._trains_in_plain_bf16(module)
+        config = self._config.for_engine(self._stage, offload, plain_bf16 or self.setting.dtype in HALF, elements)
+        if plain_bf16:
+            config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
         internals.check_config(config, self.setting.device)
         return DeepSpeedEngine(
             module, self.setting, config, check_order=self.check_control_flow, share_buffers=self.broadcast_buffers

@@ -52,6 +52,8 @@ class DeepSpeedEngine(Engine):
     ) -> None:
         self._config, self.stage = config, config["zero_optimization"]["stage"]
         self._mixed = setting.dtype != torch.float32
+        self.in_plain_bf16 = config["bf16"]["enabled"] and not self._mixed
+        """Whether the weights, gradients and optimizer state are all bf16, with no fp32 masters."""
         self._norm_types = half_weights.norm_types(module, with_masters=True) if self._mixed else {}
         if self._mixed:
             master_weights.prepare_norms(module)

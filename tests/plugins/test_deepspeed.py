@@ -175,8 +175,8 @@ def hazards(plugin, expected):
         booster.boost(model, torch.optim.SGD(model.parameters()))
     with pytest.raises(ValueError, match="from outside the model"):
         booster.boost(Net(), torch.optim.SGD(Net().parameters()))
-    with pytest.raises(ValueError, match=r"is bfloat16.*model\.float"):
-        booster.boost(half := Net().bfloat16(), torch.optim.SGD(half.parameters()))
+    with pytest.raises(ValueError, match=r"is float16.*model\.float"):
+        booster.boost(half := Net().half(), torch.optim.SGD(half.parameters()))
     if plugin.endswith("3"):
         with pytest.warns(UserWarning, match="parameters are empty"):
             model.state_dict()

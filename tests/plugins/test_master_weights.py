@@ -110,18 +110,64 @@ def test_half_precision_state_is_widened(tmp_path, plugin):
     run(2, from_half_moments, plugin, tmp_path)
 
 
-def without_mixed_precision(plugin):
-    for dtype, words in ((torch.bfloat16, "mixed_precision='bf16'"), (torch.float16, "NaN.*mixed_precision='fp16'")):
+def without_mixed_precision(plugin, folder):
+    cases = [(torch.bfloat16, "mixed_precision='bf16'"), (torch.float16, "NaN.*mixed_precision='fp16'")]
+    for dtype, words in cases[:1] if "deepspeed" in plugin else cases:
         with pytest.warns(UserWarning, match=words) as caught:
             booster, state = build(plugin, dtype, None, torch.optim.SGD)
             train(booster, state, 3)
         assert [each.filename for each in caught if "master" in str(each.message)] == [__file__]
-        assert_same(values_of(state["model"])["weights"], plain(dtype, 3, torch.optim.SGD))
+        booster.save_checkpoint(folder, state)
+        assert_same(read_tensors(folder, part="model"), dict(plain(dtype, 3, torch.optim.SGD)))
 
 
-@pytest.mark.parametrize("plugin", ["ddp", "zero3"])
-def test_half_weights_alone_train_as_in_torch_with_one_warning(plugin):
-    run(2, without_mixed_precision, plugin)
+@pytest.mark.slow_except("ddp|zero3|stage=2")
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", *DEEPSPEED])
+def test_half_weights_alone_train_as_in_torch_with_one_warning(tmp_path, plugin):
+    run(2, without_mixed_precision, plugin, tmp_path)
+
+
+def resume_in_plain_bf16(first, second, folder):
+    warnings.filterwarnings("ignore", "This optimizer trains bfloat16")
+    make_optimizer = partial(torch.optim.AdamW, lr=0.01)
+    booster, state = build(first, torch.bfloat16, None, make_optimizer)
+    train(booster, state, 2)
+    booster.save_checkpoint(folder, state)
+    assert read_tensors(folder, part="model")["5.weight"].dtype == torch.bfloat16
+    booster, state = build(second, torch.bfloat16, None, make_optimizer, device="meta")
+    booster.load_checkpoint(folder, state)
+    train(booster, state, 2)
+    booster.save_checkpoint(folder, state)
+    moments = read_tensors(folder, part="optimizer")
+    assert {value.dtype for name, value in moments.items() if "exp_avg" in name} == {torch.bfloat16}
+    assert_same(read_tensors(folder, part="model"), dict(plain(torch.bfloat16, 4, make_optimizer)))
+
+
+@pytest.mark.slow_except("stage=3-ddp")
+@pytest.mark.parametrize(("first", "second"), [(DEEPSPEED[2], "ddp"), ("zero3", DEEPSPEED[2]), DEEPSPEED[:2]])
+def test_plain_bf16_resumes_between_deepspeed_and_others(tmp_path, first, second):
+    run(2, resume_in_plain_bf16, first, second, tmp_path)
+
+
+def train_only_biases(plugin):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.BatchNorm1d(4), nn.Linear(4, 2)).bfloat16()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("bias" in name)
+    booster = Booster("cpu", "bf16", plugin)
+    model, optimizer = booster.boost(model, torch.optim.SGD(model.parameters(), 0.01))[:2]
+    booster.backward(loss_of(model(torch.randn(8, 4))), optimizer)
+    optimizer.step()
+    return values_of(model)["weights"]
+
+
+@pytest.mark.slow_except("ddp")
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", *DEEPSPEED[1:]])
+def test_norms_that_train_only_their_bias(plugin):
+    weights = run(2, train_only_biases, plugin)[0]
+    assert weights["1.weight"].dtype == torch.bfloat16
+    assert weights["1.bias"].dtype == weights["2.running_mean"].dtype == torch.float32
+    assert weights["2.bias"].abs().min() > 0
 
 
 def test_master_weights_off():
