@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from booster.checkpoint_io.core.torch_internals import tensor_version
+from booster.checkpoint_io.core.torch_internals import local_tensor, tensor_version
 from booster.plugins import distributed, gradients
 from booster.plugins.data import epoch_end
 
@@ -195,7 +195,7 @@ def _noting_foreign_gradients(optimizer: "OptimizerWrapper", total: TotalWeight 
 
 
 def _gradient_edits(optimizer: "OptimizerWrapper") -> int:
-    return sum(1 + tensor_version(p.grad) for p in optimizer.parameters if p.grad is not None)
+    return sum(1 + tensor_version(local_tensor(p.grad)) for p in optimizer.parameters if p.grad is not None)
 
 
 def _followers(optimizer: "OptimizerWrapper", leading: Accumulation) -> list[tuple["OptimizerWrapper", Accumulation]]:

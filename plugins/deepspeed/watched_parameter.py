@@ -23,7 +23,7 @@ class WatchedParameter(nn.Parameter):
     def data(self, value: torch.Tensor) -> None:
         # DeepSpeed itself assigns whenever it gathers or frees the parameter, and `Module.to` assigns what is there.
         by_deepspeed = sys._getframe(1).f_globals.get("__name__", "").startswith("deepspeed.")
-        if not by_deepspeed and value.data_ptr() != self.data_ptr():
+        if not by_deepspeed and value.untyped_storage() is not self.untyped_storage():
             increment_version(self)
         _PLAIN_DATA.__set__(self, value)
 
