@@ -1,11 +1,14 @@
 """The device path: NCCL, pinned staging and streams. With one GPU, each job has one rank."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from booster import Booster
+from booster import Booster, read_tensors
 from tests.checkpoint_io.test_portability import Large
+from tests.plugins.test_weighting import mlp
 from tests.ranks import run
 from tests.splitting import job, stored_values
 from tests.splitting import train_and_save as train_and_save_split
@@ -112,3 +115,29 @@ def staging(plugin, folder, use_async):
 @pytest.mark.parametrize("plugin", ["ddp", "zero3"])
 def test_staging_of_large_tensors(tmp_path, plugin, use_async):
     run(ranks(), staging, plugin, tmp_path, use_async, gpu=True)
+
+
+def fine_tune(plugin, device, folder):
+    """A bf16 model with master weights, weighted passes, an EMA and metrics."""
+    booster, model = Booster(device, "bf16", plugin), mlp().bfloat16()
+    ema = booster.boost(copy.deepcopy(model).float().requires_grad_(False))[0]
+    model, optimizer = booster.boost(model, torch.optim.SGD(model.parameters(), 0.1))[:2]
+    samples = torch.randn(19, 4, generator=torch.Generator().manual_seed(0))
+    loader = booster.plugin.prepare_dataloader(samples, 8 // booster.plugin.dp_size)
+    total, seen = 0, []
+    for inputs in loader:
+        loss = model(inputs).square().mean()
+        booster.backward(loss, optimizer, weight=torch.tensor(len(inputs), device=booster.device))
+        total += float(booster.reduce(loss, weight=len(inputs)))
+        seen.append(booster.gather_for_metrics(inputs.to(booster.device)).cpu())
+    optimizer.step()
+    booster.update_ema(ema, model, 0.5)
+    assert torch.cat(seen).equal(samples)
+    booster.save_checkpoint(folder, {"model": model, "ema": ema})
+    return torch.tensor(total), [read_tensors(folder, part=part) for part in ("model", "ema")]
+
+
+@pytest.mark.parametrize("plugin", ["ddp", "zero3", "gemini", *DEEPSPEED[1:]])
+def test_weighted_fine_tuning_of_a_bf16_model(tmp_path, plugin):
+    actual = run(ranks(), fine_tune, plugin, None, tmp_path / "device", gpu=True)[0]
+    assert_same(actual, fine_tune("single", "cpu", tmp_path / "cpu"), 5e-3)

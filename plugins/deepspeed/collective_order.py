@@ -6,21 +6,25 @@ from booster.plugins import distributed
 
 
 class Lockstep:
+    """Each rank keeps a hash of the modules and gradients that it has seen, and all compare it before a collective."""
+
     def __init__(self, root: nn.Module) -> None:
         self._places = [f"at '{name}'" if name else "at the model" for name, _ in root.named_modules()]
         self._numbers = {module: number for number, module in enumerate(root.modules())}
         self._places += ["at the end of the forward pass", "about to reduce gradients"]
-        self._history = 0
+        self._history = self._latest_module = 0
 
     def note(self, event: int) -> None:
         self._history = (self._history * 1_000_003 + event + 1) % (2**61 - 1)
 
-    def before_gather(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module) -> None:
         if (number := self._numbers.get(module)) is not None:
             self.note(number)
-            leaf = next(module.children(), None) is None
-            if not leaf or next(module.parameters(), None) is not None:
-                self._compare(number)
+            self._latest_module = number
+
+    def before_gather(self) -> None:
+        """DeepSpeed prefetches many modules' parameters in one gather, so this is far rarer than `enter`."""
+        self._compare(self._latest_module)
 
     def after_forward(self) -> None:
         self._compare(len(self._places) - 2)

@@ -132,7 +132,7 @@ class DeepSpeedEngine(Engine):
         self.outline = ModelOutline(self.module, self.current)
         half_weights.keep_norm_types(self._norm_types)
         if self._lockstep is not None:
-            zero.guard(self._lockstep.before_gather, self._lockstep.before_reduce)
+            zero.guard(self._lockstep)
         if optimizer is not None:
             zero.before_reducing(self._stand_ins.lift)
         me = weakref.ref(self)  # the collector cannot see cycles through a tensor's hooks

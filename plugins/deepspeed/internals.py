@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io.core.torch_internals import tensor_version
 from booster.plugins import distributed
+from booster.plugins.deepspeed.collective_order import Lockstep
 
 OLDEST, TOO_NEW = (0, 20, 3), (0, 21)
 """The versions whose private names are known. pyproject.toml has the same bounds."""
@@ -183,17 +184,19 @@ class Zero:
     def _gatherer(self) -> Any:
         return self._zero.parameter_offload if self._trains else self._zero
 
-    def guard(self, before_gather: Callable[[nn.Module], None], before_reduce: Callable[[], None]) -> None:
-        """Have functions called ahead of DeepSpeed's collectives."""
+    def guard(self, lockstep: Lockstep) -> None:
+        """Tell it of each module that runs, and let it compare the ranks ahead of each of DeepSpeed's collectives."""
         if self._stage == 3:
-            _precede(
-                self._gatherer.get_param_coordinator(), "fetch_sub_module", lambda module, *_: before_gather(module)
-            )
+            coordinator = self._gatherer.get_param_coordinator()
+            _precede(coordinator, "fetch_sub_module", lambda module, *_: lockstep.enter(module))
+            for parameter in self.engine.module.parameters():
+                for name in ("all_gather", "all_gather_coalesced"):
+                    _precede(parameter, name, lambda *_: lockstep.before_gather())
         if self._stage > 1 and self._trains:
             name = "reduce_ipg_grads"
             if self._stage == 3:
                 name = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
-            _precede(self._zero, name, lambda *_: before_reduce())
+            _precede(self._zero, name, lambda *_: lockstep.before_reduce())
 
     def end_backward(self) -> None:
         """Stages 2 and 3 miss the end of a `loss.backward()` that does not follow a call of the engine."""
