@@ -206,6 +206,8 @@ class DeepSpeedEngine(Engine):
         if self.stage > 1 and not self._awaiting_end:
             self._awaiting_end = True
             after_engines(self._backward_ended)
+        elif self.stage == 1 and self.on_backward is not None and self.syncing and self.module.training:
+            self.on_backward()  # The pass may have come by a way that no hook on the outputs sees.
         self._started().unreduced.add(number)
         self.used.add(parameter)
         self.arrivals += 1

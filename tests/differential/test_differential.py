@@ -33,6 +33,11 @@ def test_drawn_cases_match_plain_pytorch_or_are_refused(seeds):
     assert len({each.case.plugin for each in verdicts if each.kind == "same"}) >= 10, refusals
 
 
+def test_cases_that_once_went_wrong_in_silence():
+    cases = [Case(2320, "deepspeed:stage=1", output="view", backward="bare", clip="torch_clip")]
+    assert [str(verdict) for verdict in check(cases) if not verdict.right] == []
+
+
 def ignoring_weights(case, folder):
     with mock.patch.object(Booster, "backward", lambda self, loss, optimizer, weight=None: optimizer.backward(loss)):
         return train_boosted(case, folder)

@@ -64,8 +64,10 @@ def judge(case, outcomes, folder):
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
     if not failures:
         return compare(case, read_tensors(folder / "final"), outcomes)
-    # A bare backward pass never enters Booster, so torch's own error is what refuses a penalty on sharded weights.
-    if case.backward == "bare" and "penalty" in case.terms:
+    # These never enter Booster, so torch's own error is what refuses them. docs/training.md lists both.
+    bare_penalty = case.backward == "bare" and "penalty" in case.terms
+    clips_mixed_types = case.clip == "torch_clip" and {"Half", "Double"} & set(case.parts)
+    if bare_penalty or clips_mixed_types:
         for failure in failures:
             failure.deliberate |= any(text in failure.summary for text in ("Tensor and DTensor", "got [0]"))
     if len(failures) == case.ranks and all(failure.deliberate for failure in failures):
