@@ -21,6 +21,7 @@ from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import PlainLayouts, RuntimeInfo
 from booster.plugins import data, distributed, weighting
 from booster.plugins.batches import call_on_batch, replica_factor
+from booster.plugins.constant_loss import through_models
 from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.groups import ParallelGroup
@@ -184,7 +185,7 @@ class Plugin:
             loss = criterion(outputs, batch)
             if optimizer is not None and torch.is_grad_enabled():
                 with self._weighted_pass(batch, model, optimizer, weight) as factor:
-                    optimizer.backward(weighting.scaled(loss, factor))
+                    optimizer.backward(weighting.scaled(through_models(loss, optimizer._engines), factor))
         return loss, outputs
 
     @contextmanager
@@ -291,6 +292,7 @@ class Plugin:
         return model if isinstance(model, ModelWrapper) else ModelWrapper(engine), wrapper
 
     def _backward(self, loss: torch.Tensor, optimizer: OptimizerWrapper, weight: Any) -> None:
+        loss = through_models(loss, optimizer._engines)
         with weighting.backward_pass(optimizer, weight) as factor:
             optimizer.backward(weighting.scaled(loss, factor))
 

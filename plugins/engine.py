@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,8 @@ class Engine:
     """False within `no_sync`."""
     on_backward: Callable[[], None] | None = None
     """To be called when a backward pass reaches the model's outputs."""
+    latest_outputs: Sequence[weakref.ref[torch.Tensor]] = ()
+    """Those of a forward pass that still awaits its backward pass, on more than one rank."""
     has_half_weights = False
     """Whether the model came with half-precision weights, or the engine makes such copies under mixed precision."""
 

@@ -1,6 +1,7 @@
 """What `boost` returns for a model."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial, wraps
@@ -78,7 +79,7 @@ class ModelWrapper(nn.Module):
         """Let a plain `loss.backward()` leave averaged gradients too."""
         engine = self._engine
         if engine.on_backward is not None and engine.syncing and torch.is_grad_enabled():
-            when_backward_reaches(outputs, engine.on_backward)
+            engine.latest_outputs = list(map(weakref.ref, when_backward_reaches(outputs, engine.on_backward)))
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Gradients of the forward passes within accumulate on this rank, until a pass outside has its backward."""

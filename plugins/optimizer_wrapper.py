@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -94,7 +94,8 @@ class OptimizerWrapper(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for engine in self._engines:
             engine.before_zero_grad(self.parameters, set_to_none)
-        self.optim.zero_grad(set_to_none)
+        with nullcontext() if set_to_none else self._mixing_tensors():
+            self.optim.zero_grad(set_to_none)
         weighting.end(self)
         for engine in self._engines:
             engine.after_zero_grad(self.parameters)
@@ -208,13 +209,16 @@ class OptimizerWrapper(Optimizer):
         return loss
 
     def _update(self) -> None:
-        if len({is_dtensor(parameter) for parameter in self.parameters}) < 2:
+        with self._mixing_tensors():
             self.optim.step()
-            return
+
+    def _mixing_tensors(self) -> AbstractContextManager[None]:
+        """Lets the foreach kernels get DTensors and plain tensors in one list."""
+        if len({is_dtensor(parameter) for parameter in self.parameters}) < 2:
+            return nullcontext()
         from torch.distributed.tensor.experimental import implicit_replication
 
-        with implicit_replication():  # The foreach kernels get DTensors and plain tensors in one list.
-            self.optim.step()
+        return implicit_replication()
 
     def _finish_gradients(self) -> None:
         self.unscale_grad()

@@ -47,8 +47,11 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 @disable_dynamo
-def when_backward_reaches(outputs: Any, action: Callable[[], None]) -> None:
-    """Call a function in each `backward()` that passes through the outputs, but not in `torch.autograd.grad`."""
+def when_backward_reaches(outputs: Any, action: Callable[[], None]) -> list[torch.Tensor]:
+    """Call a function in each `backward()` that passes through the outputs, but not in `torch.autograd.grad`.
+
+    Returns the tensors that it watches.
+    """
 
     def hook(_: torch.Tensor) -> None:
         if accumulates_all_gradients():
@@ -56,3 +59,4 @@ def when_backward_reaches(outputs: Any, action: Callable[[], None]) -> None:
 
     if results := [tensor for tensor in tensors_within(outputs) if tensor.grad_fn is not None]:
         register_multi_grad_hook(results, hook, mode="any")
+    return results

@@ -20,6 +20,8 @@ class Slice(NamedTuple):
     values: torch.Tensor
     gradient: torch.Tensor
     state: dict[str, Any]
+    parameter: torch.Tensor | None = None
+    """The optimizer may read attributes that the script has set on it."""
 
 
 Update = Callable[[int, list[Slice]], None]
@@ -72,6 +74,8 @@ def _step_alone(
     state: dict[Any, Any] = defaultdict(dict, copy.deepcopy(shared))
     for parameter, each in zip(parameters, slices, strict=True):
         parameter.grad = each.gradient
+        if each.parameter is not None:
+            vars(parameter).update(vars(each.parameter))
         state[parameter] = each.state
     replacements = {"param_groups": [group], "state": state}
     before = [(holder, name, vars(holder)[name]) for name in replacements for holder in holders_of(optimizer, name)]

@@ -58,6 +58,27 @@ def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks)
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `register_hook` has added."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def share_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Give a tensor another's tables of gradient hooks, so that the handles of those hooks still remove them."""
+    if source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+    if source._post_accumulate_grad_hooks:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's children, which lists one as often as it occurs."""
     return module._modules
@@ -111,7 +132,12 @@ def accumulates_all_gradients() -> bool:
 
 def node_number(tensor: torch.Tensor) -> int:
     """When, in the order of this thread's autograd nodes, a tensor was computed, or -1 if it is a leaf."""
-    return -1 if tensor.grad_fn is None else int(tensor.grad_fn._sequence_nr())
+    return -1 if tensor.grad_fn is None else graph_node_number(tensor.grad_fn)
+
+
+def graph_node_number(node: torch.autograd.graph.Node) -> int:
+    """The node that accumulates a parameter's gradient has the highest possible number."""
+    return int(node._sequence_nr())
 
 
 def next_node_number() -> int:

@@ -17,6 +17,7 @@ import torch
 from booster.checkpoint_io.core.torch_internals import local_tensor, tensor_version
 from booster.plugins import distributed, gradients
 from booster.plugins.data import epoch_end
+from booster.plugins.sync_batchnorm import HostSyncBatchNorm
 
 if TYPE_CHECKING:
     from booster.plugins.optimizer_wrapper import OptimizerWrapper
@@ -75,6 +76,11 @@ class TotalWeight:
     def value(self) -> float:
         """Until the weights are shared, it assumes that the other ranks' are the same as this one's."""
         return self._shared + self._own
+
+    @property
+    def shared_value(self) -> float:
+        """The part that is the same on all ranks."""
+        return self._shared
 
     def add(self, weight: Any, *, share: bool) -> float:
         """Count a pass, and return its weight. A bad one is reported on all ranks when the weights are next shared."""
@@ -136,9 +142,7 @@ def backward_pass(optimizer: "OptimizerWrapper", weight: Any) -> Iterator[float]
     optimizer._accumulation, factor, members = current, 1.0, [(optimizer, current)]
     if (total := current.total) is not None:
         members += _followers(optimizer, current)
-        early = optimizer._rescales_between_passes
-        number = total.add(weight, share=early and not any(engine.deferred for engine in optimizer._engines))
-        divisor = total.value if early else 1.0
+        number, divisor = _count_pass(optimizer, total, weight)
         for member, accumulation in members:
             _rescale(member, accumulation, divisor)
         factor = number / divisor if number else 0.0
@@ -147,6 +151,21 @@ def backward_pass(optimizer: "OptimizerWrapper", weight: Any) -> Iterator[float]
     for member, accumulation in members:
         accumulation.had_gradients, accumulation.zero_grad_calls = member._has_gradients(), _zero_grad_calls(member)
         accumulation.arrivals = member._gradient_arrivals()
+
+
+def _count_pass(optimizer: "OptimizerWrapper", total: TotalWeight, weight: Any) -> tuple[float, float]:
+    """Returns the pass's weight, and what to divide it and the earlier gradients by."""
+    if not optimizer._rescales_between_passes:
+        return total.add(weight, share=False), 1.0
+    if not any(engine.deferred for engine in optimizer._engines):
+        return total.add(weight, share=True), total.value
+    # Gradients may cross between ranks within a pass, as in SyncBatchNorm, so all should divide by the same number.
+    if optimizer._setting.scaler is None:
+        return total.add(weight, share=False), total.shared_value or 1.0
+    # fp16 needs a loss of the usual size. So a rank goes by its own weights, unless the ranks meet in each pass anyway.
+    layers = (module for engine in optimizer._engines for module in engine.module.modules())
+    meet = any(isinstance(layer, torch.nn.SyncBatchNorm | HostSyncBatchNorm) for layer in layers)
+    return total.add(weight, share=meet), total.value
 
 
 def finish(optimizer: "OptimizerWrapper") -> None:

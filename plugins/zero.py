@@ -20,6 +20,7 @@ from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
+from booster.plugins.torch_internals import step_hooks_once
 
 
 class PartitionedOptimizer(OptimizerWrapper):
@@ -77,9 +78,10 @@ class PartitionedOptimizer(OptimizerWrapper):
                 group["params"] = parameters
 
     def _update(self) -> None:
-        with self._own_parameters_only():
-            super()._update()
-        self._share_updates([p for p in self.parameters if p.grad is not None and p in self._owners])
+        with step_hooks_once(self.optim):  # The script's hooks must see all the parameters.
+            with self._own_parameters_only():
+                super()._update()
+            self._share_updates([p for p in self.parameters if p.grad is not None and p in self._owners])
 
     def _share_updates(self, parameters: list[torch.Tensor]) -> None:
         device, pending = self._setting.device, []

@@ -1,5 +1,6 @@
 """A model under DeepSpeed, with guards where DeepSpeed alone would train differently from one process, or hang."""
 
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -66,7 +67,7 @@ class DeepSpeedEngine(Engine):
         """Those that `zero_grad(set_to_none=False)` has left a gradient of zeros, with which they step if unused."""
         self._stepped: set[torch.Tensor] = set()
         """Those of the last step. DeepSpeed has freed their gradients, which plain PyTorch keeps until `zero_grad`."""
-        self._awaiting_end = False
+        self._awaiting_end = self._has_stepped = False
         self.arrivals = 0
         """How many gradients the backward passes have given to parameters so far."""
         super().__init__(module, setting, share_buffers=share_buffers)
@@ -191,16 +192,29 @@ class DeepSpeedEngine(Engine):
         return nullcontext()
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        self._lift_stand_ins()
+        self.lift_stand_ins()
         self._started().end_backward()
-        self._started().engine.backward(loss.reshape(()), retain_graph=retain_graph)
+        try:
+            self._started().engine.backward(loss.reshape(()), retain_graph=retain_graph)
+        except RuntimeError as error:
+            if self.stage == 3 and re.search(r"[(\[]0[)\]]", str(error)):  # It has met an empty parameter.
+                raise RuntimeError(internals.NOT_GATHERED) from error
+            raise
         if self.syncing:
             self.hide_gradients()
 
     def hide_gradients(self) -> None:
         """Average the gradients into the partitions, and leave a `.grad` that says where they are."""
         self.finish_gradients()
+        self.place_stand_ins()
+
+    def place_stand_ins(self) -> None:
         self._stand_ins.place(self.used)
+
+    def _prepare_for_gradient(self) -> None:
+        self.lift_stand_ins()
+        if self.stage == 2 and not self._awaiting_end:
+            self._started().end_backward()  # DeepSpeed may have missed the end of the pass before.
 
     def _note_gradient(self, parameter: torch.Tensor, number: int) -> None:
         if self.stage > 1 and not self._awaiting_end:
@@ -222,7 +236,7 @@ class DeepSpeedEngine(Engine):
 
     def finish_gradients(self) -> None:
         """Make the partitions hold the average of all gradients so far. All ranks must call it."""
-        self._lift_stand_ins()
+        self.lift_stand_ins()
         zero = self._started()
         zero.end_backward()
         self._awaiting_end = False
@@ -250,7 +264,13 @@ class DeepSpeedEngine(Engine):
 
     def step(self) -> bool:
         """Returns False if DeepSpeed skipped it."""
-        self._masters.absorb_edits(self.module, _refuse)
+        if self._masters.absorb_edits(self.module, _refuse) and self._mixed and self._has_stepped:
+            warnings.warn(
+                "The script changes weights between steps. Under DeepSpeed with bf16 it sees only their bf16 copies, "
+                "so a change of less than about 0.4% is lost. For exact edits, use the plugin 'zero2' or 'zero3'.",
+                stacklevel=1,
+            )
+        self._has_stepped = True
         stepped = self._started().step() if self.used else True
         self._masters.mark_in_step()
         self._stepped = self.used | self.zeroed
@@ -258,7 +278,7 @@ class DeepSpeedEngine(Engine):
         self.zeroed.clear()
         return stepped
 
-    def _lift_stand_ins(self) -> None:
+    def lift_stand_ins(self) -> None:
         if dropped := self._stand_ins.lift():
             self.after_zero_grad(dropped)
 
@@ -337,7 +357,7 @@ def _undo_compile(parent: nn.Module) -> None:
 
 def _before_gradient(engine: Callable[[], DeepSpeedEngine | None], _: object) -> None:
     if (alive := engine()) is not None:
-        alive._lift_stand_ins()
+        alive._prepare_for_gradient()
 
 
 def _after_gradient(engine: Callable[[], DeepSpeedEngine | None], number: int, parameter: torch.Tensor) -> None:

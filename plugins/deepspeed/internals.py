@@ -20,6 +20,12 @@ from booster.plugins.deepspeed.collective_order import Lockstep
 OLDEST, TOO_NEW = (0, 20, 3), (0, 21)
 """The versions whose private names are known. pyproject.toml has the same bounds."""
 
+NOT_GATHERED = (
+    "DeepSpeed's stage 3 gathers a parameter only for its module's call, and once for the backward pass from that "
+    "module's outputs. So it cannot follow a loss that uses a parameter directly or comes from a hook, nor a second "
+    "backward pass through one graph. Use 'deepspeed:stage=2', or the plugin 'zero1'."
+)
+
 
 def require_installed() -> None:
     fix = 'Run: pip install "booster-train[deepspeed]"'
@@ -83,7 +89,11 @@ def _only_for_partitioned(deepspeed_linear: Any, plain_linear: Any) -> Any:
     """
 
     def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        return (deepspeed_linear if is_partitioned(weight) else plain_linear)(input, weight, bias)
+        if not is_partitioned(weight):
+            return plain_linear(input, weight, bias)
+        if weight.shape != shape_of(weight):
+            raise RuntimeError(NOT_GATHERED)
+        return deepspeed_linear(input, weight, bias)
 
     return linear
 

@@ -34,18 +34,23 @@ class Masters(dict[torch.Tensor, Master]):
 
     def absorb_edits(
         self, module: nn.Module, report: Callable[[str], object], but: Container[torch.Tensor] = ()
-    ) -> None:
-        """Take over what the script has written to parameters, which the next step would otherwise undo."""
+    ) -> bool:
+        """Take over what the script has written to parameters, which the next step would otherwise undo.
+
+        Returns whether a working copy of another type or device had been written to.
+        """
         self.report_lost_edits(module, report, but)
+        any_edited = False
         for parameter in (parameter for parameter in self if parameter not in but):
             working, master = self._working(parameter), self[parameter].values
             if (working.dtype, working.device) == (master.dtype, master.device):
                 if working.data_ptr() != master.data_ptr():
                     master.copy_(working)
             elif internals.edit_counts(parameter) != self._edits[parameter]:
-                edited = working.to(master.device)
+                edited, any_edited = working.to(master.device), True
                 master.copy_(torch.where(master.to(edited.dtype) == edited, master, edited))
         self.mark_in_step()
+        return any_edited
 
     def report_lost_edits(
         self, module: nn.Module, report: Callable[[str], object], but: Container[torch.Tensor] = ()

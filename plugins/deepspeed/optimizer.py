@@ -23,6 +23,7 @@ from booster.plugins.deepspeed.engine import DeepSpeedEngine
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.optimizer_wrapper import OptimizerWrapper, placed_state
 from booster.plugins.sliced_step import Slice, is_elementwise, one_step
+from booster.plugins.torch_internals import has_step_pre_hooks
 
 
 class _Relay(Optimizer):
@@ -131,18 +132,21 @@ class DeepSpeedOptimizer(OptimizerWrapper):
             self._check_passes(self._passes)
             self._check_passes = None
         self._passes = 0
-        stepping = self._engine.used | self._engine.zeroed
+        if has_step_pre_hooks(self.optim):
+            self._engine.place_stand_ins()  # A hook that clips must not find that there are no gradients.
         with one_step(self.optim) as update:
+            self._engine.lift_stand_ins()
+            stepping = self._engine.used | self._engine.zeroed
 
             def update_partition(flat: torch.Tensor) -> None:
                 members = [parameter for parameter in self._members[flat] if parameter in stepping]
                 if members and flat.grad is not None:
                     for unused in self._engine.zeroed.intersection(members) - self._engine.used:
                         self._zero.ranges[unused].of(flat.grad).zero_()
-                    spans = [(self._zero.ranges[parameter], self.state[parameter]) for parameter in members]
+                    spans = {parameter: self._zero.ranges[parameter] for parameter in members}
                     update(
                         self._group_numbers[members[0]],
-                        [Slice(s.of(flat), s.of(flat.grad), state) for s, state in spans],
+                        [Slice(s.of(flat), s.of(flat.grad), self.state[p], p) for p, s in spans.items()],
                     )
 
             self._relay.update = update_partition

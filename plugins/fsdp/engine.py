@@ -1,13 +1,15 @@
 """A whole model sharded over all ranks."""
 
+import copy
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import distribute_tensor
 
-from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.checkpoint_io.core.torch_internals import is_dtensor, uncompiled
 from booster.plugins.data import epoch_end
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
@@ -60,6 +62,17 @@ class FSDPEngine(Engine):
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         self._sharding.after_zero_grad(parameters)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each rank takes its shard of any whole tensor."""
+        self._sharding.reshard()
+        entries, shards = copy.copy(state_dict), self.module.state_dict()
+        for name, value in state_dict.items():
+            if is_dtensor(shard := shards.get(name)) and isinstance(value, torch.Tensor) and not is_dtensor(value):
+                entries[name] = distribute_tensor(
+                    value.detach(), shard.device_mesh, shard.placements, src_data_rank=None
+                )
+        return super().load_state_dict(entries, *args, **kwargs)
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         raise TypeError("A sharded model cannot be copied. Copy it before boost(), and boost the copy as well.")

@@ -26,10 +26,11 @@ from booster.plugins import half_weights, master_weights, meta_init
 from booster.plugins.engine import ComputeConfig
 from booster.plugins.fsdp import internals
 from booster.plugins.fsdp.exits import Exits, Slot
+from booster.plugins.fsdp.replaced import hand_over, run_gradient_hooks
 from booster.plugins.fsdp.side_calls import SideCalls
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_changes import changed_after_boost
-from booster.plugins.torch_internals import count_forward_hooks, own_parameters
+from booster.plugins.torch_internals import count_forward_hooks, gradient_hooks, own_parameters
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Sharding:
         """The parameters that have had a gradient on this rank since their optimizer last stepped."""
         self._watched: set[torch.Tensor] = set()
         self._gathered: set[torch.Tensor] = set()
+        self._hooked: set[torch.Tensor] = set()
         self._check_control_flow = options.check_control_flow and bool(options.blocks) and peers.size > 1
         self._checking = False
         self._block_numbers = {block: number for number, block in enumerate(options.blocks.values())}
@@ -129,6 +131,7 @@ class Sharding:
         for name, parameter in root.named_parameters():
             if parameter is not before[name]:
                 self._replacements[before[name]] = parameter
+                hand_over(before[name], parameter)
 
     def _add_hooks(self, scripts_hooks: dict[nn.Module, int]) -> None:
         if self._setting.dtype != torch.float32:
@@ -255,6 +258,9 @@ class Sharding:
                 weakref.finalize(self, handle.remove)
                 if self._options.on_gradient is not None:
                     self._options.on_gradient(shard, gathered)
+            if shard.requires_grad and shard not in self._hooked and gradient_hooks(shard):
+                self._hooked.add(shard)
+                weakref.finalize(self, gathered.register_hook(partial(run_gradient_hooks, shard)).remove)
 
     def _note_gradient(self, shard: torch.Tensor, gathered: torch.Tensor) -> None:
         self._used.add(shard)

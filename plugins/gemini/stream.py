@@ -120,7 +120,7 @@ class Stream:
     def _step(self, fetch: _Fetch, writer: ThreadPoolExecutor) -> None:
         _wait(fetch.done)
         slices = [
-            Slice(_flat(parameter)[start:stop], _flat(parameter.grad)[start:stop], state)
+            Slice(_flat(parameter)[start:stop], _flat(parameter.grad)[start:stop], state, parameter)
             for (parameter, start, stop), state in zip(fetch.window.parts, fetch.states, strict=True)
         ]
         self._update(fetch.window.group, slices)

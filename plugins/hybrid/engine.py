@@ -1,6 +1,7 @@
 """A model under any mix of data, tensor, pipeline and expert parallelism."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from booster.checkpoint_io import ModelLayout, Piece
 from booster.checkpoint_io.core.geometry import Shape
+from booster.checkpoint_io.core.torch_internals import tensor_version
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import huggingface
@@ -26,10 +28,11 @@ from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.pipeline import Pipeline
 from booster.plugins.hybrid.policy import Policy
 from booster.plugins.hybrid.shard_spec import ShardSpecs, named_tensors
+from booster.plugins.hybrid.side_terms import SideTerms, parameters_used_since
 from booster.plugins.hybrid.stages import Handover, Stages, layer_list
 from booster.plugins.hybrid.tensor import TensorParallel
 from booster.plugins.hybrid.tensor_plan import TensorPlan
-from booster.plugins.torch_internals import own_modules
+from booster.plugins.torch_internals import next_node_number, own_modules
 
 
 @dataclass
@@ -85,15 +88,27 @@ class HybridEngine(Engine):
         self._turn: tuple[int, Handover | None] | None = None
         self._has_cache = is_pretrained(module) and "use_cache" in inspect.signature(module.forward).parameters
         self.averaging = Averaging(grid, specs, setting.device)
+        split = self._tensor_plan.split_modules() if self._tensor_plan else []
+        split += [inner for layer in self._sequence_layers for inner in layer.modules()]
+        self._side_terms = SideTerms(module, split, self._stages.early_modules if self._stages else ())
+        self._first_node_after_forward = 0
         super().__init__(module, setting)
+        # These gradients are multiplied by the number of ranks that each compute only a part of them.
+        self._summed = {
+            p for p in self.parameters if specs[p].factor != (stages.size if (stages := specs[p].stages) else 1)
+        }
+        self._cut_versions: dict[torch.Tensor, int] = {}
+        self._note_versions()
         self.reduced = set(self.parameters)
         self.has_half_weights |= self._sharding is not None
         self._watch()
         if specs.is_split():
             self.mark_partial("this rank has only a part of the model")
-        if self._stages is not None or self._sequence_layers:
-            for model in filter(is_pretrained, module.modules()):
+        for model in filter(is_pretrained, module.modules()):
+            if self._stages is not None or self._sequence_layers:
                 model.register_forward_pre_hook(_refuse_inner_outputs, with_kwargs=True)
+            if self._stages is not None or self._tensor_plan is not None:
+                model.register_forward_pre_hook(_warn_of_attentions, with_kwargs=True)
 
     def _watch(self) -> None:
         for parameter in self.parameters:
@@ -157,7 +172,16 @@ class HybridEngine(Engine):
             )
         call = partial(super().forward, args, kwargs)
         outputs = self._run(partial(self._stages.run, self._turn[0], call, self._turn[1], kwargs))
-        return Opaque(outputs) if isinstance(outputs, Handover) else outputs
+        if not isinstance(outputs, Handover):
+            return outputs
+        self._side_terms.warn_of_stored_terms(outputs)
+        return Opaque(outputs)
+
+    def check_loss(self, loss: torch.Tensor) -> None:
+        """All ranks hear of a problem when the gradients are averaged."""
+        if self._summed:
+            used = parameters_used_since(loss, self._first_node_after_forward)
+            self.averaging.misused.update(self._summed.intersection(used))
 
     def generate(self, args: Any, kwargs: Any) -> Any:
         if self._stages is not None:
@@ -171,20 +195,38 @@ class HybridEngine(Engine):
 
     def _run(self, compute: Callable[[], Any], *, split_sequences: bool = True) -> Any:
         if recording := torch.is_grad_enabled():
-            self._watch()  # some may have been unfrozen
+            self._watch()  # Some may have been unfrozen.
+            self._side_terms.warn_of_hooks()
         with self._tensor.one_pass(split_sequences=split_sequences) if self._tensor else nullcontext():
             if self._sharding is None:
-                return compute()
-            return self._sharding.run(partial(self._root, compute), for_backward=recording)
+                outputs = compute()
+            else:
+                outputs = self._sharding.run(partial(self._root, compute), for_backward=recording)
+        self._first_node_after_forward = next_node_number()
+        return outputs
+
+    def _note_versions(self) -> None:
+        self._cut_versions = {p: tensor_version(p) for p in self.parameters if self.specs[p].cut and self.specs[p].data}
+
+    def _warn_of_edits(self) -> None:
+        if any(tensor_version(parameter) != version for parameter, version in self._cut_versions.items()):
+            warnings.warn(
+                "The script has changed a weight of which this rank has only a part. That is right for an element-wise "
+                "edit, but an index or a norm refers to the part alone. Make such a change before boost().",
+                stacklevel=1,
+            )
+            self._note_versions()
 
     def refuse_changes(self) -> None:
         self.outline.refuse_resized(self.parameters)
+        self._warn_of_edits()
         if self.partial:
             self.outline.refuse_added()
         if self._sharding is not None:
             self._sharding.refuse_changes()
 
     def after_weights_changed(self) -> None:
+        self._note_versions()
         self._reshard()
 
     def method_call(self) -> AbstractContextManager[None]:
@@ -215,6 +257,7 @@ class HybridEngine(Engine):
         self.averaging.finish([parameter for parameter in parameters if parameter in self.parameters])
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
+        self._note_versions()
         if self._sharding is not None:
             self._sharding.after_step(parameters)
         if self._splitting.share_buffers and self.grid.data.size > 1 and (buffers := persistent_buffers(self.module)):
@@ -233,7 +276,9 @@ class HybridEngine(Engine):
     @contextmanager
     def layout(self) -> Iterator[ModelLayout]:
         self._reshard()
+        self._warn_of_edits()
         yield _HybridLayout(self)
+        self._note_versions()  # A load changes them.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._reshard()
@@ -249,6 +294,15 @@ def _refuse_inner_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> N
         raise ValueError(
             "output_hidden_states does not work with a pipeline or with sequence parallelism, where a rank has only a "
             "part of them. Use last_hidden_state, or tp_size alone."
+        )
+
+
+def _warn_of_attentions(model: Any, args: object, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
+        warnings.warn(
+            "`attentions` cover only this rank's heads and layers, so a loss term from them would be wrong. For that, "
+            "use a plugin that does not split the model, such as 'zero3'.",
+            stacklevel=1,
         )
 
 

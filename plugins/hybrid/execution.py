@@ -7,12 +7,14 @@ import torch
 
 from booster.plugins import weighting
 from booster.plugins.batches import call_on_batch
+from booster.plugins.constant_loss import is_constant, plus_zero_times
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Opaque
 from booster.plugins.hybrid.microbatches import Microbatch
 from booster.plugins.hybrid.optimizer import HybridOptimizer
 from booster.plugins.hybrid.stages import Handover
 from booster.plugins.model_wrapper import ModelWrapper
+from booster.plugins.outputs import tensors_within
 from booster.plugins.torch_internals import map_tensors
 
 
@@ -38,6 +40,9 @@ def execute(
     def loss_of(number: int, outputs: Any) -> torch.Tensor:
         batch, weight = parts[number]
         loss = criterion(outputs, batch).float().reshape(())
+        engine.check_loss(loss)
+        if optimizer is not None and is_constant(loss):
+            loss = plus_zero_times(loss, tensors_within(outputs))
         if weight:  # The mean over no labels is NaN.
             total.add_(loss.detach() * weight)
         if return_outputs:

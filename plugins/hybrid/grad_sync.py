@@ -18,12 +18,16 @@ class Averaging:
         self._watched: set[torch.Tensor] = set()
         self.pending: set[torch.Tensor] = set()
         """The parameters that have had a gradient since it was last averaged."""
+        self.misused: set[torch.Tensor] = set()
+        """Those that a loss has used directly, in a way that this rank cannot follow."""
 
     def watch(self, parameter: torch.Tensor, computing: torch.Tensor) -> None:
         """`computing` is what the model computes with: the parameter, or FSDP's gathered form of it."""
         if parameter not in self._watched and parameter.requires_grad:
             self._watched.add(parameter)
-            handle = computing.register_hook(partial(_arrive, self.pending, parameter, self._specs[parameter].factor))
+            spec = self._specs[parameter]
+            noted = self.pending if spec.held else self.misused  # Another stage's parameter is empty here.
+            handle = computing.register_hook(partial(_arrive, noted, parameter, spec.factor))
             weakref.finalize(self, handle.remove)
 
     def replicas(self, parameter: torch.Tensor) -> list[ParallelGroup]:
@@ -38,7 +42,14 @@ class Averaging:
 
     def finish(self, parameters: list[torch.Tensor]) -> None:
         """All ranks must call it."""
-        if not distributed.all_reduce_max([not self.pending.isdisjoint(parameters)])[0]:
+        pending, misused = distributed.all_reduce_max([not self.pending.isdisjoint(parameters), bool(self.misused)])
+        if misused:
+            self.misused.clear()
+            raise RuntimeError(
+                "The loss uses parameters directly, as a penalty on the weights does, and this rank has only its own "
+                "stage's or its own share of their gradients. Use the optimizer's weight_decay, or the plugin 'zero1'."
+            )
+        if not pending:
             return
         grid = self._grid
         groups: dict[ParallelGroup, list[torch.Tensor]] = {grid.data: [], grid.expert_data: [], grid.tensor: []}

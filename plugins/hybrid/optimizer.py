@@ -22,7 +22,7 @@ from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.shard_spec import ShardSpec
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.sliced_step import is_elementwise
-from booster.plugins.torch_internals import after_engines
+from booster.plugins.torch_internals import after_engines, has_step_pre_hooks, step_hooks_once
 from booster.plugins.zero import PartitionedLayout, PartitionedOptimizer
 
 
@@ -80,6 +80,9 @@ class HybridOptimizer(PartitionedOptimizer):
             state.update({key: spec.cut.take(v) for key, v in state.items() if is_elementwise(key, v, whole)})
 
     def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
+        for engine in self._engines:
+            if isinstance(engine, HybridEngine):
+                engine.check_loss(loss)
         super().backward(loss, inputs, retain_graph)
         self._seen = self._edit_counts()
 
@@ -101,7 +104,18 @@ class HybridOptimizer(PartitionedOptimizer):
             parameter: tensor_version(parameter.grad) for parameter in self.parameters if parameter.grad is not None
         }
 
+    def _update(self) -> None:
+        self._seen = self._edit_counts() if has_step_pre_hooks(self.optim) else {}
+        with step_hooks_once(self.optim):
+            if self._seen:
+                self._warn_of_edits()
+            super()._update()
+
     def unscale_grad(self) -> None:
+        self._warn_of_edits()
+        super().unscale_grad()
+
+    def _warn_of_edits(self) -> None:
         seen, self._seen, grid = self._seen, {}, self._grid
         if grid.tensor.size * grid.pipeline.size * grid.experts.size > 1:
             pending = {p for e in self._engines if isinstance(e, HybridEngine) for p in e.averaging.pending}
@@ -111,7 +125,6 @@ class HybridOptimizer(PartitionedOptimizer):
                     "this rank's part of the model: use the plugin's max_norm or optimizer.clip_grad_by_norm().",
                     stacklevel=1,
                 )
-        super().unscale_grad()
 
     def _gradient_norm(self, norm_type: float) -> torch.Tensor:
         own, loose = [], []

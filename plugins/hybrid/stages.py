@@ -106,6 +106,13 @@ class Stages:
         stage_of_layer = [stage for stage, size in enumerate(sizes) for _ in range(size)]
         homes |= {prefix + key: stage for key, stage in zip(self._layers, stage_of_layer, strict=True)}
         self._mark(homes, grid, specs)
+        self.early_modules = [
+            module
+            for name, stage in homes.items()
+            if stage < count - 1
+            for module in root.get_submodule(name).modules()
+        ]
+        """The modules that run in a stage before the last."""
         self._twins = {name: _on_meta(module) for name, module in first.items()}
         self.routers = Routers(root)
 

@@ -126,6 +126,12 @@ class TensorPlan:
                     raise ValueError(f"The policy splits '{self._names[module]}.{name}' in two ways. Keep one.")
                 spec.cut, spec.tensor_replicas = cut, False
 
+    def split_modules(self) -> list[nn.Module]:
+        """The modules whose inputs or outputs are split: the layers themselves, and the activations beside them."""
+        split = [module for module, style in self.styles.items() if style.kind == "heads" or not style.whole_outside]
+        parents = [module for module in self._names if any(child in split for child in module.children())]
+        return split + [child for parent in parents for child in parent.children() if not list(child.parameters())]
+
     def split_sequences(self, layers: list[nn.Module]) -> list[nn.Module]:
         """Let the layers work on a part of each sequence. Returns their modules that need all of it."""
         inside = [module for layer in layers for module in layer.modules()]

@@ -41,9 +41,10 @@ def require_same_training(optimizer: Optimizer, split: Split, plugin: str, devic
             )
         return
     if split is not Split.PARAMETERS and agrees(Split.PARAMETERS):
+        others = "'zero3', 'zero1' or 'ddp'" if split is Split.SLICES and agrees(Split.DTENSORS) else "'zero1' or 'ddp'"
         raise ValueError(
             f"{name} needs each parameter whole: in a trial on a small copy, it trained differently or failed when "
-            f"sharded as under {plugin}. Use the plugin 'zero1' or 'ddp'."
+            f"sharded as under {plugin}. Use the plugin {others}."
         )
     raise ValueError(
         f"{name} needs all parameters together: in a trial on a small copy, it trained differently or failed when "

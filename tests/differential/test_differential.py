@@ -33,8 +33,13 @@ def test_drawn_cases_match_plain_pytorch_or_are_refused(seeds):
     assert len({each.case.plugin for each in verdicts if each.kind == "same"}) >= 10, refusals
 
 
-def test_cases_that_once_went_wrong_in_silence():
-    cases = [Case(2320, "deepspeed:stage=1", output="view", backward="bare", clip="torch_clip")]
+def test_rare_combinations():
+    cases = [
+        Case(2320, "deepspeed:stage=1", output="view", backward="bare", clip="torch_clip"),
+        Case(2617, "zero1", parts=("BatchNorm",), passes=3, no_sync=True, backward="weighted"),
+        Case(2909, "deepspeed:stage=2", loss_method=True, passes=2, backward="bare"),
+        Case(2699, "zero3", parts=("Half",), optimizer="adamw_foreach", keep_grads=True),
+    ]
     assert [str(verdict) for verdict in check(cases) if not verdict.right] == []
 
 
