@@ -16,6 +16,8 @@ _MAX_OBJECTS = 10_000
 """The search is breadth first and ends here, since an output may refer to a whole dataset or tokenizer."""
 
 _PLAIN = (str, bytes, int, float, type(None), type, nn.Module)
+_ENGINES = ("torch.distributed.", "booster.")
+"""Their objects hang on the modules that they manage. They hold no results, and are large."""
 
 
 def tensors_within(*values: Any) -> list[torch.Tensor]:
@@ -40,7 +42,7 @@ def _contents(value: Any) -> Iterable[Any]:
         return value.values()
     if isinstance(value, list | tuple | set | frozenset | deque):
         return value
-    if inspect.isroutine(value) or inspect.ismodule(value):
+    if inspect.isroutine(value) or inspect.ismodule(value) or type(value).__module__.startswith(_ENGINES):
         return ()
     slots = [name for name, member in vars(type(value)).items() if inspect.ismemberdescriptor(member)]
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
