@@ -132,7 +132,9 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
         loads[file.owner] += file.size
     entries = [FileNames(kind).entry(sharded=True, torch_format=False) for kind in sets]
     digests = [plan_exchange.digest(kind) for kind in sets]
-    probe = plan_exchange.PlanProbe(entries, {}, PathIdentity.of(Path.cwd(), 0), "0" * 16, digests, [None, None])
+    probe = plan_exchange.PlanProbe(
+        entries, {}, PathIdentity.of(Path.cwd(), 0), "0" * 16, digests, [None, None], {bytes(8): bytes(8)}
+    )
     # Every save sends the probes, two ranks' contents, and the files' names out and their checksums back.
     later = ranks * size(probe) + 2 * size(contents) + 2 * size(files)
     first = size(plan) + ranks * size(digests)

@@ -14,7 +14,7 @@ from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, Async
 from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
-from booster.checkpoint_io.handlers.model import IncompatibleKeys
+from booster.checkpoint_io.handlers.model_load import IncompatibleKeys
 from booster.checkpoint_io.handlers.source_archive import SourceFiles
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
 from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin, metrics

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 class CheckpointError(RuntimeError):
     """Base of every checkpoint failure. It is raised on all ranks, whichever rank it started on."""
 
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))  # It may quote names from a checkpoint.
+
 
 class CheckpointMissingError(CheckpointError):
     """There is no checkpoint at the path."""
@@ -48,6 +51,11 @@ def join_truncated(items: Iterable[object], limit: int = 20) -> str:
     words = [str(item) for item in items]
     rest = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + rest
+
+
+def printable(text: str) -> str:
+    """Text from a checkpoint, with escapes in place of the characters that a terminal would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -86,6 +86,8 @@ class _Engine(Engine):
 
 
 class _ModelLayout(ModelLayout):
+    allows_loading_code = False  # ColossalAI loads the model.
+
     def __init__(self, engine: _Engine) -> None:
         self._engine, self.module, self.extra, self.float_dtype = engine, engine.module, {}, None
         self.tensors, self.aliases = dict(engine.entries), engine.aliases
@@ -100,7 +102,7 @@ class _ModelLayout(ModelLayout):
             tensor = self.tensors[name] = torch.empty_like(tensor, device="cpu")
         return tensor_pieces(name, tensor)
 
-    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+    def after_load(self, names: set[str], extra: dict[str, Any] | None) -> None:
         state = {name: self.tensors[name] for name in names}
         state |= {alias: state[original] for alias, original in self.aliases.items() if original in names}
         _read_by(

@@ -4,9 +4,9 @@ import atexit
 import copy
 import os
 import warnings
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from booster.checkpoint_io.core.torch_internals import disable_dynamo
 from booster.checkpoint_io.distributed.rendezvous import RestartScopedStore
 from booster.checkpoint_io.errors import name_ranks
 from booster.plugins.torch_internals import map_leaves
+
+T = TypeVar("T")
 
 _LAUNCH_SECONDS = 1800
 
@@ -96,21 +98,26 @@ def init_process_group(backend: str | None = None, device: torch.device | None =
 
 
 def destroy_process_group() -> None:
-    global _host
-    _host = None
+    _of_job.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-_host: tuple[object, dist.ProcessGroup] | None = None
+_of_job: dict[object, tuple[object, Any]] = {}
+
+
+def once_per_job(key: object, create: Callable[[], T]) -> T:
+    """Create something, such as a process group, or return the one that this job already has under that key."""
+    if key not in _of_job or _of_job[key][0] is not dist.group.WORLD:
+        _of_job[key] = dist.group.WORLD, create()
+    found: T = _of_job[key][1]
+    return found
 
 
 def host_group() -> dist.ProcessGroup:
     """A gloo group for control messages, which neither wait for the device nor interleave with an engine's."""
-    global _host
-    if _host is None or _host[0] is not dist.group.WORLD:
-        _host = (dist.group.WORLD, dist.new_group(backend="gloo"))
-    return _host[1]
+    group: dist.ProcessGroup = once_per_job("host", lambda: dist.new_group(backend="gloo"))
+    return group
 
 
 @disable_dynamo

@@ -198,7 +198,7 @@ class EngineLayout(ModelLayout):
         if names := _still_blank(self._blank, self):
             raise CheckpointError(_blank_message(names))
 
-    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+    def after_load(self, names: set[str], extra: dict[str, Any] | None) -> None:
         super().after_load(names, extra)
         self._blank.intersection_update(self.tensors.keys() - names)
 

@@ -8,9 +8,14 @@ import shutil
 import threading
 from unittest import mock
 
-from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage import fs, posix
 
-CHANGES = ("open", "mkdir", "posix_fallocate", "pwrite", "ftruncate", "fsync", "replace", "unlink", "rmdir", "link")
+CHANGES = ("open", "mkdir", "fallocate", "pwrite", "ftruncate", "fsync", "replace", "unlink", "rmdir", "link")
+
+
+def owner(name):
+    """Python's `os` has no plain `fallocate`."""
+    return posix if name == "fallocate" else os
 
 
 @contextlib.contextmanager
@@ -26,7 +31,7 @@ def before(names, hook):
 
     with contextlib.ExitStack() as stack:
         for name in names:
-            stack.enter_context(mock.patch.object(os, name, wrap(name, getattr(os, name))))
+            stack.enter_context(mock.patch.object(owner(name), name, wrap(name, getattr(owner(name), name))))
         yield
 
 
@@ -77,7 +82,7 @@ def photographing(folder, album):
     album.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
         for name in CHANGES:
-            stack.enter_context(mock.patch.object(os, name, wrap(name, getattr(os, name))))
+            stack.enter_context(mock.patch.object(owner(name), name, wrap(name, getattr(owner(name), name))))
         yield
 
 
@@ -102,10 +107,10 @@ def mounted_bucket():
             raise OSError(errno.EINVAL if args[1] & os.O_DIRECT else errno.EPERM, "Refused")
         if name == "pwrite" and args[2] != os.fstat(args[0]).st_size:
             raise OSError(errno.EINVAL, "Out of order")
-        if name in ("replace", "link", "posix_fallocate", "ftruncate"):
+        if name in ("replace", "link", "fallocate", "ftruncate"):
             raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
-    names = ["open", "pwrite", "replace", "link", "posix_fallocate", "ftruncate"]
+    names = ["open", "pwrite", "replace", "link", "fallocate", "ftruncate"]
     with mock.patch.dict(fs.LOCAL._sequential_devices, clear=True), before(names, hook):
         yield
 

@@ -2,6 +2,7 @@
 
 import http.client
 import logging
+import re
 import secrets
 import threading
 from functools import cache
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 KEY, SECRET = "DUMMYACCESSKEY", "dummy/secret+key"
+_EMPTY_PAGE = b"""<ListBucketResult>
+<IsTruncated>true</IsTruncated><NextContinuationToken>first</NextContinuationToken></ListBucketResult>"""
 
 
 @cache
@@ -31,7 +34,11 @@ class Request(NamedTuple):
     key: str
     query: dict
     headers: dict
-    size: int
+    body: bytes
+
+    @property
+    def size(self):
+        return len(self.body)
 
     @property
     def changes(self):
@@ -63,17 +70,22 @@ class _Handler(BaseHTTPRequestHandler):
         )
         key = unquote(url.path).removeprefix(f"/{bucket.name}").lstrip("/")
         headers = {name.lower(): value for name, value in self.headers.items() if name.lower() != "expect"}
-        request = Request(self.command, key, parse_qs(url.query, keep_blank_values=True), headers, len(body))
+        request = Request(self.command, key, parse_qs(url.query, keep_blank_values=True), headers, body)
         with bucket.lock:  # moto is not safe for threads, and a rule may look at the bucket
             bucket.log.append(request)
             fault = bucket.rule(request)
             if f"Credential={KEY}/" not in headers.get("authorization", ""):
                 fault = (403, "InvalidAccessKeyId", f"No such key: {headers.get('authorization')}")
+            path = re.sub("&?continuation-token=first", "", self.path)
+            if fault == "empty page":
+                return self.reply(200, [], _EMPTY_PAGE)
             if fault != "drop" and not isinstance(fault, tuple):
                 connection = http.client.HTTPConnection("127.0.0.1", moto()[0])
-                connection.request(self.command, self.path, body, headers)
+                connection.request(self.command, path, body, headers)
                 answer = connection.getresponse()
-                outcome = answer.status, answer.getheaders(), answer.read()
+                # S3 repeats a part's checksum in its reply, and moto does not.
+                echoed = [item for item in headers.items() if item[0] == "x-amz-checksum-sha256"]
+                outcome = answer.status, answer.getheaders() + echoed * ("partNumber" in request.query), answer.read()
         self.close_connection = fault in ("drop", "drop the reply", "cut the reply")
         if isinstance(fault, tuple):
             self.reply(fault[0], [], f"<Error><Code>{fault[1]}</Code><Message>{fault[-1]}</Message></Error>".encode())
@@ -91,7 +103,7 @@ class _Server(ThreadingHTTPServer):
 
 
 class Bucket:
-    """`rule(request)` may return (status, code), "drop", "drop the reply" or "cut the reply"."""
+    """`rule(request)` may return (status, code), "drop", "drop the reply", "cut the reply" or "empty page"."""
 
     def __init__(self, proxy):
         self.name, self.log, self.lock = f"bucket-{secrets.token_hex(4)}", [], threading.RLock()

@@ -63,7 +63,10 @@ def done(code, names, **more):
     return names
 
 
-def checkpoints(whole, parts, reports):
+def checkpoints(whole, going_back, parts, reports):
+    names = script("zero3")
+    names |= {"state": {"dataloader": names["loader"]}}
+    assert done(going_back, names)["step"] == 100
     assert done(whole, script("zero3"))["step"] == 100
     done(parts, script("zero3"))["AutoModelForCausalLM"].from_pretrained("out/modeling")
     assert done(reports, script("zero3"))["report"].path.endswith("runs/b/latest")

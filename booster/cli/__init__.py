@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.errors import CheckpointError, printable
 from booster.cli.arguments import check_convert_options, parse_arguments, parse_storage_options
 
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.json:
             print(json.dumps({"error": message}))
         else:
-            print(f"booster: {message}", file=sys.stderr)
+            print("booster:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,14 +1,16 @@
 """What each command finds out or does. Each returns plain data and an exit status."""
 
 from argparse import Namespace
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
-from booster.checkpoint_io import CheckpointError
+from booster.checkpoint_io import CheckpointDamagedError, CheckpointError, CheckpointMissingError
 from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, choose_dtype
 from booster.checkpoint_io.core.dtypes import dtype_name
 from booster.checkpoint_io.formats.contents import SavedItem
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
+from booster.checkpoint_io.load.races import explaining_changes
 from booster.checkpoint_io.run.directory import RunDirectory, RunListing
 from booster.checkpoint_io.run.retention import RetentionPolicy
 from booster.checkpoint_io.storage import fs
@@ -30,7 +32,9 @@ def run(args: Namespace, storage_options: dict[str, Any], progress: Progress) ->
     paths = {name: text for name in _PATH_ARGUMENTS if (text := getattr(args, name, None)) is not None}
     vars(args).update(zip(paths, resolve_all(list(paths.values()), storage_options), strict=True))
     commands = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "plugins": plugins}
-    with trusting_pickles(getattr(args, "trust_pickle", False)):
+    with trusting_pickles(getattr(args, "trust_pickle", False)), ExitStack() as watches:
+        for name in sorted(paths.keys() - {"target", "config"}):
+            watches.enter_context(explaining_changes(getattr(args, name)))
         return commands[args.command](args, progress)
 
 
@@ -53,9 +57,15 @@ def inspect(args: Namespace, progress: Progress) -> Outcome:
         folder, listing = found
         rows: list[dict[str, Any]] = []
         for checkpoint in reversed(listing.checkpoints):
-            manifest = Manifest.read(folder.path(checkpoint.step))
+            try:
+                manifest = Manifest.read(folder.path(checkpoint.step))
+            except CheckpointDamagedError:  # The job has pruned it since the scan.
+                continue
             wrote = {key: manifest.content.get(key) for key in ("time", "plugin", "world_size")}
             rows.append({"step": checkpoint.step, **wrote, "bytes": manifest.nbytes, "metrics": checkpoint.metrics})
+            remarks = {"not finite": not checkpoint.finite, "rolled back": checkpoint.rolled_back}
+            if any(remarks.values()):
+                rows[-1]["remarks"] = [remark for remark, applies in remarks.items() if applies]
         rows += [{"step": step, "damage": why} for step, why in sorted(listing.broken.items())]
         return {"path": str(args.path), "checkpoints": rows}, 0
     contents = open_any(args.path)
@@ -86,7 +96,10 @@ def verify(args: Namespace, progress: Progress) -> Outcome:
         paths = list(
             map(found[0].path, sorted([*(checkpoint.step for checkpoint in found[1].checkpoints), *found[1].broken]))
         )
-    results = {str(path): Verification(path, progress) for path in paths}
+    results = {}
+    for path in paths:
+        with suppress(CheckpointMissingError) if found else nullcontext():  # A live job may prune a step meanwhile.
+            results[str(path)] = Verification(path, progress)
     rows = [{"path": path, "checksums": each.has_checksums, "damage": each.damage} for path, each in results.items()]
     intact = not any(each.damage for each in results.values())
     return {"intact": intact, "checkpoints": rows}, int(not intact)

@@ -11,6 +11,7 @@ from rich.progress import DownloadColumn
 from rich.progress import Progress as Bar
 from rich.table import Column, Table
 
+from booster.checkpoint_io.errors import printable
 from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.tools.verify import Progress
 
@@ -38,7 +39,15 @@ def show(command: str, result: Result, *, as_json: bool) -> None:
         print(json.dumps(encode(result, "the result"), indent=1))
     else:
         printers = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "plugins": plugins}
-        printers[command](Console(markup=False, highlight=False, soft_wrap=True), result)
+        printers[command](Console(markup=False, highlight=False, emoji=False, soft_wrap=True), _as_text(result))
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_as_text(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def _table(console: Console, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -67,7 +76,7 @@ def inspect(console: Console, result: Result) -> None:
                 row["plugin"],
                 row["world_size"],
                 decimal(row["bytes"]),
-                _pairs(row["metrics"]),
+                ", ".join(filter(None, [_pairs(row["metrics"]), *row.get("remarks", ())])),
             ]
             for row in result["checkpoints"]
         ]

@@ -17,7 +17,8 @@ from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
 from booster.checkpoint_io.handlers.base import Context
 from booster.checkpoint_io.handlers.lora import add_adapter
-from booster.checkpoint_io.handlers.model import IncompatibleKeys, add_model, prepare_model_load
+from booster.checkpoint_io.handlers.model import add_model
+from booster.checkpoint_io.handlers.model_load import IncompatibleKeys, prepare_model_load
 from booster.checkpoint_io.handlers.optimizer import add_optimizer
 from booster.checkpoint_io.handlers.optimizer_load import prepare_optimizer_load
 from booster.checkpoint_io.handlers.scheduler import prepare_scheduler_load, serialise_scheduler
@@ -98,7 +99,7 @@ class CheckpointIO:
         def prepare(context: Context) -> tuple[list[LoadRequest], IncompatibleKeys]:
             layout = context.model_layout(model)
             stored = find_tensors(context.path, "model", prefix, context.rank_info)
-            request, skipped = prepare_model_load(layout, stored, strict=strict)
+            request, skipped = prepare_model_load(layout, stored, context.comm, strict=strict)
             return [request], skipped
 
         return self.session.load(

@@ -16,9 +16,10 @@ from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.base import Context, StateItem
-from booster.checkpoint_io.handlers.flatten import flatten_state
+from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.objects import ObjectHandler, PerRankHandler
+from booster.checkpoint_io.handlers.plain_tensors import absent_tensors, pack_for_loading
 from booster.checkpoint_io.handlers.rng import prepare_rng_load
 from booster.checkpoint_io.handlers.scheduler import SchedulerHandler
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
@@ -45,15 +46,17 @@ def load_checkpoint(
         if Manifest.exists(root):
             reader = RunReader(root, context.rank_info)
             identity, metadata = reader.manifest.save_id, reader.read_metadata()
-            requests = _prepare_own(context, reader, flatten_state(state), strict, restore_rng)
+            requests = _prepare_own(context, reader, FlatState(state), strict, restore_rng)
         elif root == context.path and (contents := open_foreign(root, context.rank_info)) is not None:
             identity, metadata = contents.identity, dict(contents.metadata)
-            requests = _prepare_foreign(context, contents, flatten_state(state), strict)
+            requests = _prepare_foreign(context, contents, FlatState(state).items, strict)
         else:
             raise missing_error(root, f"whole-run checkpoint ({MANIFEST})")
-        after_load = partial(
-            session.callbacks.run, "after_load", context.comm, checkpoint_root(context.given_path), metadata
-        )
+
+        def after_load() -> None:
+            session.last_loaded = checkpoint_root(context.given_path)
+            session.callbacks.run("after_load", context.comm, session.last_loaded, metadata)
+
         return [*requests, LoadRequest(identity, apply=after_load)], metadata
 
     return session.load(
@@ -62,25 +65,30 @@ def load_checkpoint(
 
 
 def _prepare_own(
-    context: Context, reader: RunReader, items: list[StateItem], strict: bool, restore_rng: bool
+    context: Context, reader: RunReader, state: FlatState, strict: bool, restore_rng: bool
 ) -> list[LoadRequest]:
+    items = [
+        *state.items,
+        *absent_tensors(state.containers, state.items, reader, context.layouts.runtime_info().device),
+    ]
+    loads_everything = {item.name for item in items} >= reader.items.keys() - reader.packs
     problems = {item.name: problem for item in items if (problem := _why_not_loadable(item, reader, context.comm.size))}
     if problems and strict:
         fix = f"It holds: {join_truncated(reader.items)}. Leave these out of state, or pass strict=False to skip them."
         raise mismatched(reader.root, "state", problems.values(), fix)
     _report_skipped(context, reader.root, list(problems.values()))
+    items = pack_for_loading([item for item in items if item.name not in problems], reader)
     folders = [item.name + suffix for item in items for suffix in ("", TENSORS_SUFFIX, RANKS_SUFFIX)]
     reader.manifest.check_hosts(reader.root / name for name in ([*folders, RNG] if restore_rng else folders))
     requests, mismatches = [], []
     for item in items:
-        if item.name not in problems:
-            try:
-                requests.append(item.handler.load(context, reader, item, strict=strict))
-            except CheckpointMismatchError as error:
-                mismatches.append(str(error))
+        try:
+            requests.append(item.handler.load(context, reader, item, strict=strict))
+        except CheckpointMismatchError as error:
+            mismatches.append(str(error))
     if mismatches:
         raise CheckpointMismatchError("\n".join(mismatches))
-    if context.comm.is_coordinator and {item.name for item in items} >= reader.items.keys():
+    if context.comm.is_coordinator and loads_everything:
         reader.verify_side_files()
     scaler = context.layouts.runtime_info().loss_scaler
     if scaler is not None and reader.loss_scale is not None:

@@ -1,21 +1,27 @@
 """Saving a whole run as one transaction: named objects, random generators, the loss scale and metadata."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from booster.checkpoint_io.api.arguments import Async
 from booster.checkpoint_io.api.session import Session
+from booster.checkpoint_io.errors import join_truncated
+from booster.checkpoint_io.formats.checksummed_json import Content, needs_typed_format
 from booster.checkpoint_io.formats.filenames import METADATA, SOURCES
 from booster.checkpoint_io.formats.user_metadata import serialise_metadata, simplify_metadata
 from booster.checkpoint_io.formats.whole_run import describe_run
-from booster.checkpoint_io.handlers.flatten import flatten_state
+from booster.checkpoint_io.handlers.base import Context
+from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.model import ModelHandler
+from booster.checkpoint_io.handlers.plain_tensors import describe_tensor, pack_for_saving
 from booster.checkpoint_io.handlers.rng import add_rng
 from booster.checkpoint_io.handlers.source_archive import SourceArchive
 from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import relative
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions
+from booster.checkpoint_io.version import TYPED_FORMAT
 
 
 def save_checkpoint(
@@ -35,16 +41,36 @@ def save_checkpoint(
         request.metadata = simplify_metadata(metadata)
         session.callbacks.run("before_save", comm, root, request.metadata)
         request.documents[root / METADATA] = serialise_metadata(request.metadata)
-        items = {item.name: item.handler.save(context, request, item) for item in flatten_state(state)}
+        items = _add_items(context, request, FlatState(state))
         loss_scale = None if runtime.loss_scaler is None else runtime.loss_scaler.state_dict()
-        request.manifest = describe_run(runtime.plugin, comm.size, loss_scale, items)
+        request.manifest |= describe_run(runtime.plugin, comm.size, loss_scale, items)
         add_rng(context, request)
+        if needs_typed_format(request.documents[root / METADATA]):
+            request.manifest["format"] = TYPED_FORMAT
         if comm.is_coordinator and (archive := sources.read(root)) is not None:
             request.documents[root / SOURCES] = archive
         if managed is not None:
             managed.check_metrics()
             if managed.dedup.enabled:
                 _mark_frozen(request, managed.dedup)
+
+
+def _add_items(context: Context, request: SaveRequest, state: FlatState) -> dict[str, Content]:
+    """Returns the manifest's entry for each."""
+    if state.unsaved and context.comm.is_coordinator:
+        warnings.warn(
+            f"{join_truncated(state.unsaved)} is callable and has attributes, which are not saved. If they change in "
+            "training, give it state_dict() and load_state_dict(). Otherwise leave it out of state.",
+            stacklevel=1,
+        )
+    stored, packs = pack_for_saving(state.items)
+    entries = {item.name: item.handler.save(context, request, item) for item in stored}
+    for item in state.items:
+        if item.name in packs:
+            entries[item.name] = item.handler.manifest_entry(type(item.value), pack=packs[item.name])
+            request.manifest["format"] = TYPED_FORMAT
+        entries[item.name] |= describe_tensor(item)
+    return entries
 
 
 def _mark_frozen(request: SaveRequest, dedup: DedupState) -> None:

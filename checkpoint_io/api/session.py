@@ -13,12 +13,18 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.callbacks import Callbacks
 from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError
+from booster.checkpoint_io.errors import (
+    CheckpointDamagedError,
+    CheckpointError,
+    CheckpointMissingError,
+    CheckpointTimeoutError,
+)
 from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
 from booster.checkpoint_io.handlers.base import Context
 from booster.checkpoint_io.layouts.layout import Layouts
 from booster.checkpoint_io.load.multi_host import combine_host_disks
-from booster.checkpoint_io.load.pipeline import LoadPlan, LoadRequest, load, plan_load
+from booster.checkpoint_io.load.pipeline import PARTLY_LOADED, LoadPlan, LoadRequest, load, plan_load
+from booster.checkpoint_io.load.races import ChangeWatch
 from booster.checkpoint_io.save.overlapped_staging import OverlappedSnapshot, WatchHistory
 from booster.checkpoint_io.save.pipeline import save
 from booster.checkpoint_io.save.plan_exchange import PlanCache
@@ -42,6 +48,8 @@ class Session:
         """The default options for URLs."""
         self.callbacks = Callbacks()
         self.last_report: CheckpointReport | None = None
+        self.last_loaded: Location | None = None
+        """The whole-run checkpoint that was loaded last."""
         self._plan_cache: PlanCache = {}
         self._watch_history: WatchHistory = {}
 
@@ -76,7 +84,7 @@ class Session:
         # Each node may keep the checkpoint in a folder of its own. `guess_topology` compares the rest of the path.
         compared = f".../{shown.name}" if isinstance(shown, Path) else shown
         comm, monitor = self._start("save", shown, f"{name}({compared}{mode})", f"{name}({shown}{mode})")
-        with ExitStack() as on_failure:
+        with _releasing_peers(comm), ExitStack() as on_failure:
             with monitor.progress_bar(), ExitStack() as layouts:
                 with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
                     location = resolve(path, options, self.storage_options)
@@ -131,12 +139,20 @@ class Session:
         # Ranks may read copies at different paths, as from each host's hub cache. Their contents are compared instead.
         shown = _for_messages(path)
         comm, monitor = self._start("load", shown, name, f"{name}({shown})")
-        with monitor.progress_bar(), trusting_pickles(trust_pickle), ExitStack() as cleanup:
+        with (
+            _releasing_peers(comm),
+            monitor.progress_bar(),
+            trusting_pickles(trust_pickle),
+            ExitStack() as outermost,
+            ExitStack() as cleanup,
+        ):
             with monitor.phase("plan"):
                 with comm.sharing_errors():
                     location = resolve(path, options, self.storage_options)
                     threads = arguments.choose_threads(location, num_threads, low_cpu_mem_mode)
+                    watch = ChangeWatch(location) if comm.is_coordinator else None
                     comm.barrier()
+                outermost.enter_context(_explaining_changes(comm, watch))
                 try:
                     context = cleanup.enter_context(Context(self.layouts, comm, location))
                     plan, result = _plan_load(context, prepare, verify_first)
@@ -162,11 +178,37 @@ def _plan_load(context: Context, prepare: PrepareLoad[T], verify_first: bool) ->
 
 
 @contextmanager
+def _releasing_peers(comm: Communicator) -> Iterator[None]:
+    """If this rank is interrupted between two phases, the others must not wait for it until they time out."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except BaseException:
+        if not PROCESS.saves.is_running:
+            comm.disconnect()
+        raise
+
+
+@contextmanager
+def _explaining_changes(comm: Communicator, watch: ChangeWatch | None) -> Iterator[None]:
+    """All ranks get a load's error together, so they can ask the coordinator's `watch` whether it was damage."""
+    try:
+        yield
+    except CheckpointDamagedError as error:
+        with comm.sharing_errors():
+            explanation = comm.broadcast(watch and watch.explanation())
+        if not explanation:
+            raise
+        raise CheckpointMissingError(explanation + PARTLY_LOADED * str(error).endswith(PARTLY_LOADED)) from None
+
+
+@contextmanager
 def _gc_paused() -> Iterator[None]:
     """Describing state makes many small objects, which would trigger collections over the whole program's heap."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

@@ -10,7 +10,7 @@ from booster.checkpoint_io.commit.recovery import recover
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, join_truncated
 from booster.checkpoint_io.formats.atomic_rename import COPY_MARKER, publish
 from booster.checkpoint_io.formats.checksummed_json import read_object, verify_document
-from booster.checkpoint_io.formats.filenames import MANIFEST, SaveTarget, parse_temp_name, temp_path
+from booster.checkpoint_io.formats.filenames import MANIFEST, SAVE_LOCK, SaveTarget, parse_temp_name, temp_path
 from booster.checkpoint_io.formats.index import FileInfo, listed_files
 from booster.checkpoint_io.formats.manifest import Manifest, is_committed
 from booster.checkpoint_io.storage import fs
@@ -84,7 +84,8 @@ class Transaction:
             self._new_folders += fs.make_folder(folder)
         shared = self._root or next((target.folder for target in self._targets if target.file_names), None)
         if shared is not None and (local := fs.local_path(shared)) is not None:
-            self._lock = FileLock(local)
+            # A host's own disk may in truth be shared with another leader's, who must not be locked out.
+            self._lock = FileLock(local / SAVE_LOCK, temporary=True) if only_disk else FileLock(local)
             if not self._lock.acquire(self._on_progress, timeout):
                 raise CheckpointError(f"Another job is saving into {shared}. Give each job its own folder.")
         base = self._root or self._folders[0]
@@ -235,13 +236,15 @@ class Transaction:
             with suppress(OSError):
                 fs.remove(path)
 
-        if not self._keep_files:
-            with suppress(CheckpointError):  # If the storage is out of reach, the next save cleans up.
-                self._for_each(remove, self.new_files)
-            for folder in reversed(self._new_folders):
-                fs.remove_if_empty(folder)
-        if self._lock is not None:
-            self._lock.release()
+        try:
+            if not self._keep_files:
+                with suppress(CheckpointError):  # If the storage is out of reach, the next save cleans up.
+                    self._for_each(remove, self.new_files)
+        finally:
+            if self._lock is not None:
+                self._lock.release()
+        for folder in () if self._keep_files else reversed(self._new_folders):
+            fs.remove_if_empty(folder)
 
 
 def _entry_points(target: SaveTarget) -> list[Location]:

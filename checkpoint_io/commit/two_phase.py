@@ -13,10 +13,11 @@ from typing import NamedTuple
 from booster.checkpoint_io.commit.transaction import FolderState, Transaction
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.topology import StorageTopology
-from booster.checkpoint_io.formats.checksummed_json import Content, checksum
+from booster.checkpoint_io.formats.checksummed_json import Content, check_document, checksum
 from booster.checkpoint_io.formats.filenames import MANIFEST, SaveTarget, temp_path
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location, relative
 
 
@@ -48,6 +49,8 @@ class TwoPhaseCommit:
         """Whether files must be written from start to end."""
         self.files: list[list[Location]] = []
         """On the coordinator, the files of each target."""
+        self.notes: list[str] = []
+        """On the coordinator, what the ranks have passed to `collect` about their files."""
 
     def begin(
         self, topology: StorageTopology, documents: Iterable[Location], owners: Sequence[Sequence[int]]
@@ -68,7 +71,11 @@ class TwoPhaseCommit:
         self.save_id, self.sequential = assignment.save_id, assignment.sequential
         if self._transaction is not None:
             self._transaction.new_files += [self._base / name for name in assignment.disk_files]
-        return [self._base / name for name in assignment.own_files]
+        own_files = [self._base / name for name in assignment.own_files]
+        # On a mounted bucket, the folder that another host has made shows only once it holds a file.
+        for folder in () if topology.is_leader or fs.is_remote(self._base) else {path.parent for path in own_files}:
+            fs.make_folder(folder)
+        return own_files
 
     def _assign(self, owners: Sequence[Sequence[int]], states: list[FolderState]) -> list[_Assignment]:
         sequential = any(state.sequential for state in states)
@@ -92,10 +99,11 @@ class TwoPhaseCommit:
         )
         return [target.folder / name for name in next(filter(taken.isdisjoint, generations))]
 
-    def collect(self, own_files: dict[Location, FileInfo]) -> dict[Location, FileInfo]:
+    def collect(self, own_files: dict[Location, FileInfo], notes: Sequence[str] = ()) -> dict[Location, FileInfo]:
         """Report this rank's durable files. The coordinator gets those of all ranks, and must call `commit` next."""
-        by_rank = self._comm.gather({relative(path, self._base): info for path, info in own_files.items()})
-        infos = {name: info for own in by_rank for name, info in own.items()}
+        by_rank = self._comm.gather(({relative(path, self._base): info for path, info in own_files.items()}, notes))
+        infos = {name: info for own, _ in by_rank for name, info in own.items()}
+        self.notes = sorted({note for _, own in by_rank for note in own})
         self._written = {path: infos[relative(path, self._base)] for path in self._owners}
         return self._written
 
@@ -104,6 +112,8 @@ class TwoPhaseCommit:
         comm, topology, transaction = self._comm, self._topology, self._transaction
         if comm.is_coordinator and self._root is not None:
             documents = documents | {self._root / MANIFEST: self._build_manifest(documents, manifest_content)}
+        for path, data in documents.items() if comm.is_coordinator else ():
+            check_document(path, data)
         message = topology.scatter_to_leaders(comm, self._leader_messages(documents) if comm.is_coordinator else ())
         if transaction is not None and message is not None:
             transaction.prepare(

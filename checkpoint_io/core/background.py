@@ -16,26 +16,35 @@ class BackgroundRunner:
         self._name = name
         self._thread: threading.Thread | None = None
         self._done = threading.Event()
+        self._done.set()
         self._error: BaseException | None = None
 
     def start(self, task: Callable[[], None]) -> None:
         """Run a task on a new thread. The task before it must have ended."""
 
-        def run() -> None:
-            try:
-                task()
-            except BaseException as error:
-                self._error = error
-            finally:
-                self._done.set()
+        # If this call is interrupted, the thread may or may not exist. Whichever side takes the claim ends the task.
+        claim, done = threading.Lock(), threading.Event()
 
-        self._done.clear()
-        self._thread = _TaskThread(target=run, name=self._name, daemon=False)
+        def run() -> None:
+            if claim.acquire(blocking=False):
+                try:
+                    task()
+                except BaseException as error:
+                    self._error = error
+                finally:
+                    done.set()
+
         try:
+            self._thread, self._done = _TaskThread(target=run, name=self._name, daemon=False), done
             self._thread.start()
-        except RuntimeError:  # The system could not create the thread.
-            self._thread = None
+        except BaseException:
+            if claim.acquire(blocking=False):
+                done.set()
             raise
+
+    @property
+    def is_running(self) -> bool:
+        return not self._done.is_set()
 
     def join(self) -> None:
         """Block until the task has ended, and keep its error for `wait`."""
@@ -54,7 +63,9 @@ class BackgroundRunner:
 
 def _join_all_tasks() -> None:
     # A save that ends may start a copy to the mirror, so look again after each.
-    while threads := [thread for thread in threading.enumerate() if isinstance(thread, _TaskThread)]:
+    while threads := [
+        thread for thread in threading.enumerate() if isinstance(thread, _TaskThread) and thread.is_alive()
+    ]:
         threads[0].join()
 
 

@@ -2,6 +2,9 @@
 
 import torch
 
+PACKED_FP4 = "F4"
+"""torch counts two such values as one element. A safetensors header counts each, so its last size is twice torch's."""
+
 DTYPES: dict[str, torch.dtype] = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -14,6 +17,9 @@ DTYPES: dict[str, torch.dtype] = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    PACKED_FP4: torch.float4_e2m1fn_x2,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,

@@ -5,8 +5,10 @@ running then.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,13 +19,18 @@ MAX_REQUESTS = 16
 
 
 def run_workers(
-    worker: Callable[[Iterator[T]], None], queues: Iterable[Sequence[T]], threads: int
+    worker: Callable[[Iterator[T]], None],
+    queues: Iterable[Sequence[T]],
+    threads: int,
+    on_interrupt: Callable[[], None] = lambda: None,
 ) -> list[BaseException]:
     """Run up to `threads` workers for each queue. Each gets an iterator that takes the queue's items in order.
 
     After an error, no further item is handed out. Returns the errors in the order in which they were raised.
+    If the call is interrupted, it still waits for the items under way. `on_interrupt` may cut those short.
     """
     errors: list[BaseException] = []
+    working: set[threading.Thread] = set()
 
     def take(queue: deque[T]) -> Iterator[T]:
         while not errors:
@@ -34,25 +41,32 @@ def run_workers(
             yield item
 
     def run(queue: deque[T]) -> None:
+        working.add(threading.current_thread())
         try:
-            worker(take(queue))
+            if not errors:
+                worker(take(queue))
         except BaseException as error:
             errors.append(error)
+        finally:
+            working.discard(threading.current_thread())
 
     pool = [
         threading.Thread(target=run, args=(queue,), name="booster-io", daemon=True)
         for queue in map(deque, queues)
         for _ in range(min(threads, len(queue)))
     ]
-    for thread in pool:
-        thread.start()
     try:
+        for thread in pool:
+            thread.start()
         for thread in pool:
             thread.join()
     except BaseException as interrupt:
         errors.append(interrupt)
-        for thread in pool:
-            thread.join(1)
+        on_interrupt()
+        # The workers write into memory that the caller may free. A thread that starts only now sees the error first.
+        while working:
+            with suppress(KeyboardInterrupt):
+                time.sleep(0.001)
         raise
     return errors
 

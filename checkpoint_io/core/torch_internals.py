@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -53,14 +54,52 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def has_loading_code(root: nn.Module) -> bool:
-    """Whether `load_state_dict` would run any code but torch's own."""
-    functions = (
-        function
-        for module in root.modules()
-        for function in (type(module)._load_from_state_dict, *module._load_state_dict_post_hooks.values())
-    )
-    return any(not getattr(function, "__module__", "").startswith("torch.") for function in functions)
+def loading_functions(module: nn.Module, *, is_root: bool) -> tuple[list[Any], list[Any]]:
+    """What `load_state_dict` runs for a module besides the usual copying: up to that copying, and after it."""
+    names = ["_load_from_state_dict", *["load_state_dict"] * is_root]
+    methods = {name: getattr(module, name) for name in names}
+    before = [each for name, each in methods.items() if getattr(each, "__func__", None) is not getattr(nn.Module, name)]
+    before += [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    return before, list(module._load_state_dict_post_hooks.values())
+
+
+@contextmanager
+def without_fsdp_load_hooks(root: nn.Module) -> Iterator[None]:
+    """They look at the sharded parameters again, in case a load has replaced them."""
+    tables = [
+        hooks
+        for each in root.modules()
+        for hooks in (each._load_state_dict_post_hooks, each._load_state_dict_pre_hooks)
+    ]
+    before = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            for key, hook in list(table.items()):
+                if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed.fsdp"):
+                    del table[key]
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            table.update(hooks)
+
+
+def parameter_tables(root: nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters for module in root.modules()]
+
+
+def module_versions(state_dict: Any) -> dict[str, Any]:
+    """The versions of the modules, by which their loading code knows an old checkpoint."""
+    return dict(getattr(state_dict, "_metadata", {}))
+
+
+def with_versions(state_dict: Any, versions: Any) -> Any:
+    if versions is not None:
+        state_dict._metadata = versions
+    return state_dict
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
@@ -72,6 +111,12 @@ def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
 def rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *_: object) -> torch.Tensor:
     """Rebuild a tensor from the arguments that `torch.save` pickles, without its backward hooks."""
     tensor: torch.Tensor = torch._utils._rebuild_tensor_v2(storage, offset, size, stride, False, OrderedDict())
+    return tensor
+
+
+def rebuild_typed_tensor(storage: Any, offset: int, size: Any, stride: Any, *rest: Any) -> torch.Tensor:
+    """Likewise, for the types that have no storage class of their own, such as the 8-bit floating-point ones."""
+    tensor: torch.Tensor = torch._utils._rebuild_tensor_v3(storage, offset, size, stride, False, OrderedDict(), rest[2])
     return tensor
 
 

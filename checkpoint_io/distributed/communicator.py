@@ -56,6 +56,10 @@ class Communicator:
         with self._network_errors():
             self._group.connect(call, self.timeout)
 
+    def disconnect(self) -> None:
+        """Make every wait for this rank, or by it, fail at once. The next call connects again."""
+        self._group.disconnect()
+
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
         """Raise an error of this rank's on all ranks. The others raise it from their next agreement.
@@ -152,15 +156,15 @@ class Communicator:
     def _outermost_block(self) -> Iterator[None]:
         done = threading.Event()
         thread = threading.Thread(target=self._send_heartbeats, args=(done,), name="booster-heartbeat", daemon=True)
-        if self.size > 1:
-            thread.start()
         self._inside_block, self._failed = True, False
         try:
+            if self.size > 1:
+                thread.start()
             yield
         finally:
-            self._inside_block = False
             done.set()
-            if self.size > 1:
+            self._inside_block = False
+            if thread.is_alive():
                 thread.join()
 
     def _send_heartbeats(self, done: threading.Event) -> None:

@@ -12,7 +12,7 @@ from booster.checkpoint_io.core.geometry import Shape
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, damaged
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
-from booster.checkpoint_io.version import BASE_FORMAT, FORMAT_VERSION, LIBRARY_VERSION
+from booster.checkpoint_io.version import BASE_FORMAT, FORMAT_VERSION, LIBRARY_VERSION, TYPED_FORMAT
 
 Content = dict[str, Any]
 """JSON data that describes what was saved, apart from the tensors."""
@@ -44,13 +44,22 @@ def compact_json(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
+def needs_typed_format(text: bytes) -> bool:
+    """Whether JSON has any of the values or element types that format 3 added."""
+    return any(word in text for word in (b'"$typed"', b'FNUZ"', b'"dtype":"F4"'))
+
+
 def dump_document(body: dict[str, Any], *, beside: dict[str, Any] | None = None, indent: int | None = None) -> bytes:
     """A document with `body` under "booster", keys for other readers `beside` it, and a checksum of both.
 
     The checksum covers the parsed values, so it survives a change of line endings or indentation.
     """
     document = {**(beside or {}), "booster": {"format": BASE_FORMAT, **body}}
-    document["booster_checksum"] = checksum(compact_json(document).encode())
+    text = compact_json(document).encode()
+    if needs_typed_format(text):
+        document["booster"]["format"] = TYPED_FORMAT
+        text = compact_json(document).encode()
+    document["booster_checksum"] = checksum(text)
     return (json.dumps(document, indent=indent) if indent else compact_json(document)).encode()
 
 
@@ -93,6 +102,24 @@ def parse_object(data: bytes, path: object) -> dict[str, Any]:
 
 def read_object(path: Location) -> dict[str, Any]:
     return parse_object(fs.read_bytes(path, MAX_DOCUMENT_BYTES), path)
+
+
+def check_document(path: object, data: bytes) -> None:
+    """Refuse to save what `read_object` would refuse to read."""
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise CheckpointError(
+            f"{path} would take {len(data)} bytes, over the limit of {MAX_DOCUMENT_BYTES} that loads have, so nothing "
+            "was saved. Keep large data in tensors or NumPy arrays, in an object with state_dict()."
+        )
+
+
+@contextmanager
+def loadable(what: object) -> Iterator[None]:
+    """For running a load's parsers at a save, so that whatever commits can be loaded."""
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"{what} could not be loaded again, so nothing was saved: {error}. Change it.") from None
 
 
 def parse_count(value: object) -> int:

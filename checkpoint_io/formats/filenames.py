@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from booster.checkpoint_io.core.geometry import Box, Shape
@@ -14,6 +15,8 @@ SOURCES = "source.zip"
 RNG = "_rng"
 TENSORS_SUFFIX, RANKS_SUFFIX = ".tensors", ".ranks"
 RUN_LOCK = ".booster-lock"
+SAVE_LOCK = ".booster-lock.0000000000000000.tmp"
+"""It is named as a temporary file, so that a manager clears it away with the rest of a killed save."""
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 _STEMS = {"model": ("model", "pytorch_model"), "optimizer": ("optimizer", "pytorch_optim"), "state": ("state", "state")}
@@ -96,6 +99,21 @@ class SaveTarget(NamedTuple):
 def checkpoint_root(path: Location) -> Location:
     """A whole-run checkpoint may be named by its folder or by its manifest."""
     return path.parent if path.name == MANIFEST else path
+
+
+def step_folder(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+@lru_cache(maxsize=1 << 16)  # Each managed save goes through all the names in its run's folder.
+def parse_step_folder(name: str) -> int | None:
+    match = re.fullmatch(r"step-([0-9]{9}|[1-9][0-9]{9,})", name)
+    return int(match[1]) if match else None
+
+
+def pending_marker(folder: Location) -> Location:
+    """The file that lies beside a step's folder while a manager writes or removes it."""
+    return folder.parent / f".{folder.name}.pending"
 
 
 def item_target(path: Location, kind: str) -> SaveTarget:

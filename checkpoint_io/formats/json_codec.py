@@ -3,6 +3,7 @@
 import base64
 import ctypes
 import math
+import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
@@ -17,6 +18,7 @@ from booster.checkpoint_io.core.buffers import is_contiguous_host
 from booster.checkpoint_io.core.dtypes import dtype_name, parse_dtype
 from booster.checkpoint_io.core.torch_internals import bad_arguments_as_value_error, is_dtensor
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats import typed_values
 
 MAX_DEPTH = 64
 
@@ -25,16 +27,23 @@ TensorSink = Callable[[torch.Tensor, str], str | None]
 
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset, "$size": torch.Size}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
-_ARRAY_KINDS = "biufcSUMm"
+_MAX_INTEGER_BITS = 14_000
+_BASE_TYPES: dict[type, str] = {Mapping: "dict", np.ndarray: "array", bytes: "bytes", datetime: "datetime"}
+_EXACT_TYPES = {*_BASE_TYPES, dict, OrderedDict, Counter, np.memmap}
 
 
-def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
-    """Turn a value into JSON data. `where` names it in the error for anything that cannot be stored."""
+def encode(value: Any, where: str, sink: TensorSink | None = None, *, arrays_too: bool = False) -> Any:
+    """Turn a value into JSON data. `where` names it in the error for anything that cannot be stored.
+
+    With `arrays_too`, the sink also gets large arrays and byte strings, as tensors of bytes.
+    """
 
     def visit(value: Any, where: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise CheckpointError(f"{where[:200]} is nested over {MAX_DEPTH} levels deep, or contains itself.")
         kind = type(value)
+        if kind is int and value.bit_length() > _MAX_INTEGER_BITS:
+            raise CheckpointError(f"{where} has more digits than Python reads back. Store it as bytes.")
         if value is None or kind in (bool, int, str):
             return value
         if kind is float:
@@ -42,10 +51,19 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
         if isinstance(value, torch.Tensor):
             if value.is_sparse:
                 value = value.coalesce()  # The indices are embedded, so that decoding can check them.
-                parts = [_embed_tensor(value.indices(), where), visit(value.values(), where, depth + 1)]
-                return {"$sparse": [*parts, list(value.shape)]}
+                indices, values = _embed_tensor(value.indices(), where), visit(value.values(), where, depth + 1)
+                return {"$sparse": [indices, values, list(value.shape)]}
             name = sink(value, where) if sink else None
             return _embed_tensor(value, where) if name is None else {"$stored": name}
+        parts = typed_values.take_apart(value, as_tensors=arrays_too) or []
+        if parts[:1] in ([], ["array"]):
+            _warn_of_lost_type(value, where)
+        if parts:
+            return {
+                typed_values.TAG: [
+                    visit(part, where if i < 2 else f"{where}.{i}", depth + 1) for i, part in enumerate(parts)
+                ]
+            }
         if isinstance(value, Mapping):
             if any(isinstance(key, torch.Tensor) for key in value):
                 raise CheckpointError(f"{where} has tensors as keys, which no load could match. Key it by name.")
@@ -56,7 +74,7 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
             return {tag: [[visit(key, f"a key of {where}", depth + 1), item] for key, item in items]}
         if kind in (list, deque) or kind in _COLLECTION_TAGS:
             # This fast path is for long lists of integers, such as a random generator's state.
-            if kind is not deque and all(type(item) is int for item in value):
+            if kind is not deque and depth < MAX_DEPTH and all(type(item) is int for item in value):
                 return list(value) if kind is list else {_COLLECTION_TAGS[kind]: list(value)}
             elements = [visit(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
             if kind is deque:
@@ -67,8 +85,20 @@ def encode(value: Any, where: str, sink: TensorSink | None = None) -> Any:
     return visit(value, where, 0)
 
 
+def _warn_of_lost_type(value: Any, where: str) -> None:
+    """A subclass is stored as the type that it extends."""
+    if type(value) not in _EXACT_TYPES and not isinstance(value, np.generic | Enum):
+        for base, stored in _BASE_TYPES.items():
+            if isinstance(value, base):
+                warnings.warn(
+                    f"{where} is a {type(value).__qualname__}, and will come back as a plain {stored}. Convert it in "
+                    "state_dict() and load_state_dict().",
+                    stacklevel=1,
+                )
+
+
 def _encode_leaf(value: Any, where: str) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _ARRAY_KINDS:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in typed_values.ARRAY_KINDS:
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
         array = np.asarray(value)
         return {"$numpy": [array.dtype.str, shape, _to_text(array.tobytes())]}
@@ -95,7 +125,13 @@ def _encode_leaf(value: Any, where: str) -> Any:
 
 
 def _embed_tensor(tensor: torch.Tensor, where: str) -> Any:
-    if is_dtensor(tensor) or tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+    if (
+        is_dtensor(tensor)
+        or tensor.is_meta
+        or tensor.layout != torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+    ):
         raise CheckpointError(f"{where} is not a plain tensor held whole by this rank. Convert it to one.")
     flat = tensor
     if type(tensor) is not torch.Tensor or not is_contiguous_host(tensor):
@@ -133,8 +169,14 @@ def decode(data: Any, source: Callable[[str], torch.Tensor] | None = None) -> An
             return deque(visit(body[0], depth), body[1])
         if tag == "$sparse":
             indices, values = _decode_tensor(body[0]["$tensor"]), visit(body[1], depth + 1)
+            if not isinstance(values, torch.Tensor):  # The source only describes its tensors.
+                return values
             with bad_arguments_as_value_error():
                 return torch.sparse_coo_tensor(indices, values, body[2], device=values.device, check_invariants=True)
+        if tag == typed_values.TAG:
+            parts = visit(body, depth)
+            with bad_arguments_as_value_error():
+                return typed_values.put_together(*parts)
         if tag == "$stored" and source is not None:
             return source(body)
         with bad_arguments_as_value_error():
@@ -159,7 +201,7 @@ def _decode_tensor(body: list[Any]) -> torch.Tensor:
 def _decode_array(body: list[Any]) -> Any:
     name, shape, text = body
     dtype = np.dtype(str(name))
-    if dtype.kind not in _ARRAY_KINDS:
+    if dtype.kind not in typed_values.ARRAY_KINDS:
         raise ValueError(f"unsupported array type {name!r}")
     flat = np.frombuffer(base64.b64decode(text, validate=True), dtype=dtype)
     return flat[0] if shape is None else flat.reshape(shape).copy()

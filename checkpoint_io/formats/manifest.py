@@ -16,6 +16,7 @@ from booster.checkpoint_io.formats.checksummed_json import (
     MAX_DOCUMENT_BYTES,
     checksum,
     dump_document,
+    loadable,
     parse_member,
     parse_object,
     parsing,
@@ -29,6 +30,9 @@ from booster.checkpoint_io.storage.remote import Location, relative
 
 FINGERPRINTS = "fingerprints"
 """The field that has a hash of the tensors in each file that the next checkpoint may share."""
+
+NON_FINITE = "non_finite"
+"""The field that names some trainable weights with NaN or infinite values. It is absent if there are none."""
 
 _PREFETCHED_BYTES = 1 << 20
 
@@ -49,7 +53,10 @@ class Manifest:
 
     def serialise(self) -> bytes:
         def table(files: dict[Location, FileInfo]) -> dict[str, Any]:
-            return {relative(path, self.root): info._asdict() for path, info in files.items()}
+            named = {relative(path, self.root): info._asdict() for path, info in files.items()}
+            with loadable(f"The path {(longest := max(named, key=len, default=MANIFEST)):.200}"):
+                parse_member(self.root, longest)
+            return named
 
         files = {"documents": table(self.documents), "shards": table(self.shards)}
         return dump_document({"kind": "checkpoint", "id": self.save_id, **self.content, **files}, indent=1)
@@ -78,7 +85,7 @@ class Manifest:
                 {parse_member(root, name): FileInfo.parse(fields) for name, fields in body[key].items()}
                 for key in ("documents", "shards")
             )
-            own = ("format", "kind", "id", "documents", "shards")
+            own = ("kind", "id", "documents", "shards")
             return cls(root, body["id"], documents, shards, {key: body[key] for key in body if key not in own})
 
     def prefetch(self) -> None:
@@ -101,9 +108,9 @@ class Manifest:
         try:
             return self._fetched.get(path) or _read_verified(path, info)
         except CheckpointDamagedError:
-            if not (temp := temp_path(path, self.save_id)).is_file():
-                raise
-        return _read_verified(temp, info)
+            with suppress(CheckpointDamagedError):
+                return _read_verified(temp_path(path, self.save_id), info)
+        return _read_verified(path, info)  # The job that saves it may have renamed the temporary file just now.
 
     def read_json(self, path: Location) -> dict[str, Any]:
         return parse_object(self.read_document(path), path)
@@ -134,6 +141,10 @@ class Manifest:
 
 def _read_verified(path: Location, info: FileInfo) -> bytes:
     data, size = fs.read_start(path, min(info.size, MAX_DOCUMENT_BYTES))
+    if info.size < size <= min(2 * info.size, MAX_DOCUMENT_BYTES):  # Git and FTP may turn line ends into CRLF.
+        restored = fs.read_bytes(path, size).replace(b"\r\n", b"\n")
+        if checksum(restored) == info.checksum:
+            return restored
     compare_size(path, size, info)
     if checksum(data) != info.checksum:
         raise damaged(path, "checksum mismatch")

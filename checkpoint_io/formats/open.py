@@ -25,6 +25,8 @@ from booster.checkpoint_io.storage.remote import Location
 
 def missing_error(path: Location, wanted: str) -> CheckpointMissingError:
     folders = [path, *path.parents]
+    if link := next((each for each in folders if each.is_symlink() and not each.exists()), None):
+        return CheckpointMissingError(f"{link} is a link to {link.resolve()}, which does not exist. Check the link.")
     existing = next((folder for folder in folders if folder.exists()), folders[-1])
     names = [name for name in fs.listdir(existing) if not name.startswith(".")]
     problem = f"{path} holds no {wanted}" if existing == path else f"{path} does not exist"

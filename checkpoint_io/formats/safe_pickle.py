@@ -9,8 +9,9 @@ import datetime
 import decimal
 import io
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from booster.checkpoint_io.core.torch_internals import rebuild_tensor
+from booster.checkpoint_io.core.torch_internals import rebuild_tensor, rebuild_typed_tensor
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.storage.remote import Location
 
@@ -81,8 +82,15 @@ def _scalar(dtype: ObjectStub, data: bytes) -> Any:
     return None if (values := _numbers(dtype, data)) is None else values[0]
 
 
+def _array_from_buffer(data: Any, dtype: ObjectStub, shape: Any, order: Any, *_: object) -> Any:
+    """How pickle's protocol 5 stores an array."""
+    return None if (values := _numbers(dtype, data)) is None else values.reshape(shape, order=order)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": rebuild_tensor,
+    "torch._utils._rebuild_tensor_v3": rebuild_typed_tensor,
+    "numpy.core.numeric._frombuffer": _array_from_buffer,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
@@ -93,7 +101,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         f"{kind.__module__}.{kind.__name__}": kind
         for kind in (
-            *(bool, bytes, complex, dict, float, frozenset, int, list, range, set, slice, str, tuple),
+            *(bool, bytearray, bytes, complex, dict, float, frozenset, int, list, range, set, slice, str, tuple),
             *(collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque),
             *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone, decimal.Decimal),
         )
@@ -118,6 +126,8 @@ class _Restricted(pickle.Unpickler):
             return lambda *args: function(*args)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
+        if full == "torch.storage.UntypedStorage":  # torch only asks this class for the type of its elements.
+            return SimpleNamespace(dtype=torch.uint8)
         if full.startswith(_STUBBED):
             return type("ObjectStub", (ObjectStub,), {"origin": full})
         raise _Refused(full)
@@ -152,6 +162,13 @@ def load_torch(source: Path | bytes, path: Location, *, mmap: bool = False) -> A
         file = io.BytesIO(source) if isinstance(source, bytes) else str(source)
         return torch.load(file, map_location="cpu", mmap=mmap, **options)
 
+    if _is_torchscript(source):
+        if not _TRUSTED.get():
+            raise CheckpointError(
+                f"{path} is a TorchScript archive, which holds code. If you trust the file, pass trust_pickle=True, or "
+                "--trust-pickle on the command line."
+            )
+        return torch.jit.load(source, map_location="cpu").state_dict()
     try:
         return load(weights_only=True)  # This knows more kinds of tensors, and the user's safe globals.
     except pickle.UnpicklingError:
@@ -162,6 +179,13 @@ def load_torch(source: Path | bytes, path: Location, *, mmap: bool = False) -> A
         if not _TRUSTED.get():
             raise _untrusted_error(path, error) from None
     return load(weights_only=False)
+
+
+def _is_torchscript(source: Path | bytes) -> bool:
+    if isinstance(source, Path):
+        with suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(source) as archive:
+            return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    return False
 
 
 def load_pickle(data: bytes, path: Location) -> Any:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_digest
 
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES
-from booster.checkpoint_io.core.dtypes import DTYPES
+from booster.checkpoint_io.core.dtypes import DTYPES, PACKED_FP4
 from booster.checkpoint_io.core.geometry import Shape
 from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.formats.checksummed_json import (
     check_version,
     checksum,
     compact_json,
+    needs_typed_format,
     parse_count,
     parse_object,
     parse_shape,
@@ -24,11 +25,12 @@ from booster.checkpoint_io.formats.checksummed_json import (
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.direct_io import ALIGNMENT
 from booster.checkpoint_io.storage.remote import Location
-from booster.checkpoint_io.version import BASE_FORMAT
+from booster.checkpoint_io.version import BASE_FORMAT, TYPED_FORMAT
 
 MAX_HEADER_BYTES = 100_000_000  # This is the safetensors library's own limit.
 DIGEST_BYTES = 8
 
+_UNKNOWN_TO_TORCH = ("F6_E2M3", "F6_E3M2")
 _BLOCKS_PER_FILE = 4096
 _LIKELY_HEADER_BYTES = 64 << 10
 _OPENING = b'{"__metadata__":{"booster_checksum":"'
@@ -58,7 +60,8 @@ def build_header(entries: str, data_size: int, body: dict[str, Any], digests: by
 
     The length does not depend on the digests' values, so the data can be written first.
     """
-    description = compact_json({"format": BASE_FORMAT, "block_size": block_size(data_size), **body})
+    version = TYPED_FORMAT if needs_typed_format((entries + compact_json(body)).encode()) else BASE_FORMAT
+    description = compact_json({"format": version, "block_size": block_size(data_size), **body})
     metadata = {"booster_checksum": _BLANK, "format": "pt", "booster": description, "booster_blocks": digests.hex()}
     separator = "," if entries else ""
     text = f'{{"__metadata__":{compact_json(metadata)}{separator}{entries}}}'.encode()
@@ -130,7 +133,11 @@ def parse_header(raw: bytes, file_size: int, path: object) -> Header:
 def _parse_entry(key: str, fields: Any, path: object, shapes: dict[str, Shape]) -> HeaderEntry:
     start, stop = map(parse_count, fields["data_offsets"])
     shape = shapes.get(text := repr(fields["shape"])) or shapes.setdefault(text, parse_shape(fields["shape"]))
+    if fields["dtype"] == PACKED_FP4:
+        shape = (*shape[:-1], shape[-1] // 2)
     entry = HeaderEntry(fields["dtype"], shape, start, stop)
+    if entry.dtype in _UNKNOWN_TO_TORCH:
+        raise CheckpointError(f"'{key}' in {path} is {entry.dtype}, for which torch has no type. Convert the file.")
     if entry.dtype not in DTYPES:
         raise damaged(path, f"'{key}' has the unknown type {entry.dtype!r:.40}")
     if stop - start != prod(entry.shape) * DTYPES[entry.dtype].itemsize:

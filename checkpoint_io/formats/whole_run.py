@@ -25,6 +25,25 @@ class ItemEntry(NamedTuple):
     kind: str
     has_tensors: bool
     """Whether an object that is stored as JSON also has a tensor set."""
+    class_name: str
+    # The rest is for a tensor that is listed directly in the `state`.
+    key: str | int | None
+    """Its key in its list or dict."""
+    on_host: bool
+    pack: str | None
+    """The object that it is stored in, together with others."""
+
+    @classmethod
+    def parse(cls, fields: Any) -> "ItemEntry":
+        key, pack = fields.get("key"), fields.get("pack")
+        return cls(
+            str(fields["kind"]),
+            bool(fields.get("tensors")),
+            str(fields.get("class")),
+            key if isinstance(key, str | int) else None,
+            bool(fields.get("on_host", True)),
+            None if pack is None else str(pack),
+        )
 
 
 def describe_run(plugin: str | None, world_size: int, loss_scale: object, items: dict[str, Content]) -> Content:
@@ -56,10 +75,11 @@ class RunReader:
         self.manifest.prefetch()
         content = self.manifest.content
         with parsing(self.manifest.path):
-            self.items = {
-                name: ItemEntry(str(fields["kind"]), bool(fields.get("tensors")))
-                for name, fields in content["parts"].items()
-            }
+            self.items = {name: ItemEntry.parse(fields) for name, fields in content["parts"].items()}
+            self.packs = {entry.pack for entry in self.items.values() if entry.pack}
+            """The names of the objects that only hold other items' tensors."""
+            if not self.packs <= self.items.keys():
+                raise ValueError("a tensor's pack is not listed")
             self.world_size = parse_count(content["world_size"])
             self.loss_scale = decode(content["loss_scale"])
         self.provenance = {key: content.get(key) for key in ("time", "plugin", "world_size", "versions")}

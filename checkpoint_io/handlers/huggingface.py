@@ -6,15 +6,21 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from booster.checkpoint_io.core.dtypes import dtype_name
 from booster.checkpoint_io.core.torch_internals import is_fsdp_class
+from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.formats.checksummed_json import read_object
+from booster.checkpoint_io.formats.manifest import current_version
 from booster.checkpoint_io.formats.stored import FunctionReader, StoredTensor, read_box
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
@@ -40,8 +46,41 @@ def _is_transformers_5() -> bool:
 
 
 def user_class(module: nn.Module) -> type:
-    """A module's class as it was before FSDP replaced it."""
-    return next(kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not is_fsdp_class(kind))
+    """A module's class as it was before FSDP or a parametrization replaced it."""
+    kinds = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module) and not is_fsdp_class(kind))
+    return next(kind for kind in kinds if kind.__module__ != parametrize.__name__)
+
+
+@contextmanager
+def _users_classes(model: nn.Module) -> Iterator[None]:
+    """transformers looks a model's conversions up by its class, which FSDP and parametrizations replace."""
+    classes = {module: type(module) for module in model.modules() if is_pretrained(module)}
+    try:
+        for module in classes:
+            module.__class__ = user_class(module)
+        yield
+    finally:
+        for module, kind in classes.items():
+            module.__class__ = kind
+
+
+def prepare_generation_config(model: Any, folder: Location) -> Callable[[], None]:
+    """A function that gives a model the generation settings saved beside its weights, as `from_pretrained` would.
+
+    A model that was built from its config has only defaults. Any setting that the script has changed stays.
+    """
+    path = folder / "generation_config.json"
+    if not is_pretrained(model) or getattr(model, "generation_config", None) is None or not path.is_file():
+        return lambda: None
+    settings = model.generation_config
+    try:
+        saved = type(settings).from_dict(read_object(current_version(path)))
+    except (CheckpointError, TypeError, ValueError) as error:  # The weights are worth loading all the same.
+        warnings.warn(f"The generation settings in {path} were not loaded: {error}", stacklevel=1)
+        return lambda: None
+    defaults = type(settings).from_model_config(model.config).to_dict()
+    own = {key: value for key, value in settings.to_dict().items() if value != defaults.get(key)}
+    return lambda: vars(settings).update({key: value for key, value in vars(saved).items() if key not in own})
 
 
 def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
@@ -94,7 +133,8 @@ def translate(model: Any, tensors: dict[str, StoredTensor], wanted: Collection[s
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-    transforms = get_model_conversion_mapping(model)
+    with _users_classes(model):
+        transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     known = dict.fromkeys(wanted, True)

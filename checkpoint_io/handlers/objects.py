@@ -5,12 +5,13 @@ tensor named after the rank, so that ranks write and read only their own.
 """
 
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from booster.checkpoint_io.core.sampling import sample_digests
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.errors import CheckpointError, damaged, mismatched
 from booster.checkpoint_io.formats.checksummed_json import (
@@ -18,6 +19,7 @@ from booster.checkpoint_io.formats.checksummed_json import (
     checksum,
     compact_json,
     dump_document,
+    needs_typed_format,
     parse_object,
     parsing,
     verify_document,
@@ -28,14 +30,16 @@ from booster.checkpoint_io.formats.json_codec import decode, encode
 from booster.checkpoint_io.formats.stored import Fill, StoredTensorSet, read_box
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.base import Context, Handler, StateItem
+from booster.checkpoint_io.layouts.layout import memory_id
 from booster.checkpoint_io.layouts.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
 from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.version import TYPED_FORMAT
 
-_COMPARED_BYTES = 1 << 14
-"""Tensors up to this size are compared between ranks, to warn of state that should have been marked per rank."""
+_COMPARED_ELEMENTS = 1 << 22
+"""This much of an object's tensors is compared between ranks, to warn of state that should be marked per rank."""
 
 
 class ObjectHandler(Handler):
@@ -47,9 +51,6 @@ class ObjectHandler(Handler):
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
         data, tensors = _split_off_tensors(item.value.state_dict(), f"{item.label}.state_dict()", "state")
         request.documents[context.path / item.name] = dump_document({"kind": self.kind, "state": data})
-        if not isinstance(item.value, DataLoader):
-            small = [t for t in tensors.values() if not is_dtensor(t) and t.nbytes <= _COMPARED_BYTES]
-            request.replica_hashes[item.label] = checksum(compact_json([data, encode(small[:64], item.label)]).encode())
         if tensors:
             pieces = [
                 piece
@@ -59,6 +60,9 @@ class ObjectHandler(Handler):
                 )
             ]
             request.sets.append(TensorSet(item_target(context.path / (item.name + TENSORS_SUFFIX), "state"), pieces))
+        if context.comm.size > 1 and not isinstance(item.value, DataLoader):
+            digests = sample_digests([each for each in tensors.values() if not is_dtensor(each)], _COMPARED_ELEMENTS)
+            request.replica_hashes[item.label] = checksum(b"".join([compact_json(data).encode(), *digests]))
         return self.manifest_entry(type(item.value), tensors=bool(tensors))
 
     def open(self, reader: RunReader, name: str) -> SavedItem:
@@ -104,12 +108,17 @@ class PerRankHandler(Handler):
 def _split_off_tensors(state: Any, label: str, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
     """The state as JSON data that refers to its tensors by name, and those tensors."""
     tensors: dict[str, torch.Tensor] = {}
+    names: dict[object, str] = {}
 
     def sink(tensor: torch.Tensor, where: str) -> str:
-        tensors[name := prefix + where.removeprefix(label)] = tensor
-        return name
+        """A tensor that occurs twice is stored once, and comes back as one."""
+        if (memory := memory_id(tensor)) not in names:
+            name = prefix + where.removeprefix(label)
+            names[memory] = name if name not in tensors else f"{name}#{len(tensors)}"
+            tensors[names[memory]] = tensor
+        return names[memory]
 
-    return encode(state, label, sink), tensors
+    return encode(state, label, sink, arrays_too=True), tensors
 
 
 def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Location, rank: int) -> None:
@@ -117,6 +126,8 @@ def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Locatio
     if any(is_dtensor(tensor) for tensor in tensors.values()):
         raise CheckpointError(f"{label} holds DTensors, which all ranks share. Take it out of PerRank.")
     text = compact_json({"state": data}).encode()
+    if needs_typed_format(text):
+        request.manifest["format"] = TYPED_FORMAT
     text = text.ljust(1 << len(text).bit_length())  # A steady size lets later saves reuse the plan.
     pieces: list[Piece] = tensor_pieces(f"rank{rank}.json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
     pieces += [piece for name, tensor in tensors.items() for piece in tensor_pieces(name, tensor)]
@@ -139,6 +150,7 @@ def _prepare_load(
             present = _split_off_tensors(item.value.state_dict(), "", prefix)[1]
     fills: list[Fill] = []
 
+    @cache
     def source(name: str) -> torch.Tensor:
         tensor, like = (stored.tensors if stored else {})[name], present.get(name)
         if like is not None and like.shape == tensor.shape:
@@ -152,4 +164,9 @@ def _prepare_load(
         state = decode(data, source)
     if isinstance(item.value, ValidatedStateful) and (problem := item.value.check_state(state)):
         raise mismatched(path, item.label, [problem], "Build it as it was when saved, or leave it out of state.")
-    return LoadRequest(item.name, fills, partial(item.value.load_state_dict, state), stored.nbytes if stored else 0)
+
+    def apply() -> None:
+        # Some values, such as bytes, copy their tensor. So they are decoded again, now that it has been read.
+        item.value.load_state_dict(decode(data, source) if fills else state)
+
+    return LoadRequest(item.name, fills, apply, stored.nbytes if stored else 0)

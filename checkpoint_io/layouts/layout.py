@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.core.geometry import Box, Shape
 from booster.checkpoint_io.core.torch_internals import (
     COMPILED_PREFIX,
-    has_loading_code,
     is_dtensor,
     is_fsdp_class,
     local_tensor,
@@ -57,12 +56,25 @@ def reshard(module: nn.Module) -> None:
             cast(Any, child).reshard()
 
 
-def _memory_id(tensor: torch.Tensor) -> object:
+def memory_id(tensor: torch.Tensor) -> object:
     """A key that two tensors share if they view the same memory in the same way."""
-    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
+    if (
+        type(tensor) not in (torch.Tensor, nn.Parameter)
+        or tensor.is_meta
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+    ):
         return id(tensor)
     return (
-        (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        (
+            tensor.device,
+            tensor.data_ptr(),
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
         if tensor.numel()
         else id(tensor)
     )
@@ -73,12 +85,15 @@ def is_first_rank() -> bool:
 
 
 class ModelLayout:
+    allows_loading_code = True
+    """False if the module's own `load_state_dict` must not be called."""
+
     def __init__(self, module: nn.Module, *, synchronised: bool = True) -> None:
         """`synchronised` says that something keeps plain parameters equal on all ranks, so any rank may save them."""
         self._synchronised = synchronised
         self.module = module = uncompiled(module)
         reshard(module)
-        self._entries = module.state_dict(keep_vars=True)
+        self.entries = module.state_dict(keep_vars=True)
         self.tensors: dict[str, torch.Tensor] = {}
         """One name for each distinct tensor."""
         self.aliases: dict[str, str] = {}
@@ -88,11 +103,11 @@ class ModelLayout:
         self.float_dtype: torch.dtype | None = None
         """The type of the stored weights, if the module's own are working copies in another."""
         first: dict[object, str] = {}
-        for key, value in self._entries.items():
+        for key, value in self.entries.items():
             name = canonical_fqn(key)
             if not isinstance(value, torch.Tensor) or name.endswith(EXTRA_STATE):
                 self.extra[name] = value
-            elif (original := first.setdefault(_memory_id(value), name)) == name:
+            elif (original := first.setdefault(memory_id(value), name)) == name:
                 self.tensors[name] = value
             else:
                 self.aliases[name] = original
@@ -111,12 +126,14 @@ class ModelLayout:
     def before_save(self) -> None:
         """Raise if the model cannot be saved at this moment."""
 
-    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
-        """Called once the pieces of `names` hold their new values."""
-        live = {_memory_id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
+    def after_load(self, names: set[str], extra: dict[str, Any] | None) -> None:
+        """Called once the pieces of `names` hold their new values. `extra` is None if the module has loaded itself."""
+        if extra is None:
+            return
+        live = {memory_id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         # A state_dict hook may hand out copies, which only the module's own loading can put to use.
-        if extra or has_loading_code(self.module) or any(_memory_id(self.tensors[name]) not in live for name in names):
-            entries = self._entries
+        if extra or any(memory_id(self.tensors[name]) not in live for name in names):
+            entries = self.entries
             entries.update({key: extra[canonical_fqn(key)] for key in entries if canonical_fqn(key) in extra})
             self.module.load_state_dict(entries, strict=False)
 

@@ -49,10 +49,15 @@ def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True
     view = local_tensor(tensor)
     if view.is_meta:
         raise CheckpointError(f"'{name}' is on the meta device and has no memory. Pass its model to boost() first.")
-    if view.layout != torch.strided or view.is_quantized or type(view).__torch_dispatch__ is not _PLAIN_DISPATCH:
+    if (
+        view.layout != torch.strided
+        or view.is_quantized
+        or view.is_nested
+        or type(view).__torch_dispatch__ is not _PLAIN_DISPATCH
+    ):
         raise CheckpointError(
-            f"'{name}' is a sparse, quantized or custom tensor ({type(view).__name__}, {view.layout}, {view.dtype}), "
-            "which safetensors cannot hold. Keep it as dense tensors."
+            f"'{name}' is a sparse, nested, quantized or custom tensor ({type(view).__name__}, {view.layout}, "
+            f"{view.dtype}), which safetensors cannot hold. Keep it as dense tensors."
         )
     shape = tuple(tensor.shape)
     offset = (0,) * len(shape)

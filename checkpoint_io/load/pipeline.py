@@ -12,6 +12,8 @@ from booster.checkpoint_io.formats.stored import Fill, ReadMode, read_jobs
 from booster.checkpoint_io.storage.io_workers import Job, run_jobs
 from booster.checkpoint_io.storage.mmap_file import releasing_pages
 
+PARTLY_LOADED = " Some tensors were already loaded: do not train on from them."
+
 
 @dataclass
 class LoadRequest:
@@ -24,6 +26,8 @@ class LoadRequest:
     """Hands the values to the object, once all ranks have read and verified all tensors."""
     nbytes: int = 0
     """The size of the object's stored tensors."""
+    read_later: list[Fill] = field(default_factory=list)
+    """What `apply` is likely to read by itself. These are only verified."""
 
 
 class LoadPlan(NamedTuple):
@@ -49,7 +53,8 @@ def plan_load(comm: Communicator, requests: Sequence[LoadRequest], *, verify_fir
         )
     reads_overlap = sum(demand.nbytes for demand in demands) > 1.25 * sum(request.nbytes for request in requests)
     mode = comm.broadcast(ReadMode.SHARED if reads_overlap else ReadMode.ALONE)
-    plan = LoadPlan(requests, read_jobs(fills, ReadMode.VERIFY) if verify_first else None, read_jobs(fills, mode))
+    verified = fills + [fill for request in requests for fill in request.read_later]
+    plan = LoadPlan(requests, read_jobs(verified, ReadMode.VERIFY) if verify_first else None, read_jobs(fills, mode))
     comm.barrier()
     return plan
 
@@ -87,4 +92,4 @@ def _warning_of_partial_load() -> Iterator[None]:
     except CheckpointTimeoutError:
         raise
     except CheckpointError as error:
-        raise type(error)(f"{error} Some tensors were already loaded: do not train on from them.") from error.__cause__
+        raise type(error)(f"{error}{PARTLY_LOADED}") from error.__cause__

@@ -20,22 +20,22 @@ from booster.checkpoint_io.api.save_checkpoint import save_checkpoint
 from booster.checkpoint_io.core.monitor import CheckpointReport, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import (
-    CheckpointDamagedError,
     CheckpointError,
-    CheckpointMissingError,
     CheckpointTimeoutError,
+    join_truncated,
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
-from booster.checkpoint_io.handlers.flatten import flatten_state
+from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.optimizer import OptimizerHandler
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
 from booster.checkpoint_io.layouts.layout import Layouts, PlainLayouts
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
+from booster.checkpoint_io.manager.resume import Resumption
 from booster.checkpoint_io.run.directory import RunDirectory
 from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
 from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.run.mirror import Mirror
-from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, commit_order
+from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, comes_after, commit_order
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve_all
 
@@ -133,6 +133,7 @@ class CheckpointManager:
         self._stop = PreemptionHandler()
         self._release: weakref.finalize[Any, Any] | None = None
         self._entered = self._has_saved = self._stopping = self._polled_by_maybe_save = False
+        self._knows_earlier_run = False
         self._saved_step: int | None = None
         self._saved_metrics: Mapping[str, Any] | None = None
         self._saved_at = time.monotonic()
@@ -159,8 +160,8 @@ class CheckpointManager:
         earlier = self._holders.get(root)
         if earlier is not None and not earlier._entered:  # It was never in a `with` block, so nothing closed it.
             earlier.close()
-        self._directories[0].open(self._session.connect("CheckpointManager", f"CheckpointManager({root})"))
         try:
+            self._directories[0].open(self._session.connect("CheckpointManager", f"CheckpointManager({root})"))
             if len(self._directories) > 1:
                 primary, target = self._directories
                 self._mirror = Mirror(
@@ -168,12 +169,12 @@ class CheckpointManager:
                 )
                 self._mirror.open(self._session.timeout)
             self._max_over_ranks(0)  # This forms the polling group now, and not in the middle of training.
+            self._stop.listen()
+            self._holders[root] = self
+            self._release = weakref.finalize(self, _release, self._directories, self._stop)
         except BaseException:
             _release(self._directories, self._stop)
             raise
-        self._stop.listen()
-        self._release = weakref.finalize(self, _release, self._directories, self._stop)
-        self._holders[root] = self
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
@@ -185,46 +186,61 @@ class CheckpointManager:
             if release is not None:
                 release()
 
-    def resume(self, *, strict: bool = True) -> int:
+    def resume(self, *, step: int | None = None, strict: bool = True) -> int:
         """Load the most recently committed checkpoint that is intact, and return its step; 0 if there are none.
 
         A checkpoint is verified before anything is loaded from it. Damaged ones are skipped with a warning; if all
-        are, or one does not fit the state, this raises rather than start over. `strict` is as for `load_checkpoint`.
+        are, or one does not fit the state, this raises rather than start over. One whose weights were not finite is
+        loaded only if there is no other. `strict` is as for `load_checkpoint`.
+
+        With `step`, the run goes back to that checkpoint. Those after it stay until they are pruned or saved again, but
+        no later `resume()` chooses them.
         """
+        step = None if step is None else _step_number(step)
         self._open()
         self._wait_for_save()
         if self._mirror is not None:
             self._mirror.join()
-        comm = self._session.connect("resume", f"resume({self._primary.root})")
-        listings = {directory.local: directory.scan(comm) for directory in self._directories}
-        problems = []
-        for folder, listing in listings.items():
-            for step, problem in listing.broken.items():
-                _report_skipped(comm, folder.path(step), problem)
-                problems.append(problem)
-        candidates = [
-            (folder, checkpoint) for folder, listing in listings.items() for checkpoint in listing.checkpoints
-        ]
-        # The sort is stable, so a checkpoint's copy in the mirror comes after the original.
-        for folder, checkpoint in sorted(candidates, key=lambda each: (-each[1].sequence, -each[1].step)):
-            path = folder.path(checkpoint.step)
-            try:
-                self.metadata = load_checkpoint(self._session, path, self._state, strict=strict, verify_first=True)
-            except (CheckpointDamagedError, CheckpointMissingError) as error:
-                _report_skipped(comm, path, error)
-                folder.damaged.append(checkpoint)
-                problems.append(str(error))
-            else:
-                self._saved_step, self._saved_at = checkpoint.step, time.monotonic()
-                self._saved_metrics = checkpoint.metrics
-                return checkpoint.step
-        if problems:
-            roots = " and ".join(str(folder.root) for folder in self._directories)
-            raise CheckpointDamagedError(
-                f"None of the checkpoints in {roots} is intact. Restore them, or to start over, move them away."
-                + "".join(f"\n  - {problem}" for problem in problems[:10])
+        comm = self._session.connect(f"resume(step={step})", f"resume({self._primary.root})")
+        for directory in self._directories:
+            directory.scan(comm)
+
+        def load(path: Location) -> None:
+            self.metadata = load_checkpoint(self._session, path, self._state, strict=strict, verify_first=True)
+
+        resumption = Resumption(comm, self._directories, load)
+        checkpoint = resumption.newest() if step is None else resumption.at_step(step)
+        self._knows_earlier_run = True
+        if checkpoint is None:
+            return 0
+        if step is not None:
+            self._roll_back(comm, checkpoint)
+        self._saved_step, self._saved_at, self._saved_metrics = checkpoint.step, time.monotonic(), checkpoint.metrics
+        return checkpoint.step
+
+    def _roll_back(self, comm: Communicator, target: CheckpointInfo) -> None:
+        listed = [each for directory in self._directories for each in directory.listing.checkpoints]
+        later = {each.step for each in listed if comes_after(each, target) and not each.rolled_back}
+        if later or target.rolled_back:
+            for directory in reversed(self._directories):  # The run's own has the newest checkpoint, so it goes last.
+                directory.roll_back(comm, target)
+        if later and comm.is_coordinator:
+            logger.info("Rolled back to step %d, leaving behind %s", target.step, join_truncated(sorted(later)))
+
+    def _warn_of_earlier_run(self) -> None:
+        """A script that forgets `resume()` starts over, and its saves push out those of the run before."""
+        listed = [each for directory in self._directories for each in directory.listing.checkpoints]
+        steps = sorted({each.step for each in listed if each.sequence})
+        loaded = self._session.last_loaded
+        loaded_by_hand = loaded is not None and any(loaded.parent == each.root for each in self._directories)
+        if steps and not loaded_by_hand:
+            warnings.warn(
+                f"{self._primary.root} holds an earlier run, up to step {steps[-1]}, and resume() was not called. This "
+                "run's saves will count as newer, and may prune or replace its checkpoints. Call resume() first, or "
+                "choose another folder.",
+                stacklevel=3,
             )
-        return 0
+        self._knows_earlier_run = True
 
     def save(
         self,
@@ -243,6 +259,8 @@ class CheckpointManager:
         self._open()
         self._wait_for_save()
         step = _step_number(step)
+        if not self._knows_earlier_run:
+            self._warn_of_earlier_run()
         if self._mirror is not None and self._mirror.step == step:
             self._mirror.join()
         if metrics is None and step == self._saved_step:  # The weights are the same, so the metrics are too.
@@ -316,8 +334,10 @@ class CheckpointManager:
             if not group.is_connected:
                 group.connect("maybe_save", timeout)
             return group.all_reduce_max(list(values), timeout)
-        except RuntimeError as error:
+        except BaseException as error:
             group.disconnect()
+            if not isinstance(error, RuntimeError):
+                raise
             raise CheckpointTimeoutError(
                 f"A rank died, or did not call maybe_save within {timeout:g} s (checkpoint_timeout). Every "
                 f"rank must call it after every step. Cause: {error}"
@@ -380,7 +400,7 @@ class CheckpointManager:
 
 def _check_state(state: Mapping[str, Any], layouts: Layouts) -> None:
     """Refuse a state that cannot be saved now, and not at the first save, which may be hours away."""
-    for item in flatten_state(state):
+    for item in FlatState(state).items:
         # Under a plugin, the optimizer may still be boosted before that save.
         if isinstance(item.handler, OptimizerHandler) and isinstance(layouts, PlainLayouts):
             layouts.parameter_names(item.value)
@@ -390,12 +410,6 @@ def _release(directories: list[DistributedRunDirectory], stop: PreemptionHandler
     stop.stop_listening()
     for directory in directories:
         directory.local.release()
-
-
-def _report_skipped(comm: Communicator, path: Location, problem: object) -> None:
-    warnings.warn(f"Skipping the checkpoint {path}: {problem}", stacklevel=3)
-    if comm.is_coordinator:
-        logger.info("Skipped %s: %s", path, problem)
 
 
 def _step_number(step: Any) -> int:

@@ -15,37 +15,56 @@ class PreemptionHandler:
 
     def __init__(self) -> None:
         self.requested = False
-        self._previous: dict[int, Any] = {}
+        self._links: list[_Link] = []
 
     def listen(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             warnings.warn("Only the main thread can handle signals, so SIGTERM will not save the run.", stacklevel=4)
-        elif not self._previous:
-            self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
-            _listening.append(self)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.requested = True
-        if callable(previous := self._previous.get(number)):
-            previous(number, frame)
+        elif not self._links:
+            for number in SIGNALS:
+                self._links.append(link := _Link(self, signal.getsignal(number)))
+                signal.signal(number, link)
 
     def stop_listening(self) -> None:
+        links, self._links = self._links, []
+        for link in links:
+            link.listener = None
         if threading.current_thread() is threading.main_thread():
-            for number, previous in self._previous.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
-            self._previous = {}
-            if self in _listening:
-                _listening.remove(self)
+            _remove_unused_links()
 
 
-_listening: list[PreemptionHandler] = []
+class _Link:
+    """One signal handler in a chain. Managers close in any order, so a link may be out of use and still be called."""
+
+    def __init__(self, listener: PreemptionHandler, previous: Any) -> None:
+        self.listener: PreemptionHandler | None = listener
+        self.previous = signal.SIG_DFL if previous is None else previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        link: Any = self
+        heard = False
+        while isinstance(link, _Link):
+            if link.listener is not None:
+                link.listener.requested = heard = True
+            link = link.previous
+        if callable(link):
+            link(number, frame)
+        elif link == signal.SIG_DFL and not heard and signal.getsignal(number) is self:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def _remove_unused_links() -> None:
+    for number in SIGNALS:
+        while isinstance(link := signal.getsignal(number), _Link) and link.listener is None:
+            signal.signal(number, link.previous)
 
 
 def _stop_listening_in_child() -> None:
     # Otherwise a forked pool worker would swallow the SIGTERM by which its pool ends it.
-    for handler in reversed(_listening.copy()):
-        handler.stop_listening()
+    for number in SIGNALS:
+        while isinstance(link := signal.getsignal(number), _Link):
+            signal.signal(number, link.previous)
 
 
 os.register_at_fork(after_in_child=_stop_listening_in_child)

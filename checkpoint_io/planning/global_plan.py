@@ -13,6 +13,8 @@ import numpy as np
 
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.core.dtypes import DTYPES
+from booster.checkpoint_io.formats.checksummed_json import loadable, parse_shape
+from booster.checkpoint_io.formats.tiled_index import MAX_SPLIT_DIMENSIONS, parse_tiling
 from booster.checkpoint_io.planning.tilings import Integers, LocalPlan, PlannedTensor, Tiling, Tilings
 
 MIN_FROZEN_BYTES = 64 << 10
@@ -60,14 +62,21 @@ def nbytes(tensor: PlannedTensor) -> int:
     return prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
-def make_global_plan(requests: Sequence[PlanRequest], world_size: int) -> GlobalPlan:
-    """Give every box one writer, balancing bytes over ranks and over all requests."""
+def make_global_plan(requests: Sequence[PlanRequest], world_size: int, *, one_replica: bool = False) -> GlobalPlan:
+    """Give every box one writer, balancing bytes over ranks and over all requests.
+
+    With `one_replica`, each box comes from the lowest rank that holds it.
+    """
     tilings, sets = Tilings(), []
     for request in requests:
         tensors, whole = tilings.collect(request.local_plans), request.whole or request.shard_bytes is None
+        for tensor in {tensor.tiling: tensor for tensor in tensors}.values():
+            _check_loadable(tensor, tilings.all[tensor.tiling], whole)
         if not whole or request.shard_bytes is None or sum(nbytes(t) for t in tensors if t.frozen) < MIN_FROZEN_BYTES:
             tensors = [tensor._replace(frozen=False) if tensor.frozen else tensor for tensor in tensors]
         sets.append(SetPlan(whole, tensors, [0] * len(tensors), [0] * len(tensors), []))
+    if one_replica:
+        tilings.all = [tiling._replace(holders=tiling.holders[:1]) for tiling in tilings.all]
     planner = _Planner(tilings.all, world_size)
     planner.choose(sets, [request.shard_bytes is None for request in requests])
     for each, request in zip(sets, requests, strict=True):
@@ -76,6 +85,13 @@ def make_global_plan(requests: Sequence[PlanRequest], world_size: int) -> Global
         elif request.shard_bytes is not None:
             planner.group_pieces(each, request.shard_bytes)
     return GlobalPlan(tilings.all, sets)
+
+
+def _check_loadable(tensor: PlannedTensor, tiling: Tiling, whole: bool) -> None:
+    with loadable(f"'{tensor.name}'"):
+        parse_shape(list(tensor.shape))
+        if not whole and len(tensor.shape) > MAX_SPLIT_DIMENSIONS:
+            parse_tiling(tensor.name, list(tensor.shape), *tiling.corners.tolist())
 
 
 class _Planner:

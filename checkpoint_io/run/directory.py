@@ -4,6 +4,7 @@ While a checkpoint is being written or removed, a marker beside it says so and l
 Only a marker lets a folder without a manifest be cleared: without one, it may be a checkpoint that lost its manifest.
 """
 
+import errno
 import json
 import re
 import threading
@@ -13,17 +14,27 @@ from typing import NamedTuple
 
 from booster.checkpoint_io.commit.recovery import recover
 from booster.checkpoint_io.core.monitor import logger
-from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError, damaged
+from booster.checkpoint_io.errors import AccessDeniedError, CheckpointDamagedError, CheckpointError, damaged
 from booster.checkpoint_io.formats.checksummed_json import parse_count, parsing, read_object
-from booster.checkpoint_io.formats.filenames import KINDS, MANIFEST, METADATA, RUN_LOCK, FileNames, parse_temp_name
+from booster.checkpoint_io.formats.filenames import (
+    KINDS,
+    MANIFEST,
+    METADATA,
+    RUN_LOCK,
+    FileNames,
+    parse_step_folder,
+    parse_temp_name,
+    pending_marker,
+    step_folder,
+)
 from booster.checkpoint_io.formats.json_codec import decode
-from booster.checkpoint_io.formats.manifest import Manifest
-from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, commit_order
+from booster.checkpoint_io.formats.manifest import NON_FINITE, Manifest
+from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, comes_after, commit_order
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import FileStat, OnProgress
 from booster.checkpoint_io.storage.lease import Lease
 from booster.checkpoint_io.storage.lock import FileLock
-from booster.checkpoint_io.storage.remote import Location, relative
+from booster.checkpoint_io.storage.remote import Location, Url, relative
 
 
 class RunListing(NamedTuple):
@@ -35,30 +46,44 @@ class RunListing(NamedTuple):
     """The ids of the committed saves."""
 
 
+_ROLLED_BACK = re.compile(r"\.(step-[0-9]+)\.([0-9a-f]{16})\.rolled-back")
+
+
 class RunDirectory:
     def __init__(self, root: Location, retention: RetentionPolicy) -> None:
         self.root, self.retention = root, retention
         self.damaged: list[CheckpointInfo] = []
         """The checkpoints that failed to load. They do not count towards retention, and are never pruned."""
         self._lock = _new_lock(root / RUN_LOCK)
-        self._known: dict[int, tuple[FileStat | None, CheckpointInfo, str]] = {}
+        self._known: dict[int, tuple[FileStat | None, CheckpointInfo]] = {}
+        self._is_writable = True
         self._changing = threading.Lock()
         self._pinned: dict[int, bool] = {}
         """The steps that are being copied, each with whether it has expired meanwhile."""
 
     def path(self, step: int) -> Location:
-        return self.root / f"step-{step:09d}"
+        return self.root / step_folder(step)
 
     def _marker(self, step: int) -> Location:
-        return self.root / f".{self.path(step).name}.pending"
+        return pending_marker(self.path(step))
 
-    def _steps(self, pattern: str) -> list[int]:
-        matches = (re.fullmatch(pattern.format(r"step-(\d{9}|[1-9]\d{9,})"), name) for name in fs.listdir(self.root))
-        return [int(match[1]) for match in matches if match]
+    def _rollback_marker(self, checkpoint: CheckpointInfo) -> Location:
+        """It names the save, so it does not apply to a later one of the same step."""
+        return self.root / f".{step_folder(checkpoint.step)}.{checkpoint.save_id}.rolled-back"
 
     def lock(self, on_progress: OnProgress) -> None:
-        """Keep other jobs out until `release`."""
+        """Keep other jobs out until `release`. A folder that cannot be written needs no lock to be resumed from."""
         fs.make_folder(self.root)
+        try:
+            self._acquire(on_progress)
+        except (OSError, AccessDeniedError) as error:
+            is_refusal = not isinstance(error, OSError) or error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
+            if not is_refusal or not self.scan().checkpoints:
+                raise
+            self._is_writable = False
+            warnings.warn(f"{self.root} is read-only, so resume() will work, but no save will: {error}", stacklevel=1)
+
+    def _acquire(self, on_progress: OnProgress) -> None:
         if not self._lock.acquire(on_progress):
             raise CheckpointError(
                 f"Another live job keeps its checkpoints in {self.root}, and each would prune the other's. Stop "
@@ -66,30 +91,61 @@ class RunDirectory:
             )
         if not self._lock.enforced:
             warnings.warn(f"{self.root} has no file locks, so a second job there would go unnoticed.", stacklevel=2)
+        self._is_writable = True
+
+    def _check_lock(self, on_progress: OnProgress) -> None:
+        if self._is_writable and self._lock.is_held():
+            return
+        if self._is_writable and isinstance(self._lock, Lease):
+            raise CheckpointError(
+                f"Another job has taken over {self.root}, and each would prune the other's checkpoints. Stop one of "
+                "them, or choose another folder."
+            )
+        was_lost = self._is_writable
+        fs.make_folder(self.root)
+        self._acquire(on_progress)
+        self._known.clear()
+        if was_lost:
+            warnings.warn(
+                f"{self.root}, or its file {RUN_LOCK}, was removed or moved during the run. The manager has locked the "
+                "folder again, and goes on saving there.",
+                stacklevel=1,
+            )
 
     def release(self) -> None:
         self._lock.release()
 
-    def scan(self) -> RunListing:
-        checkpoints, broken, ids = [], {}, set()
+    def scan(self, *, quick: bool = False) -> RunListing:
+        """A `quick` scan does not look again at old checkpoints that play no part in pruning, which can be many."""
+        names = fs.scandir(self.root)
+        steps = {step for name in names if (step := parse_step_folder(name)) is not None}
+        self._known = known = {step: each for step, each in self._known.copy().items() if step in steps}
+        checkpoints, broken = self._settled([info for _, info in known.values()]) if quick else [], {}
 
         def read_step(step: int) -> None:
             folder = self.path(step)
             try:
                 if (status := fs.stat(folder / MANIFEST)) or Manifest.exists(folder):
-                    checkpoint, save_id = self._read_info(step, status)
-                    checkpoints.append(checkpoint)
-                    ids.add(save_id)
+                    checkpoints.append(self._read_info(step, status))
+                elif folder.is_symlink() and not folder.exists():
+                    raise damaged(folder, f"it is a link to {folder.resolve()}, which does not exist")
                 elif (folder / METADATA).is_file() and not self._marker(step).is_file():
                     raise damaged(folder / MANIFEST, "the file is missing")
             except CheckpointDamagedError as error:
                 broken[step] = str(error)
 
-        fs.map_requests(self.root, read_step, self._steps("{}"))
+        fs.map_requests(self.root, read_step, steps - {checkpoint.step for checkpoint in checkpoints})
+        markers = (_ROLLED_BACK.fullmatch(name) for name in names if name[0] == ".")
+        if rolled_back := {(parse_step_folder(match[1]), match[2]) for match in markers if match}:
+            checkpoints = [each._replace(rolled_back=(each.step, each.save_id) in rolled_back) for each in checkpoints]
         checkpoints.sort(key=commit_order, reverse=True)
-        return RunListing(checkpoints, dict(sorted(broken.items())), frozenset(ids))
+        return RunListing(checkpoints, dict(sorted(broken.items())), frozenset(each.save_id for each in checkpoints))
 
-    def _read_info(self, step: int, status: FileStat | None) -> tuple[CheckpointInfo, str]:
+    def _settled(self, checkpoints: list[CheckpointInfo]) -> list[CheckpointInfo]:
+        relied_on = self.retention.keeps_for_now(self.usable(checkpoints))
+        return [each for each in checkpoints if each.step not in relied_on and self.retention.keeps_for_good(each)]
+
+    def _read_info(self, step: int, status: FileStat | None) -> CheckpointInfo:
         known = self._known.get(step)
         if known is None or known[0] != status or status is None or status.stamp is None:
             manifest = Manifest.read(self.path(step))
@@ -98,25 +154,39 @@ class RunDirectory:
                 # It is false for a checkpoint that was saved by hand, or copied from another step.
                 ours = run.get("step") == step
                 metrics = {str(name): float(value) for name, value in decode(run["metrics"]).items()} if ours else {}
-                checkpoint = CheckpointInfo(step, parse_count(run["sequence"]) if ours else 0, metrics)
-            self._known[step] = known = (status, checkpoint, manifest.save_id)
-        return known[1:]
+                sequence, finite = parse_count(run["sequence"]) if ours else 0, NON_FINITE not in manifest.content
+            self._known[step] = known = (status, CheckpointInfo(step, sequence, metrics, manifest.save_id, finite))
+        return known[1]
+
+    def roll_back(self, target: CheckpointInfo) -> None:
+        """Mark the checkpoints that came after this one. The newest goes last, so a crash leaves the run as it was."""
+        checkpoints = self.scan().checkpoints
+        for each in checkpoints:
+            if each.step == target.step and each.rolled_back:
+                fs.remove(self._rollback_marker(each))
+        for each in reversed(checkpoints):
+            if comes_after(each, target) and not each.rolled_back:
+                fs.write_bytes(self._rollback_marker(each), b"")
+        fs.sync_folder(self.root)
 
     def usable(self, checkpoints: list[CheckpointInfo]) -> list[CheckpointInfo]:
         # A step that is saved again gets a new sequence number, and so is usable again.
+        if not self.damaged:
+            return checkpoints
         skipped = set(map(commit_order, self.damaged))
         return [checkpoint for checkpoint in checkpoints if commit_order(checkpoint) not in skipped]
 
     def begin_step(self, step: int, ids: frozenset[str], on_progress: OnProgress) -> None:
-        self._lock.check()
+        self._check_lock(on_progress)
+        self._known.pop(step, None)
         self.remove_incomplete(ids, on_progress)
         self._write_marker(step)
 
-    def finish_step(self, step: int) -> None:
+    def finish_step(self, step: int, on_progress: OnProgress) -> None:
         self._known.pop(step, None)
         fs.remove(self._marker(step))
         fs.sync_folder(self.root)
-        self._lock.check()
+        self._check_lock(on_progress)
 
     def pin(self, step: int) -> None:
         """Postpone the pruning of a step until `unpin`."""
@@ -163,10 +233,21 @@ class RunDirectory:
         fs.sync_folder(self.root)
 
     def remove_incomplete(self, ids: frozenset[str], on_progress: OnProgress) -> None:
-        """Clean up after killed saves and prunes. `ids` are the saves that any disk shows as committed."""
+        """Clean up after killed saves, prunes and rollbacks. `ids` are the saves that any disk shows as committed."""
         with self._changing:
-            for step in self._steps(r"\.{}\.pending"):
-                self._clean_up(step, ids, on_progress)
+            for name in [name for name in fs.scandir(self.root) if name[0] == "." and self._is_writable]:
+                if (step := parse_step_folder(name[1:].removesuffix(".pending"))) is not None and name.endswith(
+                    ".pending"
+                ):
+                    self._clean_up(step, ids, on_progress)
+                elif (match := _ROLLED_BACK.fullmatch(name)) and self._is_replaced(match[1], match[2]):
+                    fs.remove(self.root / name)
+
+    def _is_replaced(self, folder: str, save_id: str) -> bool:
+        """Whether that save of a step is known to be gone."""
+        with suppress(CheckpointDamagedError):
+            return not Manifest.exists(self.root / folder) or Manifest.read(self.root / folder).save_id != save_id
+        return False
 
     def _clean_up(self, step: int, committed_ids: frozenset[str], on_progress: OnProgress) -> None:
         """Finish a marked step if it is committed, and otherwise remove its files. Then remove its marker."""
@@ -195,8 +276,7 @@ class RunDirectory:
 
 
 def _new_lock(path: Location) -> FileLock | Lease:
-    local = fs.local_path(path)
-    return Lease(path) if local is None else FileLock(local)
+    return Lease(path) if isinstance(path, Url) else FileLock(path)
 
 
 def _is_shard(path: Location) -> bool:

@@ -24,12 +24,11 @@ class DistributedRunDirectory:
                 self.topology = find_topology(comm, self.root)
                 if self.topology.is_leader:
                     self.local.lock(comm.on_progress)
-                if not self.topology.shared:
-                    self.topology.leader_barrier(comm)
-                    self._scan_on_leaders(comm)
+                self.topology.leader_barrier(comm)
+                self._scan_on_leaders(comm)
                 if self.topology.is_leader:
                     self.local.remove_incomplete(self.listing.ids, comm.on_progress)
-                comm.barrier()
+                self.listing = comm.broadcast(self.listing)
         except BaseException:
             self.local.release()
             raise
@@ -40,13 +39,21 @@ class DistributedRunDirectory:
             self.listing = comm.broadcast(self.listing)
         return self.listing
 
-    def _scan_on_leaders(self, comm: Communicator) -> None:
-        listings = self.topology.gather_from_leaders(comm, self.local.scan() if self.topology.is_leader else None)
+    def roll_back(self, comm: Communicator, target: CheckpointInfo) -> None:
+        with comm.sharing_errors():
+            if self.topology.is_leader:
+                self.local.roll_back(target)
+            comm.barrier()
+        self.scan(comm)
+
+    def _scan_on_leaders(self, comm: Communicator, *, quick: bool = False) -> None:
+        own = self.local.scan(quick=quick) if self.topology.is_leader else None
+        listings = self.topology.gather_from_leaders(comm, own)
         self.listing = self.topology.broadcast_to_leaders(comm, _merge(listings) if listings else self.listing)
 
     def begin_step(self, comm: Communicator, step: int) -> None:
         """Mark a step as being written. This also brings the leaders' `listing` up to date."""
-        self._scan_on_leaders(comm)
+        self._scan_on_leaders(comm, quick=True)
         if self.topology.is_leader:
             self.local.begin_step(step, self.listing.ids, comm.on_progress)
         self.topology.leader_barrier(comm)
@@ -56,13 +63,15 @@ class DistributedRunDirectory:
         comm.gather(None)
         self.topology.leader_barrier(comm)
         if self.topology.is_leader:
-            self.local.finish_step(step)
-        self._scan_on_leaders(comm)
+            self.local.finish_step(step, comm.on_progress)
+        self._scan_on_leaders(comm, quick=True)
         expired = self.local.retention.expired(self.local.usable(self.listing.checkpoints))
         if self.topology.is_leader:
             self.local.prune([checkpoint.step for checkpoint in expired], comm.on_progress)
         kept = [checkpoint for checkpoint in self.listing.checkpoints if checkpoint not in expired]
-        self.listing = comm.broadcast(self.listing._replace(checkpoints=kept))
+        self.listing = self.listing._replace(checkpoints=kept)
+        # On a shared disk, a rank that wants to know the steps can look, so the message need not grow with the run.
+        self.listing = comm.broadcast(None if self.topology.shared else self.listing) or self.listing
 
     def last_sequence(self) -> int:
         return max((checkpoint.sequence for checkpoint in self.listing.checkpoints), default=0)
@@ -77,7 +86,10 @@ class DistributedRunDirectory:
 
 
 def _merge(listings: list[RunListing]) -> RunListing:
-    oldest_first = sorted((each for listing in listings for each in listing.checkpoints), key=commit_order)
+    if len(listings) == 1:
+        return listings[0]
+    found = (each for listing in listings for each in listing.checkpoints)
+    oldest_first = sorted(found, key=lambda each: (commit_order(each), each.rolled_back))
     by_step = {checkpoint.step: checkpoint for checkpoint in oldest_first}
     broken = {step: why for listing in listings for step, why in listing.broken.items() if step not in by_step}
     ids = frozenset(save_id for listing in listings for save_id in listing.ids)

@@ -42,7 +42,6 @@ class Mirror:
     def open(self, timeout: float) -> None:
         comm = self._connect("opening the mirror", timeout)
         self._target.open(comm)
-        self._target.scan(comm)
         self.sequence = self._target.last_sequence()
 
     def _connect(self, call: str, timeout: float) -> Communicator:
@@ -58,7 +57,9 @@ class Mirror:
         sequence = next((each.sequence for each in self._source.listing.checkpoints if each.step == step), 0)
         replaces_a_copy = step == self.step or any(each.step == step for each in self._target.listing.checkpoints)
         with comm.sharing_errors():
-            if not comm.broadcast(sequence - self.sequence >= (1 if force or replaces_a_copy else self._every)):
+            is_due = sequence - self.sequence >= (1 if force or replaces_a_copy else self._every)
+            is_due, sequence = comm.broadcast((is_due, sequence))
+            if not is_due:
                 return
             with comm.keep_alive():
                 self.join()

@@ -11,10 +11,25 @@ class CheckpointInfo(NamedTuple):
     sequence: int
     """Its place in the order of commits. 0 for a checkpoint that no manager wrote, which is never pruned."""
     metrics: Mapping[str, float]
+    save_id: str = ""
+    finite: bool = True
+    """False if the save found NaN or infinite values in trainable weights."""
+    rolled_back: bool = False
+    """Whether `resume(step=...)` has gone back to a checkpoint before it."""
 
 
 def commit_order(checkpoint: CheckpointInfo) -> tuple[int, int]:
     return checkpoint.sequence, checkpoint.step
+
+
+def recency(checkpoint: CheckpointInfo) -> tuple[bool, int, int]:
+    """The order of commits, except that a checkpoint that was rolled back counts as older than all others."""
+    return not checkpoint.rolled_back, checkpoint.sequence, checkpoint.step
+
+
+def comes_after(checkpoint: CheckpointInfo, target: CheckpointInfo) -> bool:
+    """Whether going back to `target` leaves this checkpoint behind: it has a later step, or was committed later."""
+    return checkpoint.step > target.step or commit_order(checkpoint) > commit_order(target)
 
 
 @dataclass(frozen=True)
@@ -29,17 +44,24 @@ class RetentionPolicy:
         """The checkpoints that have the metric, best first. Ties go to the earlier one, and NaN counts as missing."""
         name, sign = self.best_metric or "", 1 if self.best_mode == "min" else -1
         measured = [checkpoint for checkpoint in checkpoints if not math.isnan(checkpoint.metrics.get(name, math.nan))]
-        return sorted(measured, key=lambda checkpoint: (sign * checkpoint.metrics[name], checkpoint.sequence))
+        return sorted(measured, key=lambda each: (not each.finite, sign * each.metrics[name], each.sequence))
+
+    def keeps_for_good(self, checkpoint: CheckpointInfo) -> bool:
+        """Whether it stays, whatever is saved later. With no `keep_` option, all do."""
+        if self.keep_last is None and self.keep_every is None and self.keep_best is None:
+            return True
+        return not checkpoint.sequence or bool(self.keep_every and checkpoint.step % self.keep_every == 0)
+
+    def keeps_for_now(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
+        """The steps of the newest and the best checkpoints, and of the newest whose weights are finite."""
+        own = sorted((checkpoint for checkpoint in checkpoints if checkpoint.sequence), key=recency)
+        finite = [checkpoint for checkpoint in own if checkpoint.finite]
+        kept = own[-(self.keep_last or 1) :] + finite[-1:] + self.ranked(own)[: self.keep_best or 1]
+        return {checkpoint.step for checkpoint in kept}
 
     def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
-        """The checkpoints to prune, oldest first. The newest always stays, and with no `keep_` option, all do."""
-        if self.keep_last is None and self.keep_every is None and self.keep_best is None:
-            return []
-        own = sorted((checkpoint for checkpoint in checkpoints if checkpoint.sequence), key=lambda each: each.sequence)
-        kept = own[-(self.keep_last or 1) :] + self.ranked(own)[: self.keep_best or 1]
-        steps = {checkpoint.step for checkpoint in kept}
-        return [
-            each
-            for each in own
-            if each.step not in steps and not (self.keep_every and each.step % self.keep_every == 0)
-        ]
+        """The checkpoints to prune, oldest first."""
+        kept = self.keeps_for_now(checkpoints)
+        return sorted(
+            (each for each in checkpoints if each.step not in kept and not self.keeps_for_good(each)), key=recency
+        )

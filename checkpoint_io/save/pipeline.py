@@ -1,6 +1,7 @@
 """A save from its request to the commit. `save` is the whole sequence."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,20 +13,24 @@ from booster.checkpoint_io.commit.two_phase import TwoPhaseCommit
 from booster.checkpoint_io.core.monitor import Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.topology import confirm_topology
+from booster.checkpoint_io.errors import join_truncated
 from booster.checkpoint_io.formats.checksummed_json import Content
 from booster.checkpoint_io.formats.filenames import SaveTarget, temp_path
 from booster.checkpoint_io.formats.index import FileInfo
-from booster.checkpoint_io.formats.manifest import FINGERPRINTS
+from booster.checkpoint_io.formats.manifest import FINGERPRINTS, NON_FINITE
 from booster.checkpoint_io.formats.torch_file import repack
 from booster.checkpoint_io.planning.rank_plan import FileKey
 from booster.checkpoint_io.save.dedup import LinkedFiles, link_unchanged_files
 from booster.checkpoint_io.save.index_builder import build_index
+from booster.checkpoint_io.save.non_finite import NonFiniteCheck
 from booster.checkpoint_io.save.plan_exchange import PlanCache, SavePlan, exchange_plan
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.save.snapshot import Snapshot, StagedSnapshot
 from booster.checkpoint_io.save.writer import FileTask, write_files
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location, relative
+
+_NAMED_WEIGHTS = 8
 
 
 def save(
@@ -43,7 +48,7 @@ def save(
     managed, targets = request.managed, [each.target for each in request.sets]
     with comm.sharing_errors():
         with monitor.phase("plan"):
-            plan = exchange_plan(comm, request, cache)
+            plan = exchange_plan(comm, request, snapshot.pieces, cache)
             request.release_tensors()
 
         if isinstance(snapshot, StagedSnapshot):
@@ -67,11 +72,13 @@ def save(
                     monitor.reused_bytes = sum(linked.sizes.values())
 
             with monitor.phase("write"):
-                written = _write(comm, request, plan, snapshot, paths, linked, commit, monitor)
+                written, non_finite = _write(comm, request, plan, snapshot, paths, linked, commit, monitor)
                 snapshot.verify()
 
             with monitor.phase("commit"):
-                files = commit.collect(linked.own | written)
+                files = commit.collect(linked.own | written, non_finite)
+                if commit.notes:
+                    request.manifest[NON_FINITE] = commit.notes[:_NAMED_WEIGHTS]
                 if comm.is_coordinator:
                     _add_indexes(request, plan, commit.files, files, linked)
                 monitor.nbytes = commit.commit(request.documents, request.manifest)
@@ -79,6 +86,8 @@ def save(
         monitor.close_progress_bar()  # Callbacks and pruning may print.
         # The callback runs before pruning, as it may want a checkpoint that is about to be removed.
         with monitor.phase("finish"):
+            if commit.notes:
+                _warn_of_non_finite(request, commit.notes)
             for path in request.obsolete if plan.topology.is_leader else ():
                 fs.remove(path)
             if request.root is not None:
@@ -93,6 +102,15 @@ def save(
     if managed is not None and managed.mirror is not None:
         with monitor.phase("mirror"):
             managed.mirror.maybe_copy(comm, managed.step, force=managed.force_mirror, owner=managed.owner)
+
+
+def _warn_of_non_finite(request: SaveRequest, names: list[str]) -> None:
+    advice = " The newest finite checkpoint will be kept, and resume() will prefer it." if request.managed else ""
+    warnings.warn(
+        f"{request.root or request.sets[0].target.entry} was saved with NaN or infinite values in trainable weights, "
+        f"such as {join_truncated(map(repr, names), 2)}. Training has probably diverged.{advice}",
+        stacklevel=1,
+    )
 
 
 def _begin(comm: Communicator, request: SaveRequest, plan: SavePlan, commit: TwoPhaseCommit) -> dict[FileKey, Location]:
@@ -116,8 +134,11 @@ def _write(
     linked: LinkedFiles,
     commit: TwoPhaseCommit,
     monitor: Monitor,
-) -> dict[Location, FileInfo]:
-    """A file in torch's format is first written as safetensors, to a scratch file, and then repacked."""
+) -> tuple[dict[Location, FileInfo], list[str]]:
+    """Returns this rank's files, and the names of some weights in them that are not finite.
+
+    A file in torch's format is first written as safetensors, to a scratch file, and then repacked.
+    """
     to_write = [file for file in plan.rank_plan.files_to_write if file.key not in linked.sizes]
     to_send = [file for file in plan.rank_plan.files_to_send if file.key not in linked.sizes]
     with ExitStack() as cleanup:
@@ -129,7 +150,7 @@ def _write(
             body: Content = {"kind": "shard"}
             if target.shard_bytes is None:  # A single file has no index, so its header holds the content.
                 body = {"kind": target.kind, "content": plan.contents[file.set_index]}
-            tasks.append(FileTask(file, path, body))
+            tasks.append(FileTask(file, path, body, NonFiniteCheck(file, request.sets[file.set_index].trainable)))
         infos = write_files(comm, tasks, to_send, snapshot.pieces, monitor, sequential=commit.sequential)
         for task in tasks:
             if scratch := scratch_files.get(task.plan.key):
@@ -138,7 +159,8 @@ def _write(
                 on_progress = monitor.count_jobs(None, comm.on_progress)
                 infos[paths[task.plan.key]] = repack(scratch, paths[task.plan.key], arrange, on_progress)
                 fs.remove(scratch)
-    return {paths[file.key]: infos[paths[file.key]] for file in to_write}
+    non_finite = sorted(name for task in tasks for name in task.non_finite.found)
+    return {paths[file.key]: infos[paths[file.key]] for file in to_write}, non_finite[:_NAMED_WEIGHTS]
 
 
 def _scratch_path(target: SaveTarget, path: Location, commit: TwoPhaseCommit, cleanup: ExitStack) -> Path:

@@ -2,6 +2,7 @@
 
 import secrets
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.topology import PathIdentity, StorageTopology, guess_topology
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.global_plan import GlobalPlan, PlanRequest, make_global_plan
-from booster.checkpoint_io.planning.rank_plan import RankPlan, make_rank_plan
+from booster.checkpoint_io.planning.rank_plan import PieceKey, RankPlan, make_rank_plan
 from booster.checkpoint_io.planning.tilings import LocalPlan
+from booster.checkpoint_io.save.drift import ReplicaSamples, Summary, find_drift
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import relative
 
@@ -56,14 +59,18 @@ class PlanProbe(NamedTuple):
     cached_plan_id: str | None
     content_keys: list[bytes]
     contents: list[Content | None]
+    replicas: Summary
 
 
-def exchange_plan(comm: Communicator, request: SaveRequest, cache: PlanCache) -> SavePlan:
+def exchange_plan(
+    comm: Communicator, request: SaveRequest, pieces: Mapping[PieceKey, Piece], cache: PlanCache
+) -> SavePlan:
     """A cached plan serves again if names, shapes, types and placements are unchanged on all ranks."""
     local_plans = [each.local_plan() for each in request.sets]
     key = (comm.rank, comm.size, *local_plans, *((each.whole, each.target.shard_bytes) for each in request.sets))
     cached = cache.pop(key, None)
     sends_content = cached.sends_content if cached else [comm.is_coordinator] * len(request.sets)
+    samples = ReplicaSamples(request, pieces if comm.size > 1 else {})
     probes = comm.gather(
         PlanProbe(
             [relative(each.target.entry, request.root or each.target.folder) for each in request.sets],
@@ -72,6 +79,7 @@ def exchange_plan(comm: Communicator, request: SaveRequest, cache: PlanCache) ->
             cached.id if cached else None,
             [digest(each.merger.dedup_key(each.content)) for each in request.sets],
             _own_contents(request, sends_content),
+            samples.summary(),
         )
     )
     merge, replies = _ContentMerge(request, probes), []
@@ -79,11 +87,16 @@ def exchange_plan(comm: Communicator, request: SaveRequest, cache: PlanCache) ->
         cache_hit = compare_probes(probes)
         topologies = guess_topology([probe.folder for probe in probes])
         needs = merge.add([probe.contents for probe in probes])
-        replies = [(cache_hit, topology, need) for topology, need in zip(topologies, needs, strict=True)]
-    cache_hit, topology, (complete, sends_content) = comm.scatter(replies)
+        drift = find_drift([probe.replicas for probe in probes])
+        replies = [(cache_hit, drift, topology, need) for topology, need in zip(topologies, needs, strict=True)]
+    cache_hit, drift, topology, (complete, sends_content) = comm.scatter(replies)
     while not complete:
         contents = comm.gather(_own_contents(request, sends_content))
         complete, sends_content = comm.scatter(merge.add(contents) if comm.is_coordinator else ())
+    if drift is not None:
+        samples.warn(comm, drift)
+        global_plan = _make_new_plan(comm, request, local_plans, one_replica=True)[1]
+        return SavePlan(global_plan, make_rank_plan(global_plan, comm.rank), merge.merged, topology)
     if cached is None or not cache_hit:
         plan_id, global_plan = _make_new_plan(comm, request, local_plans)
         cached = CachedPlan(plan_id, global_plan, make_rank_plan(global_plan, comm.rank), sends_content)
@@ -155,7 +168,9 @@ class _ContentMerge:
         return self._mergers[number].merge(contents) if len(contents) == len(ranks) else None
 
 
-def _make_new_plan(comm: Communicator, request: SaveRequest, local_plans: list[LocalPlan]) -> tuple[str, GlobalPlan]:
+def _make_new_plan(
+    comm: Communicator, request: SaveRequest, local_plans: list[LocalPlan], *, one_replica: bool = False
+) -> tuple[str, GlobalPlan]:
     """Most ranks hold the same tensors, so only the lowest with each list of specs sends it."""
     lowest = _lowest_ranks(comm.gather([digest(plan.specs) for plan in local_plans]))
     senders = comm.scatter(lowest)
@@ -178,4 +193,4 @@ def _make_new_plan(comm: Communicator, request: SaveRequest, local_plans: list[L
         )
         for number, each in enumerate(request.sets)
     ]
-    return comm.broadcast((secrets.token_hex(8), make_global_plan(requests, comm.size)))
+    return comm.broadcast((secrets.token_hex(8), make_global_plan(requests, comm.size, one_replica=one_replica)))

@@ -51,6 +51,8 @@ class TensorSet:
     """The tensors that only an optimizer's step should change, as the user's code refers to them."""
     frozen: Collection[str] = ()
     """The names of the tensors that not even a step should change."""
+    trainable: Collection[str] = ()
+    """The names of the weights in which NaN or infinite values mean that training has failed."""
 
     def local_plan(self) -> LocalPlan:
         if len({(piece.name, piece.box) for piece in self.pieces}) != len(self.pieces):
@@ -77,6 +79,8 @@ class SaveRequest:
     """Small files with fixed names."""
     obsolete: list[Location] = field(default_factory=list)
     """Files to remove once the save is committed."""
+    folder: Location | None = None
+    """The folder that holds all the files, if that is not the first set's own."""
 
     # The rest is for whole-run checkpoints.
     root: Location | None = None
@@ -94,7 +98,9 @@ class SaveRequest:
     @property
     def base(self) -> Location:
         """The folder that holds all the files."""
-        return self.root or (self.sets[0].target.folder if self.sets else next(iter(self.documents)).parent)
+        if (given := self.root or self.folder) is not None:
+            return given
+        return self.sets[0].target.folder if self.sets else next(iter(self.documents)).parent
 
     def pieces(self) -> dict[PieceKey, Piece]:
         return {

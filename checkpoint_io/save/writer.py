@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
+from booster.checkpoint_io.core.dtypes import PACKED_FP4
 from booster.checkpoint_io.core.monitor import Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
@@ -20,6 +21,7 @@ from booster.checkpoint_io.formats.safetensors_header import DIGEST_BYTES, block
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.fragments import Fragment, fragments_of, group_messages, pack
 from booster.checkpoint_io.planning.rank_plan import FilePlan, PieceKey
+from booster.checkpoint_io.save.non_finite import NonFiniteCheck
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import FileWriter
 from booster.checkpoint_io.storage.direct_io import align
@@ -35,6 +37,7 @@ class FileTask:
     path: Location
     body: dict[str, Any]
     """Booster's description in the header."""
+    non_finite: NonFiniteCheck
     digests: bytes | None = None
     """The checksums of the data's blocks, if a pass before the write has computed them."""
 
@@ -93,6 +96,7 @@ class _OpenFile(_HashedFile):
     def write(self, number: int, buffer: Buffer) -> None:
         writer, start, size = self._open(), number * CHUNK_BYTES, self.task.plan.size
         super().write(number, buffer)
+        self.task.non_finite.check(number, buffer.bytes)
         writer.write(self._data_start + start, buffer.bytes[: align(min(CHUNK_BYTES, size - start))])
         with self._lock:
             self._chunks_left -= 1
@@ -253,7 +257,7 @@ def _assemble(
     advance = monitor.count_jobs(len(writes) + len(sends), comm.on_progress)
     try:
         with releasing_pages((piece.on_disk for piece in pieces.values()), advance) as on_progress:
-            run_jobs([writes, sends], (piece.view for piece in pieces.values()), on_progress, threads)
+            run_jobs([writes, sends], (piece.view for piece in pieces.values()), on_progress, threads, comm.disconnect)
     finally:
         for file in files.values():
             with suppress(OSError):
@@ -270,5 +274,10 @@ def describe_entries(plan: FilePlan) -> str:
         if entry.key in table or entry.key == "__metadata__":
             raise CheckpointError(f"The name '{entry.key}' is reserved or used twice. Rename that tensor.")
         offsets = [entry.start, entry.start + entry.nbytes]
-        table[entry.key] = {"dtype": entry.dtype, "shape": entry.box.shape, "data_offsets": offsets}
+        shape = entry.box.shape
+        if entry.dtype == PACKED_FP4:
+            if not shape:
+                raise CheckpointError(f"'{entry.key}' is a scalar of two 4-bit values. Give it a dimension.")
+            shape = (*shape[:-1], 2 * shape[-1])
+        table[entry.key] = {"dtype": entry.dtype, "shape": shape, "data_offsets": offsets}
     return compact_json(table)[1:-1]

@@ -67,15 +67,10 @@ class DirectWriter(_File):
         self._lock = threading.Lock()
 
     def _reserve(self) -> None:
-        # Writes that extend a file are serialised by the kernel; and this way a full disk shows at once. Through the
-        # direct descriptor, glibc's byte-by-byte emulation fails fast on file systems that cannot preallocate.
+        # Writes that extend a file are serialised by the kernel; and this way a full disk shows at once.
         with self._lock:
             if not self._reserved and self._direct is not None:
-                try:
-                    os.posix_fallocate(self._direct, 0, align(self._size))
-                except OSError as error:
-                    if error.errno not in posix.UNSUPPORTED:
-                        raise
+                posix.preallocate(self._direct, align(self._size))
             self._reserved = True
 
     def write(self, offset: int, data: memoryview) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -19,6 +20,8 @@ from booster.checkpoint_io.storage.retry import with_retries
 from booster.checkpoint_io.storage.sequential import Append, SequentialWriter
 
 T = TypeVar("T")
+
+COPY_SECONDS = 3600
 
 _STAMPS = ("ETag", "etag", "generation")
 _ONE_AT_A_TIME = threading.RLock()
@@ -43,11 +46,12 @@ class FsspecBackend(RemoteBackend):
         key: str = fsspec.core.strip_protocol(self._parsed_url.link(path.parts))
         return key
 
-    def _request(self, path: Url, request: Callable[[Any, str], T], *, retry: bool = True) -> T:
+    def _request(self, path: Url, request: Callable[[Any, str], T], *, retry: bool = True, fresh: bool = True) -> T:
         def attempt() -> T:
             with nullcontext() if self._system.async_impl else _ONE_AT_A_TIME:
-                self._system.invalidate_cache()
-                self._system.dircache.clear()
+                if fresh:
+                    self._system.invalidate_cache()
+                    self._system.dircache.clear()
                 return request(self._system, self._key(path))
 
         return with_retries(attempt, lambda error: retry and _is_transient(error), partial(self._explain, path))
@@ -91,11 +95,12 @@ class FsspecBackend(RemoteBackend):
             if system.async_impl:
                 return bytes(system.cat_file(key, start=start, end=start + len(buffer)))
             # `cat_file` may read far ahead on these file systems.
-            with system.open(key, "rb", block_size=len(buffer)) as file:
+            with system.open(key, "rb", block_size=len(buffer), cache_type="none") as file:
                 file.seek(start)
                 return bytes(file.read(len(buffer)))
 
-        data = self._request(path, read) if buffer else b""
+        # A file is looked up before it is read. Forgetting that for each range would cost further requests.
+        data = self._request(path, read, fresh=False) if buffer else b""
         if len(data) > len(buffer):
             raise CheckpointError(f"The server of {path} ignores ranges. Download the checkpoint, and load the copy.")
         buffer[: len(data)] = data
@@ -103,6 +108,19 @@ class FsspecBackend(RemoteBackend):
 
     def write_bytes(self, path: Url, data: bytes) -> None:
         self._request(path, lambda system, key: system.pipe_file(key, data))
+
+    def write_if_unchanged(self, path: Url, data: bytes, before: FileStat | None) -> None:
+        """fsspec has only one condition: that the file does not exist."""
+
+        def create(system: Any, key: str) -> None:
+            with suppress(FileExistsError):
+                system.pipe_file(key, data, mode="create")
+
+        if before is None:
+            with suppress(CheckpointError):  # Not all file systems know the mode.
+                return self._request(path, create)
+        if self.stat(path) == before:
+            self.write_bytes(path, data)
 
     @contextmanager
     def _stream(self, path: Url) -> Iterator[Append]:
@@ -129,12 +147,24 @@ class FsspecBackend(RemoteBackend):
                 return True
             return False
 
-        if not self._request(target, on_the_server):
-            buffer, size = memoryview(bytearray(CHUNK_BYTES)), self.file_size(source)
+        size = self.file_size(source)
+        if size > CHUNK_BYTES and self._request(target, on_the_server):
+            self._wait_for_copy(source, target, size, on_progress)
+        else:
+            buffer = memoryview(bytearray(CHUNK_BYTES))
             with self._stream(target) as append:
                 for position in range(0, size, CHUNK_BYTES):
                     append(buffer[: self.read_into(source, position, buffer[: size - position])])
                     on_progress()
+
+    def _wait_for_copy(self, source: Url, target: Url, size: int, on_progress: OnProgress) -> None:
+        """Azure answers while the copy is still pending, and shows an empty file until it is done."""
+        deadline = time.monotonic() + COPY_SECONDS
+        while (found := self.stat(target)) is None or found.size != size:
+            if time.monotonic() > deadline:
+                raise CheckpointError(f"The server has not finished copying {source} to {target}. Save again.")
+            on_progress()
+            time.sleep(0.2)
 
     def remove(self, path: Url) -> None:
         with suppress(FileNotFoundError):

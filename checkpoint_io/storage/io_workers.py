@@ -65,7 +65,11 @@ Job = Callable[[IOWorker], object]
 
 
 def run_jobs(
-    queues: Sequence[Sequence[Job]], tensors: Iterable[torch.Tensor], on_progress: OnProgress, threads: int = THREADS
+    queues: Sequence[Sequence[Job]],
+    tensors: Iterable[torch.Tensor],
+    on_progress: OnProgress,
+    threads: int = THREADS,
+    on_interrupt: Callable[[], None] = lambda: None,
 ) -> None:
     """Run each queue's jobs in order, on threads of its own. The first error stops all queues, and is raised.
 
@@ -85,5 +89,5 @@ def run_jobs(
                 job(worker)
                 on_progress()
 
-    if errors := run_workers(work, queues, threads):
+    if errors := run_workers(work, queues, threads, on_interrupt):
         raise next((error for error in errors if not isinstance(error, WriteAborted)), errors[0])

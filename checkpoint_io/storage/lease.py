@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
+from booster.checkpoint_io.errors import CheckpointDamagedError
 from booster.checkpoint_io.storage import fs, posix
-from booster.checkpoint_io.storage.base import OnProgress
-from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.storage.base import FileStat, OnProgress
+from booster.checkpoint_io.storage.remote import Url
 
 RENEW_SECONDS = 5.0
 """Seconds between rewrites. If a lease does not change for three such periods, its holder counts as dead."""
@@ -20,7 +20,7 @@ RENEW_SECONDS = 5.0
 class Lease:
     enforced = True
 
-    def __init__(self, path: Location) -> None:
+    def __init__(self, path: Url) -> None:
         self._path, self._token, self._process = path, secrets.token_hex(8), os.getpid()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
@@ -30,42 +30,43 @@ class Lease:
             return dict(json.loads(fs.read_bytes(self._path, 4096)))
         return {}
 
-    def _write(self) -> None:
+    def _look(self) -> tuple[FileStat | None, dict[str, Any]]:
+        """The version comes first, so that a write which depends on it fails if the holder is newer."""
+        return fs.stat(self._path), self._read()
+
+    def _write(self, before: FileStat | None) -> None:
         holder = {"token": self._token, "machine": _machine(), "process": self._process, "beat": secrets.token_hex(4)}
-        fs.write_bytes(self._path, json.dumps(holder).encode())
+        self._path.backend.write_if_unchanged(self._path, json.dumps(holder).encode(), before)
 
     def acquire(self, on_progress: OnProgress) -> bool:
         """Returns False if another job is seen to be alive."""
-        held, deadline = self._read(), time.monotonic() + 3 * RENEW_SECONDS
+        (version, held), deadline = self._look(), time.monotonic() + 3 * RENEW_SECONDS
         while held and held.get("token") != self._token and not _has_died_here(held) and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 10)
             on_progress()
-            if (now := self._read()) not in (held, {}):
+            version, now = self._look()
+            if now not in (held, {}):
                 return False
             held = now
-        self._write()
+        self._write(version)
+        if not self.is_held():  # Another job has started at the same moment.
+            return False
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._renew, args=(self._stop,), name="booster-lease", daemon=True)
         self._thread.start()
         return True
 
-    def _is_ours(self) -> bool:
+    def is_held(self) -> bool:
+        """False if two jobs started at the same moment, or another took this one for dead."""
         return bool(self._read().get("token", self._token) == self._token)
 
     def _renew(self, stop: threading.Event) -> None:
         while not stop.wait(RENEW_SECONDS):
             with suppress(*fs.FAILURES):  # a save reports what is wrong with the storage
-                if not self._is_ours():
+                version, held = self._look()
+                if held.get("token", self._token) != self._token:
                     return
-                self._write()
-
-    def check(self) -> None:
-        """Raise if the lease is lost: two jobs started at the same moment, or another took this one for dead."""
-        if not self._is_ours():
-            raise CheckpointError(
-                f"Another job has taken over {self._path.parent}, and each would prune the other's checkpoints. Stop "
-                "one of them, or choose another folder."
-            )
+                self._write(version)
 
     def release(self) -> None:
         thread, self._thread = self._thread, None
@@ -75,7 +76,7 @@ class Lease:
             if not threading.current_thread().daemon:
                 thread.join()
                 with suppress(*fs.FAILURES):
-                    if self._is_ours():
+                    if self.is_held():
                         fs.remove(self._path)
 
 

@@ -21,7 +21,7 @@ class LocalBackend(StorageBackend[Path]):
 
     def stat(self, path: Path) -> FileStat | None:
         try:
-            found = os.stat(path)
+            found = posix.fresh_stat(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
         return FileStat(found.st_size, (found.st_ino, found.st_mtime_ns))
@@ -38,7 +38,7 @@ class LocalBackend(StorageBackend[Path]):
 
     def file_size(self, path: Path) -> int:
         with posix.reading(path):
-            found = os.stat(path)
+            found = posix.fresh_stat(path)
         if not stat.S_ISREG(found.st_mode):
             raise damaged(path, "it is not a regular file")
         return found.st_size
@@ -103,6 +103,10 @@ class LocalBackend(StorageBackend[Path]):
         try:
             os.mkdir(folder)
         except FileExistsError:
+            if folder.is_symlink() and not folder.exists():
+                raise CheckpointError(
+                    f"{folder} is a link to {os.readlink(folder)}, which does not exist. Create or mount that folder."
+                ) from None
             if not folder.is_dir():
                 raise CheckpointError(f"{folder} is a file, where a folder is needed. Choose another path.") from None
             return created

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from booster.checkpoint_io.storage.base import OnProgress
@@ -12,10 +13,11 @@ _held: set["FileLock"] = set()
 
 
 class FileLock:
-    """An exclusive lock on a folder, or on a file that is created if need be."""
+    """An exclusive lock on a file, which is created if need be, or on a folder, which NFS locks on one host only."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, *, temporary: bool = False) -> None:
+        """The file of a `temporary` lock is removed when it is released."""
+        self._path, self._temporary = path, temporary
         self._descriptor: int | None = None
         self.enforced = True
         """False once it is known that the file system has no locks."""
@@ -34,27 +36,42 @@ class FileLock:
         try:
             return os.open(self._path, os.O_RDONLY if self._path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            if error.errno != errno.EPERM:  # A mounted bucket cannot open an existing file for writing.
+            # A mounted bucket cannot open an existing file for writing, and the file may be another user's.
+            if error.errno not in (errno.EPERM, errno.EACCES) or not os.access(self._path.parent, os.W_OK):
                 raise
         return os.open(self._path, os.O_RDONLY)
 
     def _try(self) -> bool:
-        descriptor = self._open()
+        self._close()
+        _held.add(self)
+        self._descriptor = self._open()
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
-                os.close(descriptor)
+                self._close()
                 return False
             self.enforced = False
-        self._descriptor = descriptor
-        _held.add(self)
-        return True
+        return self.is_held()  # The holder before may have removed the file just after this process opened it.
 
-    def check(self) -> None:
-        """Do nothing: unlike a lease, a lock cannot be lost."""
+    def is_held(self) -> bool:
+        """False also if the file has been removed or moved, since another job could then lock a new one."""
+        try:
+            return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return False
+            raise
 
     def release(self) -> None:
+        try:
+            with suppress(OSError):
+                if self._temporary and self.is_held():
+                    os.unlink(self._path)
+        finally:
+            self._close()
+
+    def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         _held.discard(self)
         if descriptor is not None:
@@ -64,7 +81,7 @@ class FileLock:
 def _drop_inherited() -> None:
     # A forked loader worker shares its parent's locks, and would keep them after the parent's death.
     for lock in list(_held):
-        lock.release()
+        lock._close()
 
 
 os.register_at_fork(after_in_child=_drop_inherited)

@@ -61,7 +61,8 @@ class MmapFile:
             # avoids filling the disk, even briefly, for its other users.
             if self.size > shutil.disk_usage(folder).free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            os.posix_fallocate(descriptor, 0, self.size)
+            if not posix.preallocate(descriptor, self.size):
+                os.ftruncate(descriptor, self.size)
             self._map = mmap.mmap(descriptor, self.size)
         except OSError as error:
             close()

@@ -1,5 +1,6 @@
 """Helpers for file descriptors and OS errors."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.storage.sequential import Append
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 """How a file system says that it lacks a feature."""
@@ -42,6 +45,8 @@ def reading(path: object) -> Iterator[None]:
         with with_filename(path):
             yield
     except (FileNotFoundError, NotADirectoryError):
+        if isinstance(path, Path) and path.is_symlink():
+            raise damaged(path, f"it is a link to {os.readlink(path)}, which does not exist") from None
         raise damaged(path, "the file is missing") from None
     except OSError as error:
         if error.errno in (errno.EIO, errno.ELOOP, errno.ENAMETOOLONG):
@@ -55,6 +60,38 @@ def write_all(descriptor: int, data: memoryview, offset: int) -> None:
         if not count:
             raise OSError(errno.EIO, "The file system accepted no data")
         data, offset = data[count:], offset + count
+
+
+def preallocate(descriptor: int, size: int) -> bool:
+    """Reserve a file's space. Returns False if the system cannot, where `os.posix_fallocate` would write each block."""
+    try:
+        fallocate(descriptor, size)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def fallocate(descriptor: int, size: int) -> None:
+    """Linux's system call."""
+    if not hasattr(_LIBC, "fallocate"):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    while _LIBC.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+        if (code := ctypes.get_errno()) != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+
+
+def fresh_stat(path: Path) -> os.stat_result:
+    """NFS answers `stat` from a cache that may be a minute old, but asks its server when a file is opened."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except PermissionError:  # Its size can be known all the same.
+        return os.stat(path)
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def flush(descriptor: int) -> None:

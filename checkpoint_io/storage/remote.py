@@ -59,6 +59,10 @@ class RemoteBackend(StorageBackend["Url"]):
     def write_bytes(self, path: Url, data: bytes) -> None:
         raise _read_only(path)
 
+    def write_if_unchanged(self, path: Url, data: bytes, before: FileStat | None) -> None:
+        """Do nothing if the file is no longer as `stat` found it. A store that cannot check that writes regardless."""
+        self.write_bytes(path, data)
+
     def open_writer(self, path: Url, size: int, *, sequential: bool) -> FileWriter:
         raise _read_only(path)
 

@@ -1,6 +1,7 @@
 """Opening a checkpoint of any format, and reading chosen tensors of it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from booster.checkpoint_io.errors import CheckpointMismatchError, damaged, join_truncated
 from booster.checkpoint_io.foreign import open_foreign
 from booster.checkpoint_io.formats.checksummed_json import parsing
-from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo
+from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo, SavedItem
 from booster.checkpoint_io.formats.filenames import checkpoint_root
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
@@ -16,6 +17,7 @@ from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
 from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, read_box
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.registry import HANDLERS
+from booster.checkpoint_io.load.races import explaining_changes
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve
 
@@ -32,7 +34,16 @@ def open_any(path: Location) -> CheckpointContents:
 def _open_own(reader: RunReader) -> CheckpointContents:
     if unknown := {entry.kind for entry in reader.items.values()} - HANDLERS.keys():
         raise damaged(reader.manifest.path, f"it lists an object of the unknown kind {min(unknown)!r:.40}")
-    items = {name: HANDLERS[entry.kind].open(reader, name) for name, entry in reader.items.items()}
+    opened = {name: HANDLERS[entry.kind].open(reader, name) for name, entry in reader.items.items() if not entry.pack}
+    with parsing(reader.manifest.path):
+        unpacked = {
+            name: _unpack(opened[entry.pack], name)
+            for name, entry in reader.items.items()
+            if entry.pack and entry.kind == "object"
+        }
+    items = {
+        name: item for name, item in opened.items() if name not in reader.packs or item.kind != "object"
+    } | unpacked
     return CheckpointContents(
         reader.root,
         "Booster",
@@ -42,6 +53,12 @@ def _open_own(reader: RunReader) -> CheckpointContents:
         reader.provenance,
         reader.loss_scale,
     )
+
+
+def _unpack(pack: SavedItem, name: str) -> SavedItem:
+    """One of a pack's tensors, as it would be if it had files of its own."""
+    state = pack.value[name]
+    return SavedItem(pack.kind, replace(pack.tensor_set, tensors={"state['value']": state["value"]}), state)
 
 
 def named_tensors(stored: StoredTensorSet) -> dict[str, StoredTensor]:
@@ -65,8 +82,14 @@ def read_tensors(
         names: names, or patterns such as "model.layers.0.*". By default, all. Only their bytes are read.
         part: which object to read from, such as "ema" or "optimizer". By default, the model.
     """
-    with trusting_pickles(trust_pickle):
-        contents = open_any(resolve(path, storage_options))
+    location = resolve(path, storage_options)
+    with trusting_pickles(trust_pickle), explaining_changes(location):
+        return _read_chosen(open_any(location), names, part)
+
+
+def _read_chosen(
+    contents: CheckpointContents, names: str | Iterable[str] | None, part: str | None
+) -> dict[str, torch.Tensor]:
     kinds = [item.kind for item in contents.items.values() if item.tensors is not None]
     exact = contents.items[part].kind if part in contents.items else None
     kind = exact or ("optimizer" if "optim" in (part or "") or set(kinds) == {"optimizer"} else "model")

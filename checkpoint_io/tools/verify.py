@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from booster.checkpoint_io.core.geometry import Box, range_boxes
-from booster.checkpoint_io.errors import CheckpointDamagedError
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointMissingError
 from booster.checkpoint_io.formats.checksummed_json import parsing, read_object, verify_document
 from booster.checkpoint_io.formats.filenames import RNG, checkpoint_root
 from booster.checkpoint_io.formats.index import FileInfo, listed_files
@@ -14,6 +14,7 @@ from booster.checkpoint_io.formats.manifest import Manifest, current_version
 from booster.checkpoint_io.formats.safetensors_reader import SafetensorsFile
 from booster.checkpoint_io.formats.stored import StoredTensor, read_box
 from booster.checkpoint_io.formats.torch_file import TorchFile
+from booster.checkpoint_io.load.races import ChangeWatch
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.io_workers import IOWorker, Job, run_jobs, threads_for
 from booster.checkpoint_io.storage.remote import Location
@@ -36,6 +37,7 @@ class Verification:
         self._progress, self._damage = progress, set[str]()
         self.has_checksums = True
         path = checkpoint_root(path)
+        watch = ChangeWatch(path)
         with self._recording_damage():
             if Manifest.exists(path):
                 manifest = Manifest.read(path)
@@ -45,6 +47,8 @@ class Verification:
                 self._check_files(manifest.shards)
             else:
                 self._check_other(path)
+        if self._damage and (explanation := watch.explanation()):
+            raise CheckpointMissingError(explanation)
 
     @property
     def damage(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Loaders of datasets that are indexed."""
 
+import warnings
 from collections.abc import Iterator, Sized
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,8 +18,12 @@ from torch.utils.data import (
 from booster.checkpoint_io.core.rng import derive_seed, fork_host_rng, seed_host
 from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
+from booster.plugins.data.own_state import sampler_state, set_sampler_state
 from booster.plugins.data.read_ahead import Item, ReadAhead
 from booster.plugins.data.sharding import shard_indices
+
+_COMPARED = 1000
+"""Two orders are taken as equal if they begin with this many equal items."""
 
 
 def _seed_worker(seed: int, indices: Any) -> Any:
@@ -100,15 +106,23 @@ class IndexedLoader(Loader):
         self._rank, self._ranks = (share.rank, share.size) if share.split else (0, 1)
         self.epoch = self._epoch_told = int(getattr(source, "epoch", 0))
         self._plain = plain
+        self._drawn: dict[str, Any] | None = None
+        """The last order from a sampler of the user's own: its epoch, a digest, and the samplers' state before it."""
+        self._drawn_order: list[Any] = []
+        self._saved_draw: dict[str, Any] | None = None
+        """That of a checkpoint, until the next order is needed."""
         self._idle: list[tuple[_Feed, DataLoader[Any]]] = []
         vars(self)["sampler"] = _SamplerFace(self, source)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
         self._epoch_told = self.epoch
+        self._tell_samplers(self.epoch)
+
+    def _tell_samplers(self, epoch: int) -> None:
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(self.epoch)
+                sampler.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         told = getattr(self._source, "epoch", self._epoch_told)  # the script may have told its own sampler instead
@@ -127,7 +141,7 @@ class IndexedLoader(Loader):
         if not self.share.split:
             return len(self)
         standard = type(self._source) in (SequentialSampler, RandomSampler, DistributedSampler)
-        return self._count(), self.share.seed, None if standard else repr(self._order(self.epoch)[:1000])
+        return self._count(), self.share.seed, None if standard else repr(self._order(self.epoch)[:_COMPARED])
 
     def _count(self) -> int:
         if type(self._source) is not DistributedSampler:
@@ -136,6 +150,7 @@ class IndexedLoader(Loader):
         return count - count % self._ranks if self._source.drop_last else count
 
     def _order(self, epoch: int) -> Any:
+        self._restore_sampler()
         source, seed = self._source, self.share.seed
         shuffled = type(source) is RandomSampler and not source.replacement and len(source) == len(source.data_source)
         if type(source) is SequentialSampler or (type(source) is DistributedSampler and not source.shuffle):
@@ -144,12 +159,56 @@ class IndexedLoader(Loader):
             size = len(source) if shuffled else len(source.dataset)
             generator = torch.Generator().manual_seed((seed + epoch) % 2**64)  # the order of DistributedSampler
             return torch.randperm(size, generator=generator, device="cpu")[: self._count()]
+        if self._drawn is not None and self._drawn["epoch"] == epoch and any(self._drawn["before"]):
+            return self._drawn_order  # Drawing again would advance the sampler's own state.
+        return self._draw(epoch)
+
+    def _draw(self, epoch: int) -> list[Any]:
+        """An epoch's order from a sampler of the user's own."""
+        seed = derive_seed(self.share.seed, epoch)
+        # The loader's state is rank 0's, so it cannot hold that of samplers which divide the data themselves.
+        before = [sampler_state(sampler) for sampler in self._samplers if self.share.split]
         with fork_host_rng():
-            seed_host(derive_seed(seed, epoch))
+            seed_host(seed)
             for sampler in self._samplers:
                 if isinstance(getattr(sampler, "generator", None), torch.Generator):
-                    sampler.generator.manual_seed(derive_seed(seed, epoch))
-            return list(source)
+                    sampler.generator.manual_seed(seed)
+            order = list(self._source)
+        self._drawn = {"epoch": epoch, "before": before, "digest": derive_seed(repr(order[:_COMPARED]))}
+        self._drawn_order = order if any(before) else []
+        return order
+
+    def state_dict(self) -> dict[str, Any]:
+        drawn = self._saved_draw or self._drawn
+        return super().state_dict() | ({} if drawn is None else {"sampler": drawn})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._saved_draw = state.get("sampler")
+
+    def _restore_sampler(self) -> None:
+        """Draw the saved run's last order again. That leaves the sampler as it was, or shows that nothing can."""
+        saved, self._saved_draw = self._saved_draw, None
+        if saved is None or (not any(saved["before"]) and (self.share.rank or saved["epoch"] != self.epoch)):
+            return
+        self._tell_samplers(saved["epoch"])
+        for sampler, before in zip(self._samplers, saved["before"], strict=False):
+            set_sampler_state(sampler, before)
+        if len(self._draw(saved["epoch"])) < len(self._source):  # Its state was a position, which is the loader's job.
+            self._draw(saved["epoch"])
+        self._tell_samplers(self.epoch)
+        if self._drawn is not None and self._drawn["digest"] != saved["digest"]:
+            warnings.warn(
+                f"The {type(self._source).__name__} gives another order than in the saved run, so some samples may "
+                "repeat and others be missed. Draw from the global generators, or give it state_dict() and "
+                "load_state_dict().",
+                stacklevel=1,
+            )
+
+    def _skip_without_reading(self) -> None:
+        if self._to_skip and self.share.split:
+            for _, position in islice(self._steps(self._order(self.epoch), self._start or 0), self._to_skip):
+                self._start, self._to_skip = position, self._to_skip - 1
 
     def _steps(self, order: Any, start: int) -> Iterator[tuple[Any, int]]:
         for places, position in shard_indices(

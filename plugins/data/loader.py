@@ -1,8 +1,12 @@
 """What all of Booster's loaders share: epochs, and a position that counts only what training has received."""
 
+import sys
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import partial
+from numbers import Integral
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +14,16 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, get_worker_info
 
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
-from booster.plugins.data import epoch_end
+from booster.plugins.data import epoch_end, loop_style
 from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.data.read_ahead import ReadAhead
 from booster.plugins.data.workers import start_worker
 from booster.plugins.distributed import move_to
+
+_UNCLEAR = (
+    "The checkpoint was saved after a loop that took only part of an epoch, and this loop goes on with the rest of it. "
+    "If each loop is meant to be a new epoch, call loader.set_epoch(n) before it."
+)
 
 
 class DataShard(NamedTuple):
@@ -31,6 +40,14 @@ def worker_options(plain: DataLoader[Any]) -> dict[str, Any]:
     return {name: getattr(plain, name) for name in names} | {
         "worker_init_fn": partial(start_worker, plain.worker_init_fn)
     }
+
+
+def _script_frame() -> FrameType | None:
+    """The frame that is driving a loader."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame
 
 
 class Loader(DataLoader[Any], ValidatedStateful):
@@ -58,6 +75,18 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self._was_look = False
         """Whether the latest loop was left after its first batch and before any step, as by `next(iter(loader))`."""
         self._loads = 0
+        self._to_skip = 0
+        self._next_epoch: str | None = None
+        """When the script's next loop belongs to the next epoch: "always", or "at the end" of this one's batches.
+
+        "unclear" is like the latter, but warns if batches are left.
+        """
+        self._resumed_next_epoch: str | None = None
+        """The same for the run that was loaded, until this one's first loop."""
+        self._left_after: int | None = None
+        """After how many of its epoch's batches the loop before was left."""
+        self._taken_before = 0
+        """How many of the epoch's batches came before `_start`."""
         kind = f"{type(plain.dataset).__name__}/{plain.batch_size}"
         self._own_data = None if share.split else epoch_end.OwnData(kind, plain.num_workers > 0)
         self._loop: epoch_end.Loop | None = None
@@ -75,21 +104,37 @@ class Loader(DataLoader[Any], ValidatedStateful):
         elif self._was_look:
             self._position, self._loop = self._start, None
         self._taken, self._was_look = 0, False
+        self._next_epoch = self._resumed_next_epoch = None
+
+    def skip(self, batches: int) -> None:
+        """Pass over the next batches, as after going back to the step before a loss spike. All ranks must call it."""
+        if not isinstance(batches, Integral) or batches < 0:
+            raise ValueError(f"skip() takes a number of batches, 0 or more, not {batches!r}.")
+        self.load_state_dict({**self.state_dict(), "skip": self._to_skip + int(batches)})
 
     def _epoch_is_used(self) -> bool:
         return self._taken > 1 or (self._taken == 1 and self._latest_loop.steps > self._steps_before)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.set_epoch(self.epoch + self._epoch_is_used())
-        epoch, loads, self._position = self.epoch, self._loads, self._start
+        next_epoch = self._resumed_next_epoch
+        self.set_epoch(self.epoch + (self._epoch_is_used() or next_epoch == "always"))
+        self._taken_before *= self._start is not None
+        self._skip_without_reading()
+        epoch, loads, self._position, taken = self.epoch, self._loads, self._start, 0
         self._loop = None
         history = self._history = self._latest_loop.history = LoopHistory(interleaved=self._deals_single_samples())
         batches, loop = self._batches(epoch, self._start), None
         if self._own_data is not None and self.share.size > 1 and dist.is_initialized() and get_worker_info() is None:
             loop = epoch_end.Loop(batches, self._own_data, None if self._start is None else self._limit)
         try:
-            for taken, (raw, info, position) in enumerate(loop or batches, 1):
-                batch = self._collate(raw)
+            for raw, info, position in loop or batches:
+                if self._to_skip:
+                    self._position, self._loop, self._to_skip = position, loop, self._to_skip - 1
+                    continue
+                batch, taken = self._collate(raw), taken + 1
+                if taken == 1 and next_epoch == "unclear":
+                    warnings.warn(_UNCLEAR, stacklevel=2)
+                self._next_epoch = "at the end" if loop_style.is_calling_next(_script_frame()) else None
                 self.epoch, self._position, self._taken, self._loop = epoch, position, taken, loop
                 self._steps_before, self._was_look = self._latest_loop.steps, False
                 history.add(info)
@@ -97,6 +142,10 @@ class Loader(DataLoader[Any], ValidatedStateful):
                 yield move_to(batch, self.device)
                 if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
                     break
+        except GeneratorExit:
+            if self._history is history and self._loads == loads:
+                self._note_loop_left()
+            raise
         finally:
             history.ended = True
             if self._history is history:
@@ -107,6 +156,21 @@ class Loader(DataLoader[Any], ValidatedStateful):
             yield from self
         else:
             self.set_epoch(epoch + 1)
+            if next_epoch in ("at the end", "unclear") and not taken:
+                yield from self
+
+    def _note_loop_left(self) -> None:
+        """A loop that is left early counts as interrupted, unless the epoch before was left at the same batch."""
+        count = self._taken_before + self._taken
+        if self._epoch_is_used():
+            if count == self._left_after:
+                self._next_epoch = "always"
+            else:
+                self._next_epoch = "unclear" if loop_style.is_advancing_a_for_loop(_script_frame()) else "at the end"
+            self._left_after = count
+
+    def _skip_without_reading(self) -> None:
+        """Move `_start` past batches that are to be skipped, where that can be done without loading them."""
 
     @abstractmethod
     def _batches(self, epoch: int, start: Any) -> ReadAhead:
@@ -133,13 +197,17 @@ class Loader(DataLoader[Any], ValidatedStateful):
         if self._was_look:  # Nothing can go on with that loop, so this is where the next one begins.
             epoch, position, loop = (epoch + 1, None, None) if self._epoch_is_used() else (epoch, self._start, None)
         state = {"epoch": epoch, "seed": self.share.seed, "position": position, "outline": self._outline()}
+        if position is not None:
+            state["taken"] = self._taken_before + self._taken * (not self._was_look)
+            state["next_epoch"] = None if self._was_look else self._next_epoch or self._resumed_next_epoch
+        state |= {"left_after": self._left_after, "skip": self._to_skip}
         remaining = self._limit if loop is None else loop.remaining()
         return state if remaining is None or position is None else {**state, "remaining": remaining}
 
     def check_state(self, state: Any) -> str | None:
         if not isinstance(state, dict) or not {"epoch", "seed", "position", "outline"} <= state.keys():
             return "it is not the state of a loader"
-        if state["position"] is not None:
+        if state["position"] is not None and state.get("next_epoch") != "always":
             for key, value in self._outline().items():
                 if (saved := state["outline"].get(key)) != value:
                     return f"it is in the middle of an epoch with {key}={saved}, and here that is {value}"
@@ -152,4 +220,6 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self.share = self.share._replace(seed=state["seed"])
         self._position = self._start = state["position"]
         self._limit, self._loop = state.get("remaining"), None
+        self._resumed_next_epoch, self._left_after = state.get("next_epoch"), state.get("left_after")
+        self._taken_before, self._to_skip = state.get("taken", 0), state.get("skip", 0)
         self._loads += 1

@@ -17,9 +17,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from booster.checkpoint_io.core import rng
 from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
+from booster.plugins.data.own_state import generator_states, set_generator_states
 from booster.plugins.data.read_ahead import Item, ReadAhead
 
 _Step = tuple[list[Any], BatchInfo]
+_MAX_REREAD_SAMPLES = 100_000
 
 
 class _Steps(Iterator[_Step]):
@@ -31,6 +33,8 @@ class _Steps(Iterator[_Step]):
         self._worker = None if info is None else info.id
         share = stream.share
         self._seed = rng.derive_seed(share.seed, stream.epoch, self._worker, None if share.split else share.rank)
+        self._generators = generator_states(self._dataset)
+        """The dataset's own, as they were when the epoch began."""
         self._restart()
 
     def _restart(self) -> None:
@@ -63,10 +67,29 @@ class _Steps(Iterator[_Step]):
         holders = {"dataset": self._dataset, "iterator": self._samples}
         own = {name: copy.deepcopy(each.state_dict()) for name, each in holders.items() if hasattr(each, "state_dict")}
         # In lists, since torchdata flattens nested dicts and loses the empty ones.
-        return {"taken": self._taken, "own": [own], "rng": [self._rng if own else None]}
+        return {
+            "taken": self._taken,
+            "own": [own],
+            "rng": [self._rng if own else None],
+            "generators": [self._generators],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         own = state["own"][0]
+        if own and _forgets_buffered_samples(self._dataset):
+            if state["taken"] <= _MAX_REREAD_SAMPLES:
+                own = {}
+            else:
+                warnings.warn(
+                    "This shuffled stream does not save its buffer, so the samples that were in it are left out of "
+                    f"this epoch. Only the first {_MAX_REREAD_SAMPLES} samples of an epoch are read again instead.",
+                    stacklevel=1,
+                )
+        if generators := state.get("generators", [{}])[0]:
+            self._generators = generators
+            if not own:
+                set_generator_states(self._dataset, generators)
+                self._restart()
         if "dataset" in own:
             self._dataset.load_state_dict(own["dataset"])
             self._restart()
@@ -77,6 +100,15 @@ class _Steps(Iterator[_Step]):
         else:  # it keeps no state, so it is read again up to the position
             self._drawing(lambda: sum(1 for _ in islice(self._samples, state["taken"])))
         self._taken = state["taken"]
+
+
+def _forgets_buffered_samples(dataset: Any) -> bool:
+    """The `state_dict` of a stream from the library `datasets` leaves out what its `shuffle` has read ahead."""
+    stages = [getattr(dataset, "_ex_iterable", None)]
+    while stages and not hasattr(stages[-1], "buffer_size"):
+        stage = stages.pop()
+        stages += [] if stage is None else [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return bool(stages)
 
 
 class _Stream(IterableDataset[_Step]):
@@ -153,6 +185,14 @@ class StreamLoader(Loader):
             inner.load_state_dict(copy.deepcopy(start))
         for batch, info in inner:
             yield batch, info, inner.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Between epochs there is no position, but the dataset's own generators have moved on."""
+        return super().state_dict() | {"generators": generator_states(self.dataset)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        set_generator_states(self.dataset, state.get("generators", {}))
 
     def _outline(self) -> dict[str, Any]:
         return {"iterable": True, "num_workers": self.num_workers}

@@ -112,6 +112,9 @@ class DeepSpeedEngine(Engine):
         if self.stage == 3:
             _undo_compile(shell)
         zero = self.zero = internals.Zero(shell, optimizer, self._config, self.setting.device)
+        # DeepSpeed's hooks on autograd's nodes would keep it and the model alive for good.
+        destroy = weakref.finalize(self, zero.engine.destroy)
+        destroy.atexit = False
         for parameter in self.module.parameters():
             before = self._masters.get(parameter)
             if (span := zero.ranges.get(parameter)) is not None:

@@ -147,6 +147,8 @@ class Zero:
                 tested.append(type(optimizer))  # else it logs a warning about a class that the user has never seen
             self.engine, self._zero, _, _ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
         self._stage, self._trains = config["zero_optimization"]["stage"], optimizer is not None
+        if self._stage == 3:  # It reads this in each pass, and plain `python` does not set it.
+            os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
         self.ranges: dict[torch.Tensor, Range] = {}
         """The range of each trained parameter. It is empty where this rank keeps none of it."""
         self.unreduced: set[int] = set()

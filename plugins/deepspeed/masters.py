@@ -101,7 +101,7 @@ class MastersLayout(EngineLayout):
         self._masters.absorb_edits(self.module, warnings.warn)
         super().before_save()
 
-    def after_load(self, names: set[str], extra: dict[str, Any]) -> None:
+    def after_load(self, names: set[str], extra: dict[str, Any] | None) -> None:
         self._masters.absorb_edits(self.module, warnings.warn, but={self.tensors[name] for name in names})
         self._masters.write_working_copies()
         self._share()

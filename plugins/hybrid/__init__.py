@@ -25,7 +25,7 @@ from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Splitting
 from booster.plugins.hybrid.execution import execute
-from booster.plugins.hybrid.mesh import ParallelDims, StageManager, check_sizes
+from booster.plugins.hybrid.mesh import ParallelDims, StageManager, check_sizes, shared_dims
 from booster.plugins.hybrid.optimizer import HybridOptimizer, as_hybrid
 from booster.plugins.hybrid.policy import Policy, find_policy
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
@@ -150,7 +150,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         device = vars(self).get("_device") or distributed.find_device()
         check_sizes(self.tp_size, self.pp_size, self._ep_size)
         distributed.init_process_group(device=device)
-        return ParallelDims(device, self.tp_size, self.pp_size, self._ep_size)
+        return shared_dims(device, self.tp_size, self.pp_size, self._ep_size)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.tp_size * self._ep_size > 1:

@@ -68,3 +68,9 @@ class ParallelDims:
                 self.mesh.mesh[list(pipeline_ranks)].flatten(1).T.tolist()
             )
         return self._across[pipeline_ranks]
+
+
+def shared_dims(device: torch.device, tp_size: int, pp_size: int, ep_size: int) -> ParallelDims:
+    """Process groups last as long as the job, with their threads and sockets. So all Boosters use the same ones."""
+    key = (ParallelDims, device.type, tp_size, pp_size, ep_size)
+    return distributed.once_per_job(key, lambda: ParallelDims(device, tp_size, pp_size, ep_size))

@@ -19,6 +19,7 @@ from booster import (
     CheckpointMissingError,
     CheckpointTimeoutError,
 )
+from booster.checkpoint_io.formats.filenames import SAVE_LOCK
 from booster.checkpoint_io.storage.lock import FileLock
 from tests import faults
 from tests.ranks import run
@@ -136,7 +137,7 @@ def full_disk(plugin, folder, call, victim, options):
         ("zero3", "pwrite", 1, {"shard": True}),
         ("zero3", "pwrite", 0, {}),
         ("zero3", "pwrite", 2, {"shard": True, "use_async": True}),
-        ("ddp", "posix_fallocate", 2, {"shard": True}),
+        ("ddp", "fallocate", 2, {"shard": True}),
         ("ddp", "fsync", 0, {"shard": True, "use_async": True}),
         ("zero2", "fsync", 1, {"shard": True, "use_safetensors": False}),
     ],
@@ -233,7 +234,7 @@ REFUSALS = {
     "direct open": lambda: faults.failing("open", errno.EINVAL, lambda path, flags, *_: flags & os.O_DIRECT),
     "direct write": lambda: faults.failing("pwrite", errno.EINVAL, is_direct),
     "direct read": lambda: faults.failing("preadv", errno.EINVAL, is_direct),
-    "preallocation": lambda: faults.failing("posix_fallocate", errno.EOPNOTSUPP),
+    "preallocation": lambda: faults.failing("fallocate", errno.EOPNOTSUPP),
     "folder sync": lambda: faults.failing("fsync", errno.EINVAL, lambda fd: os.path.isdir(f"/proc/self/fd/{fd}")),
 }
 
@@ -276,11 +277,12 @@ def test_the_order_of_a_commit(tmp_path):
         ("replace", "index"),
         ("fsync", "folder"),
         ("unlink", "model-00001-of-00001.safetensors"),
+        ("unlink", SAVE_LOCK),
     ]
 
 
 def test_a_folder_that_another_job_is_saving_into(tmp_path):
-    lock = FileLock(tmp_path)
+    lock = FileLock(tmp_path / SAVE_LOCK)
     assert lock.acquire()
     with pytest.raises(CheckpointError, match="Another job is saving"):
         Booster("cpu", checkpoint_timeout=0.2).save_model(torch.nn.Linear(2, 2), tmp_path, shard=True)

@@ -7,8 +7,10 @@ The folders under tests/formats are never rewritten. For a new format version, a
 import json
 import math
 import random
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,12 +18,14 @@ from torch import nn
 from booster import Booster, CheckpointManager, PerRank
 from booster.checkpoint_io.save import index_builder
 from booster.checkpoint_io.version import FORMAT_VERSION
+from tests.checkpoint_io.test_values import described
 from tests.checkpoint_io.test_whole_run import Box
 from tests.ranks import run
 from tests.training import assert_same, rank, values_of
 
 FORMATS = Path(__file__).parent.parent / "formats"
 METADATA = {"epoch": 0, "best": math.inf, "betas": (0.9, 0.99)}
+TYPED = [np.arange(2100), np.ma.masked_less([1, 2], 2), bytearray(b"x"), defaultdict(list, a=[1]), b"y" * 17_000]
 
 
 def build(plugin):
@@ -52,6 +56,7 @@ def write(folder):
     state["lr_scheduler"].step()
     state["box"].value = {3: torch.arange(3), "text": b"x"}
     random.seed(rank())
+    state |= {"typed": Box(TYPED), "packed": list(torch.arange(17))}
     with CheckpointManager(booster, folder / "run", {**state, "own": PerRank(Box(rank()))}) as manager:
         manager.save(1, METADATA, {"loss": 0.5})
     for suffix in ("safetensors", "pt"):
@@ -74,6 +79,10 @@ def read(folder, plugin):
     assert (state["optimizer"].loss_scale, state["optimizer"].param_groups[0]["lr"]) == (16, 0.05)
     assert (state["lr_scheduler"].last_epoch, next(iter(state["data"]))[0, 0]) == (1, 12 + 3 * rank())
     assert_same(state["box"].value, {3: torch.arange(3), "text": b"x"})
+    if int(folder.name[1:]) >= 3:
+        added = {"typed": Box(), "packed": []}
+        booster.load_checkpoint(folder / "run/step-000000001", added)
+        assert described([added["typed"].value, added["packed"]]) == described([TYPED, list(torch.arange(17))])
     assert CheckpointManager(booster, folder / "run", state, best_metric="loss").best_step() == 1
     for model, optimizer in (("m.safetensors", "o.safetensors"), ("m.pt", "o.pt"), ("torch", "torch")):
         booster, state = build(plugin)

@@ -41,9 +41,12 @@ def test_module_names():
     compiled = torch.compile(norm, backend="eager")
     assert internals.uncompiled(compiled) is norm is internals.uncompiled(norm)
     assert f"{internals.COMPILED_PREFIX}weight" in compiled.state_dict()
-    assert not internals.has_loading_code(norm)
-    norm.register_load_state_dict_post_hook(lambda *_: None)
-    assert internals.has_loading_code(norm)
+    linear = torch.nn.Linear(1, 1)
+    assert internals.loading_functions(linear, is_root=True) == ([], [])
+    linear.register_load_state_dict_pre_hook(print)
+    linear.register_load_state_dict_post_hook(repr)
+    assert internals.loading_functions(linear, is_root=True) == ([print], [repr])
+    assert internals.module_versions(linear.state_dict()) == {"": {"version": 1}}
     training_internals.convert_tensors(norm, torch.Tensor.double)
     training_internals.own_parameters(norm)["weight"] = norm.bias + 3
     assert norm.weight.tolist() == [3, 3] and norm.cache.dtype == torch.float64

@@ -260,8 +260,8 @@ def test_load_hooks_run(booster, tmp_path):
 def test_a_torch_file_holds_every_type_beside_empty_tensors_whatever_the_default_device(tmp_path):
     booster, model = Booster("cpu"), torch.nn.Module()
     for name, dtype in DTYPES.items():
-        model.register_buffer(name, torch.ones(3, 1000).to(dtype))
-        model.register_buffer(f"empty_{name}", torch.ones(0, 2).to(dtype))
+        model.register_buffer(name, torch.ones(3, 1000 * dtype.itemsize, dtype=torch.uint8).view(dtype))
+        model.register_buffer(f"empty_{name}", torch.empty(0, 2, dtype=dtype))
     with torch.device("meta"):
         booster.save_model(model, tmp_path / "m.pt")
     loaded = torch.load(tmp_path / "m.pt")

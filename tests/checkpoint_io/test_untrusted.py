@@ -185,15 +185,14 @@ def test_a_hostile_manifest_cannot_have_other_files_deleted(folder, tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade_and_is_never_skipped_or_replaced(folder):
     document = json.loads((folder / "checkpoint.json").read_text())
-    document["booster"]["format"] = 3
+    document["booster"]["format"] = 99
     reseal(folder / "checkpoint.json", document)
     booster = Booster("cpu")
-    with CheckpointManager(booster, folder.parent, {}) as manager:
-        for action in (
-            lambda: booster.load_checkpoint(folder, {}),
-            lambda: booster.save_checkpoint(folder, {}),
-            manager.resume,
-        ):
-            with pytest.raises(CheckpointError, match=r"format 3.*upgrade") as caught:
-                action()
-            assert type(caught.value) is CheckpointError
+    for action in (
+        lambda: booster.load_checkpoint(folder, {}),
+        lambda: booster.save_checkpoint(folder, {}),
+        CheckpointManager(booster, folder.parent, {}).resume,
+    ):
+        with pytest.raises(CheckpointError, match=r"format 99.*upgrade") as caught:
+            action()
+        assert type(caught.value) is CheckpointError

@@ -26,6 +26,8 @@ from booster.plugins.data import DataShard, distribute
 from booster.plugins.data.sharding import shard_indices
 from tests.ranks import run
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only part of an epoch")
+
 
 def loaders(ranks, dataset, batch_size, seed=3, **options):
     plain = DataLoader(dataset, batch_size, **options)

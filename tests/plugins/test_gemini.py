@@ -154,12 +154,12 @@ def fail(number):
 def bad_disk(folder):
     options = ["offload_disk_frac=1", f"offload_dir={folder / 'offload'}"]
     words = "offload folder .*offload failed on rank 1: No space left on device for .* GB. Nothing has been changed"
-    with faults.before(["posix_fallocate"], fail(errno.ENOSPC)), pytest.raises(OSError, match=words):
+    with faults.before(["fallocate"], fail(errno.ENOSPC)), pytest.raises(OSError, match=words):
         start("gemini", "adamw", *options)
     trained = start("gemini", "adamw", *options).train(1)
     booster = trained.booster
     with (
-        faults.before(["posix_fallocate"], fail(errno.ENOSPC)),
+        faults.before(["fallocate"], fail(errno.ENOSPC)),
         pytest.raises(CheckpointError, match=r"No space.*offload"),
     ):
         booster.save_checkpoint(folder / "c", trained.state, use_async=True)

@@ -1,6 +1,6 @@
 """S3, and the stores that speak its protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -43,20 +43,27 @@ class S3Backend(RemoteBackend):
         return None
 
     def is_folder(self, path: Url) -> bool:
-        reply = self._client.call("list_objects_v2", path, Prefix=_prefix(path), Delimiter="/", MaxKeys=1)
-        return bool(not path.parts or reply.get("Contents") or reply.get("CommonPrefixes"))
+        pages = self._pages(path, MaxKeys=1)
+        return any(not path.parts or reply.get("Contents") or reply.get("CommonPrefixes") for reply in pages)
+
+    def _pages(self, folder: Url, **options: Any) -> Iterator[Any]:
+        """S3 lists at most 1,000 keys at a time, and a page may be empty although more follow."""
+        while True:
+            yield (
+                reply := self._client.call("list_objects_v2", folder, Prefix=_prefix(folder), Delimiter="/", **options)
+            )
+            if not reply.get("IsTruncated"):
+                return
+            options = {"ContinuationToken": reply["NextContinuationToken"]}
 
     def list_folder(self, folder: Url) -> dict[str, FileStat | None]:
-        prefix, page = _prefix(folder), dict[str, str]()
+        prefix = _prefix(folder)
         found: dict[str, FileStat | None] = {}
-        while True:  # S3 lists at most 1,000 keys at a time.
-            reply = self._client.call("list_objects_v2", folder, Prefix=prefix, Delimiter="/", **page)
+        for reply in self._pages(folder):
             found |= {each["Prefix"][len(prefix) : -1]: None for each in reply.get("CommonPrefixes", ())}
             for each in reply.get("Contents", ()):
                 found[each["Key"][len(prefix) :]] = FileStat(each["Size"], each.get("ETag"))
-            if not reply.get("IsTruncated"):
-                return {name: status for name, status in found.items() if name not in ("", ".", "..")}
-            page = {"ContinuationToken": reply["NextContinuationToken"]}
+        return {name: status for name, status in found.items() if name not in ("", ".", "..")}
 
     def _get(self, path: Url, start: int, length: int, allocate: Callable[[int], memoryview]) -> tuple[memoryview, int]:
         """Read a range into the buffer that `allocate(length)` returns. Returns the data and the size of the file."""
@@ -90,6 +97,16 @@ class S3Backend(RemoteBackend):
 
     def write_bytes(self, path: Url, data: bytes) -> None:
         self._client.call("put_object", path, Key=_key(path), Body=data)
+
+    def write_if_unchanged(self, path: Url, data: bytes, before: FileStat | None) -> None:
+        condition = {"IfNoneMatch": "*"} if before is None else {"IfMatch": before.stamp}
+        try:
+            self._client.call("put_object", path, Key=_key(path), Body=data, **condition)
+        except FileNotFoundError:  # It was removed, which is a change too.
+            return
+        except S3Error as error:
+            if error.code not in ("PreconditionFailed", "412", "ConditionalRequestConflict"):
+                self.write_bytes(path, data)  # Some stores have no conditional writes.
 
     def open_writer(self, path: Url, size: int, *, sequential: bool) -> FileWriter:
         return MultipartWriter(self._client, path, size)

@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import fsspec
@@ -18,6 +18,8 @@ from booster.checkpoint_io.storage.retry import with_retries
 T = TypeVar("T")
 
 _CONFIG = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "read_timeout": 60}
+_OPTIONAL_CHECKSUMS = ("request_checksum_calculation", "response_checksum_validation")
+"""botocore sends these as trailers, which some stores refuse. Booster's files have checksums of their own."""
 _TRANSIENT_CODES = set("BadDigest IncompleteBody OperationAborted RequestTimeout SlowDown Throttling".split())
 _TRANSIENT_CLASSES = set(
     """ClientConnectionError ClientPayloadError ConnectionError FSTimeoutError HTTPClientError IncompleteReadError
@@ -49,16 +51,25 @@ def _file_system(parsed_url: ParsedUrl) -> Any:
             if len(_systems) >= 8:
                 del _systems[next(iter(_systems))]
             system = s3fs.S3FileSystem(**{**parsed_url.options, "skip_instance_cache": True})
-            system.retries, system.config_kwargs = 1, {**_CONFIG, **system.config_kwargs}
+            checksums = {
+                name: "when_required" for name in _OPTIONAL_CHECKSUMS if f"AWS_{name.upper()}" not in os.environ
+            }
+            system.retries, system.config_kwargs = 1, {**_CONFIG, **checksums, **system.config_kwargs}
             _systems[key] = system
         return _systems[key]
+
+
+def _discard(system: Any) -> None:
+    """A client keeps the credentials that it found first, or the fact that it found none. The next one looks again."""
+    with _creating:
+        for key in [key for key, each in _systems.items() if each is system]:
+            del _systems[key]
 
 
 class S3Client:
     def __init__(self, parsed_url: ParsedUrl) -> None:
         self._parsed_url, self.bucket = parsed_url, parsed_url.host
 
-    @cached_property
     def _system(self) -> Any:
         if self._parsed_url.user:
             raise CheckpointError("An s3:// URL takes no credentials. Pass key and secret in storage_options.")
@@ -76,13 +87,27 @@ class S3Client:
         """Send a request and read its reply, retrying both together. `url` is only for error messages."""
 
         async def request(system: Any) -> T:
-            return await consume(await system._call_s3(method, Bucket=self.bucket, **arguments))
+            return await consume(await system._call_s3(method, system.req_kw, Bucket=self.bucket, **arguments))
 
         def attempt() -> T:
-            result: T = sync(self._system.loop, request, self._system)
+            system = self._system()
+            try:
+                result: T = sync(system.loop, request, system)
+            except Exception as error:
+                # Saving does not need the permission to list uploads, so a refusal of that says nothing.
+                if _may_be_credentials(error) and method != "list_multipart_uploads":
+                    _discard(system)
+                raise
             return result
 
-        return with_retries(attempt, _is_transient, partial(self._explain, method, url))
+        retrying = partial(with_retries, attempt, _is_transient, partial(self._explain, method, url))
+        used = self._system()
+        try:
+            return retrying()
+        except CheckpointError:
+            if self._system() is used:
+                raise
+        return retrying()
 
     def _explain(self, method: str, url: Url, error: Exception) -> Exception:
         if isinstance(error, CheckpointError):
@@ -115,6 +140,14 @@ def _answer(error: Exception) -> tuple[int, str, str]:
     details = reply.get("Error", {})
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     return status, str(details.get("Code") or status), str(details.get("Message") or "")
+
+
+def _may_be_credentials(error: Exception) -> bool:
+    """Whether S3 has refused them, or the request has failed before it was sent, as when refreshing them fails."""
+    status, code, _ = _answer(error)
+    if status:
+        return status in (401, 403) or code in _DENIED_CODES
+    return not isinstance(error, CheckpointError) and not _is_transient(error)
 
 
 def _is_transient(error: Exception) -> bool:

@@ -22,6 +22,11 @@ def part_size(size: int, preferred: int) -> int:
     return part
 
 
+def _receipt(reply: dict[str, Any]) -> dict[str, str]:
+    """What S3 wants to hear of a part again at the end: its ETag, and its checksum if the user has asked for those."""
+    return {key: value for key, value in reply.items() if key == "ETag" or key.startswith("Checksum")}
+
+
 class Upload:
     """One multipart upload. Sending the first part creates it."""
 
@@ -30,7 +35,7 @@ class Upload:
         self._client, self._url, self._size, self._replaces = client, url, size, replaces
         self._key = "/".join(url.parts)
         self._id: str | None = None
-        self._tags: dict[int, str] = {}
+        self._parts: dict[int, dict[str, str]] = {}
         self._lock = threading.Lock()
 
     def _call(self, method: str, **arguments: Any) -> Any:
@@ -39,16 +44,16 @@ class Upload:
         return self._client.call(method, self._url, Key=self._key, UploadId=self._id, **arguments)
 
     def send(self, number: int, data: bytearray) -> None:
-        self._tags[number] = self._call("upload_part", PartNumber=number + 1, Body=data)["ETag"]
+        self._parts[number] = _receipt(self._call("upload_part", PartNumber=number + 1, Body=data))
 
     def copy(self, number: int, start: int, stop: int, source: dict[str, Any]) -> None:
         reply = self._call(
             "upload_part_copy", PartNumber=number + 1, CopySourceRange=f"bytes={start}-{stop - 1}", **source
         )
-        self._tags[number] = reply["CopyPartResult"]["ETag"]
+        self._parts[number] = _receipt(reply["CopyPartResult"])
 
     def complete(self) -> None:
-        parts = [{"PartNumber": number + 1, "ETag": tag} for number, tag in sorted(self._tags.items())]
+        parts = [{"PartNumber": number + 1, **receipt} for number, receipt in sorted(self._parts.items())]
         try:
             self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except S3Error as error:

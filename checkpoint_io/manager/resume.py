@@ -1,0 +1,115 @@
+"""Choosing the checkpoint that a run resumes from, and saying which were passed over."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from booster.checkpoint_io.core.monitor import logger
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointMissingError, join_truncated
+from booster.checkpoint_io.run import strays
+from booster.checkpoint_io.run.directory import RunDirectory
+from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
+from booster.checkpoint_io.run.retention import CheckpointInfo, commit_order
+from booster.checkpoint_io.storage.remote import Location
+
+Load = Callable[[Location], object]
+"""Loads a checkpoint into the run's state, or raises before it has changed anything."""
+
+
+class _Candidate(NamedTuple):
+    directory: RunDirectory
+    checkpoint: CheckpointInfo
+
+    @property
+    def path(self) -> Location:
+        return self.directory.path(self.checkpoint.step)
+
+
+class Resumption:
+    """One call of `resume`. `directories` are the run's own and then the mirror's, freshly scanned."""
+
+    def __init__(self, comm: Communicator, directories: Sequence[DistributedRunDirectory], load: Load) -> None:
+        self._comm, self._directories, self._load = comm, directories, load
+        self._roots = " and ".join(str(directory.root) for directory in directories)
+        self._problems: list[str] = []
+        found = [_Candidate(each.local, checkpoint) for each in directories for checkpoint in each.listing.checkpoints]
+        # The sort is stable, so a checkpoint's copy in the mirror comes after the original.
+        self._candidates = sorted(found, key=lambda each: commit_order(each.checkpoint), reverse=True)
+
+    def newest(self) -> CheckpointInfo | None:
+        """Load the newest intact checkpoint, preferring those with finite weights. None if the run has none at all."""
+        self._warn_of_strays()
+        self._skip_broken(lambda step: True)
+        candidates = [each for each in self._candidates if not each.checkpoint.rolled_back]
+        chosen = self._load_first(sorted(candidates, key=lambda each: not each.checkpoint.finite))
+        if chosen is None:
+            if rolled_back := sorted({each.checkpoint.step for each in self._candidates if each not in candidates}):
+                self._problems.append(f"the steps {join_truncated(rolled_back)} were rolled back; pass one as step=")
+            if self._problems:
+                raise CheckpointDamagedError(
+                    f"None of the checkpoints in {self._roots} is intact. Restore them, or to start over, move them "
+                    "away." + "".join(f"\n  - {problem}" for problem in self._problems[:10])
+                )
+            return None
+        newer = {each.checkpoint.step for each in candidates[: candidates.index(chosen)] if not each.checkpoint.finite}
+        if not chosen.checkpoint.finite:
+            self._warn(f"No finite checkpoint is intact. Resuming from {chosen.path}, with NaN or infinite weights.")
+        elif newer:
+            self._warn(
+                f"Skipping the steps {join_truncated(sorted(newer))}, whose weights hold NaN or infinite values. "
+                f"Resuming from {chosen.path}. To load one of them anyway, pass it as resume(step=...)."
+            )
+        return chosen.checkpoint
+
+    def at_step(self, step: int) -> CheckpointInfo:
+        self._skip_broken(lambda broken: broken == step)
+        if chosen := self._load_first([each for each in self._candidates if each.checkpoint.step == step]):
+            return chosen.checkpoint
+        steps = join_truncated(sorted({each.checkpoint.step for each in self._candidates}, reverse=True)) or "none"
+        if self._problems:
+            raise CheckpointDamagedError(f"Step {step} is not intact: {self._problems[0]} The steps are: {steps}.")
+        raise CheckpointMissingError(f"There is no step {step} in {self._roots}. The steps are: {steps}.")
+
+    def _load_first(self, candidates: list[_Candidate]) -> _Candidate | None:
+        for candidate in candidates:
+            try:
+                self._load(candidate.path)
+            except (CheckpointDamagedError, CheckpointMissingError) as error:
+                self._skip(candidate.path, str(error))
+                candidate.directory.damaged.append(candidate.checkpoint)
+            else:
+                return candidate
+        return None
+
+    def _skip_broken(self, is_wanted: Callable[[int], bool]) -> None:
+        for directory in self._directories:
+            for step, problem in directory.listing.broken.items():
+                if is_wanted(step):
+                    self._skip(directory.local.path(step), problem)
+
+    def _skip(self, path: Location, problem: str) -> None:
+        self._problems.append(problem)
+        warnings.warn(f"Skipping the checkpoint {path}: {problem}", stacklevel=5)
+        if self._comm.is_coordinator:
+            logger.info("Skipped %s: %s", path, problem)
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=4)
+        if self._comm.is_coordinator:
+            logger.info("%s", message)
+
+    def _warn_of_strays(self) -> None:
+        is_empty = not self._candidates and not any(directory.listing.broken for directory in self._directories)
+        find = strays.other_checkpoints if is_empty else strays.misnamed_steps
+        with self._comm.sharing_errors():
+            own = [find(directory.root) for directory in self._directories if self._comm.is_coordinator]
+            found = self._comm.broadcast(own)
+        for directory, descriptions in zip(self._directories, found, strict=True):
+            if descriptions:
+                outcome = "finds no step, so the run starts over," if is_empty else "passes over a checkpoint"
+                warnings.warn(
+                    f"resume() {outcome} in {directory.root}: {join_truncated(descriptions, 5)}. Correct the path or "
+                    "the name, or load it with load_checkpoint().",
+                    stacklevel=4,
+                )

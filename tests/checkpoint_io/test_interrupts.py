@@ -1,0 +1,130 @@
+"""Ctrl-C at any point of a call leaves no thread, handler or lock behind, and the next call works."""
+
+import contextlib
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from booster import Booster, CheckpointError, CheckpointManager
+from tests import faults
+from tests.ranks import run
+from tests.training import from_all, rank
+
+
+@contextlib.contextmanager
+def interrupted(visited):
+    """Raise at the first call of a function, by or from Booster, that is not yet in `visited`. Yields that place."""
+    place = []
+
+    def trace(frame, event, _):
+        caller = frame.f_back
+        ours = caller is not None and "booster.checkpoint_io" in caller.f_globals["__name__"]
+        key = (caller and caller.f_code.co_filename, caller and caller.f_lineno, frame.f_code.co_name)
+        is_generator = frame.f_code.co_flags & 0x20
+        # A `with` block whose own exit is interrupted cannot clean up, in Python itself too.
+        if ours and not place and key not in visited and not is_generator and key[2] not in ("__exit__", "__del__"):
+            visited.add(key)
+            place.append(key)
+            raise KeyboardInterrupt
+
+    sys.settrace(trace)
+    try:
+        yield place
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
+
+
+def leftovers():
+    deadline = time.monotonic() + 5
+    while threading.active_count() > 1 and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return [thread.name for thread in threading.enumerate()], signal.getsignal(signal.SIGTERM), gc.isenabled()
+
+
+def interrupt_everywhere(folder, call, stride):
+    warnings.simplefilter("ignore")
+    booster = Booster("cpu", plugin="ddp", checkpoint_timeout=1)
+    model = booster.boost(nn.Linear(70, 70))[0]
+    state, visited = {"model": model}, set()
+
+    def managed():
+        with CheckpointManager(booster, folder / "run", state, keep_last=1) as manager:
+            manager.save(manager.resume() + 1)
+
+    calls = {
+        "load": lambda: booster.load_checkpoint(folder / "one", state),
+        "manager": managed,
+        **{
+            mode: lambda mode=mode: booster.save_checkpoint(folder / "one", state, use_async=mode)
+            for mode in (False, True, "overlap")
+        },
+    }
+    calls[False]()
+    calls[call]()
+    booster.wait()
+    clean = leftovers()
+    for count in itertools.count():
+        interruption = interrupted(visited) if rank() == 0 else contextlib.nullcontext([])
+        with interruption as place, contextlib.suppress(CheckpointError):
+            calls[call]()
+        with contextlib.suppress(CheckpointError):
+            booster.wait()
+        if not (place := from_all(place)[0]):
+            return count
+        if count % stride == 0:
+            assert leftovers() == clean, place
+            dist.barrier()
+            try:
+                calls[call]()
+                booster.wait()
+                calls["load"]()
+            except CheckpointError as error:
+                raise AssertionError(place) from error
+
+
+@pytest.mark.slow_except("load|True")
+@pytest.mark.parametrize("call", ["load", False, True, "overlap", "manager"])
+def test_an_interrupt_at_each_point(tmp_path, call):
+    assert run(1, interrupt_everywhere, tmp_path, call, 1)[0] > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["load", True])
+def test_an_interrupt_of_one_of_two_ranks_at_each_point(tmp_path, call):
+    assert run(2, interrupt_everywhere, tmp_path, call, 1, limit=280)[0] > 50
+
+
+def test_nothing_is_written_after_an_interrupted_load_has_raised(tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    booster, model = Booster("cpu"), nn.Linear(2048, 2048)
+    booster.save_model(model, tmp_path / "model.safetensors")
+    first = threading.Lock()
+
+    def slow_read(*_):
+        if first.acquire(blocking=False):
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(1.2 if threading.current_thread().name == "booster-io" and not reads else 0)
+        reads.append(time.monotonic())
+
+    reads = []
+    with faults.before(["preadv"], slow_read), pytest.raises(KeyboardInterrupt):
+        booster.load_model(model, tmp_path / "model.safetensors")
+    with torch.no_grad():
+        model.weight.zero_()
+    for thread in threading.enumerate():
+        if thread.name == "booster-io":
+            thread.join()
+    assert reads and not model.weight.any()
