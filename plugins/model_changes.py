@@ -1,12 +1,16 @@
 """Noticing that a script has changed a model after `boost`, when its engine was built for the model as it was."""
 
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import nn
+
+from booster.checkpoint_io.core.torch_internals import local_tensor, tensor_version
+
+_SUM_TYPES = {torch.bfloat16: torch.float32, torch.float16: torch.float32}
 
 
 def changed_after_boost(name: str, how: str) -> RuntimeError:
@@ -19,6 +23,36 @@ def add_advice(error: Exception, advice: str) -> None:
     """The error keeps its type, since the script may catch it."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and "before boost()" not in error.args[0]:
         error.args = (f"{error.args[0]}\n{advice}",)
+
+
+class EditWatch:
+    """Tells whether the script has changed some tensors in place since this was created."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], *, by_value: bool) -> None:
+        """torch counts edits, but not those through `.data`. `by_value` finds those too, by reading all the values."""
+        self._tensors, self._by_value = list(tensors), by_value
+        self._before = self._marks()
+
+    def _marks(self) -> list[tuple[int, str]]:
+        sums = (_sum_of(each) if self._by_value else "" for each in self._tensors)
+        return list(zip(map(tensor_version, self._tensors), sums, strict=True))
+
+    def edited(self) -> torch.Tensor | None:
+        """The first that has changed. Only the first call compares values."""
+        now, self._by_value = self._marks(), False
+        found = (each for each, old, new in zip(self._tensors, self._before, now, strict=True) if old != new)
+        edited, self._before = next(found, None), [(version, "") for version, _ in now]
+        return edited
+
+
+def _sum_of(tensor: torch.Tensor) -> str:
+    """As text, in which NaN equals NaN. The 8-bit floating-point types have no sum of their own."""
+    values = local_tensor(tensor).detach()
+    return repr(
+        (values.view(torch.uint8) if values.element_size() == 1 else values)
+        .sum(dtype=_SUM_TYPES.get(values.dtype))
+        .item()
+    )
 
 
 class _Entry(NamedTuple):

@@ -156,6 +156,7 @@ class Loader(DataLoader[Any], ValidatedStateful):
             yield from self
         else:
             self.set_epoch(epoch + 1)
+            self._left_after = None if taken else self._left_after
             if next_epoch in ("at the end", "unclear") and not taken:
                 yield from self
 

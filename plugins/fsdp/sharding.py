@@ -29,8 +29,11 @@ from booster.plugins.fsdp.exits import Exits, Slot
 from booster.plugins.fsdp.replaced import hand_over, run_gradient_hooks
 from booster.plugins.fsdp.side_calls import SideCalls
 from booster.plugins.groups import ParallelGroup
-from booster.plugins.model_changes import changed_after_boost
+from booster.plugins.model_changes import EditWatch, changed_after_boost
 from booster.plugins.torch_internals import count_forward_hooks, gradient_hooks, own_parameters
+
+_WATCHED_PASSES = 3
+"""In each block's first passes, its weights are compared before and after, to notice that the model edits them."""
 
 
 @dataclass
@@ -67,6 +70,8 @@ class Sharding:
         self._watched: set[torch.Tensor] = set()
         self._gathered: set[torch.Tensor] = set()
         self._hooked: set[torch.Tensor] = set()
+        self._passes: Counter[nn.Module] = Counter()
+        self._edits: dict[nn.Module, EditWatch] = {}
         self._check_control_flow = options.check_control_flow and bool(options.blocks) and peers.size > 1
         self._checking = False
         self._block_numbers = {block: number for number, block in enumerate(options.blocks.values())}
@@ -153,6 +158,7 @@ class Sharding:
             unit.register_forward_pre_hook(self._before_gather, prepend=True)
             unit.register_forward_pre_hook(self._after_gather)
             unit.register_forward_hook(exits.end, prepend=True)
+            unit.register_forward_hook(self._warn_of_edits, prepend=True)
             for member in members:
                 if member is unit or any(self._unit_of.get(parameter) is unit for parameter in member.parameters()):
                     self._side_calls.watch(member, unit, exits, scripts_hooks[member])
@@ -245,6 +251,10 @@ class Sharding:
         """Runs when the module's table holds the gathered parameters, which FSDP keeps from pass to pass."""
         slots, exits = self._contents[unit]
         exits.begin()
+        self._passes[unit] += 1
+        self._edits.pop(unit, None)  # The pass before may have been cut short, as a recomputation is.
+        if self._passes[unit] <= _WATCHED_PASSES:
+            self._edits[unit] = EditWatch((table[name] for table, name, _ in slots), by_value=True)
         for table, name, shard in slots:
             gathered = table[name]
             if shard not in self._gathered:
@@ -261,6 +271,15 @@ class Sharding:
             if shard.requires_grad and shard not in self._hooked and gradient_hooks(shard):
                 self._hooked.add(shard)
                 weakref.finalize(self, gathered.register_hook(partial(run_gradient_hooks, shard)).remove)
+
+    @disable_dynamo
+    def _warn_of_edits(self, unit: nn.Module, *_: object) -> None:
+        if (watch := self._edits.pop(unit, None)) is not None and (edited := watch.edited()) is not None:
+            warnings.warn(
+                f"The forward pass changes '{self._names[self.current(edited)]}' in place. That reaches only a "
+                "gathered copy, and is lost. Make the change after optimizer.step(), or use the plugin 'zero1'.",
+                stacklevel=1,
+            )
 
     def _note_gradient(self, shard: torch.Tensor, gathered: torch.Tensor) -> None:
         self._used.add(shard)

@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 from booster.checkpoint_io import ModelLayout, Piece
 from booster.checkpoint_io.core.geometry import Shape
-from booster.checkpoint_io.core.torch_internals import tensor_version
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import huggingface
@@ -32,6 +31,7 @@ from booster.plugins.hybrid.side_terms import SideTerms, parameters_used_since
 from booster.plugins.hybrid.stages import Handover, Stages, layer_list
 from booster.plugins.hybrid.tensor import TensorParallel
 from booster.plugins.hybrid.tensor_plan import TensorPlan
+from booster.plugins.model_changes import EditWatch
 from booster.plugins.torch_internals import next_node_number, own_modules
 
 
@@ -97,8 +97,8 @@ class HybridEngine(Engine):
         self._summed = {
             p for p in self.parameters if specs[p].factor != (stages.size if (stages := specs[p].stages) else 1)
         }
-        self._cut_versions: dict[torch.Tensor, int] = {}
-        self._note_versions()
+        self._steps = 0
+        self._watch_for_edits()
         self.reduced = set(self.parameters)
         self.has_half_weights |= self._sharding is not None
         self._watch()
@@ -205,17 +205,18 @@ class HybridEngine(Engine):
         self._first_node_after_forward = next_node_number()
         return outputs
 
-    def _note_versions(self) -> None:
-        self._cut_versions = {p: tensor_version(p) for p in self.parameters if self.specs[p].cut and self.specs[p].data}
+    def _watch_for_edits(self) -> None:
+        """A script edits weights once before training, or after every step. So two looks at their values suffice."""
+        split = (p for p in self.parameters if self.specs[p].cut and self.specs[p].data)
+        self._edits = EditWatch(split, by_value=self._steps < 2)
 
     def _warn_of_edits(self) -> None:
-        if any(tensor_version(parameter) != version for parameter, version in self._cut_versions.items()):
+        if self._edits.edited() is not None:
             warnings.warn(
                 "The script has changed a weight of which this rank has only a part. That is right for an element-wise "
                 "edit, but an index or a norm refers to the part alone. Make such a change before boost().",
                 stacklevel=1,
             )
-            self._note_versions()
 
     def refuse_changes(self) -> None:
         self.outline.refuse_resized(self.parameters)
@@ -226,7 +227,7 @@ class HybridEngine(Engine):
             self._sharding.refuse_changes()
 
     def after_weights_changed(self) -> None:
-        self._note_versions()
+        self._watch_for_edits()
         self._reshard()
 
     def method_call(self) -> AbstractContextManager[None]:
@@ -257,7 +258,8 @@ class HybridEngine(Engine):
         self.averaging.finish([parameter for parameter in parameters if parameter in self.parameters])
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
-        self._note_versions()
+        self._steps += 1
+        self._watch_for_edits()
         if self._sharding is not None:
             self._sharding.after_step(parameters)
         if self._splitting.share_buffers and self.grid.data.size > 1 and (buffers := persistent_buffers(self.module)):
@@ -278,7 +280,7 @@ class HybridEngine(Engine):
         self._reshard()
         self._warn_of_edits()
         yield _HybridLayout(self)
-        self._note_versions()  # A load changes them.
+        self._watch_for_edits()  # A load changes them.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._reshard()

@@ -108,6 +108,22 @@ def test_edits_of_deepspeeds_bf16_copies_warn():
     run(2, decay_by_hand)
 
 
+class Renormalised(nn.Linear):
+    def forward(self, x):
+        self.weight.data.div_(self.weight.data.norm())
+        return super().forward(x)
+
+
+def edit_in_forward():
+    model = Booster("cpu", plugin="zero3").boost(Renormalised(8, 8))[0]
+    with pytest.warns(UserWarning, match="The forward pass changes 'weight' in place"):
+        model(INPUTS)
+
+
+def test_an_edit_of_gathered_weights_warns():
+    run(2, edit_in_forward)
+
+
 def llama_step(plugin, prepare=lambda model: None, term=lambda model: 0, **inputs):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -143,7 +159,7 @@ def side_terms(plugin):
     if "pp_size" in plugin:
         assert ("'model.layers.0.mlp.auxiliary' is computed" in llama_step(plugin, store)) == (rank() == 0)
     else:
-        edit = llama_step(plugin, lambda model: nn.init.eye_(model.model.layers[0].mlp.up_proj.weight))
+        edit = llama_step(plugin, lambda model: model.model.layers[0].mlp.up_proj.weight.data[5].zero_())
         assert "an index or a norm refers to the part alone" in edit
     if plugin == "hybrid:tp_size=2":
         assert llama_step(plugin, term=penalty) == ""
