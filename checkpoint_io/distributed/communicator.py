@@ -162,14 +162,14 @@ class Communicator:
                 thread.start()
             yield
         finally:
-            done.set()
             self._inside_block = False
+            done.set()
             if thread.is_alive():
                 thread.join()
 
     def _send_heartbeats(self, done: threading.Event) -> None:
         with suppress(CheckpointError):  # The next agreement reports a lost connection.
-            while not done.wait(self.timeout / 4):
+            while not done.wait(self.timeout / 4) and self._inside_block:
                 with self._lock, self._network_errors():
                     if self._failed or not (self._made_progress or self._keeping_alive):
                         continue

@@ -24,6 +24,9 @@ class FileLock:
 
     def acquire(self, on_progress: OnProgress = lambda: None, timeout: float = 2.0) -> bool:
         """Returns False if another process keeps the lock. One that was just killed may hold it a moment longer."""
+        # A process runs one save at a time. So if it holds this lock, that is from a save that was interrupted.
+        for stale in [lock for lock in _held.copy() if lock._temporary and lock._path == self._path]:
+            stale._close()
         deadline = time.monotonic() + timeout
         while not self._try():
             if time.monotonic() > deadline:

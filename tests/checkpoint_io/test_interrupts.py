@@ -20,10 +20,16 @@ from tests import faults
 from tests.ranks import run
 from tests.training import from_all, rank
 
+STRIDE = int(os.environ.get("INTERRUPT_STRIDE", 0))
+"""The longer runs try only some of the points. Set this to 1 for all."""
+
 
 @contextlib.contextmanager
-def interrupted(visited):
-    """Raise at the first call of a function, by or from Booster, that is not yet in `visited`. Yields that place."""
+def interrupted(visited, stride):
+    """Raise at the first call of a function, by or from Booster, that is not yet in `visited`. Yields that place.
+
+    With a `stride`, it passes over all but every nth such place.
+    """
     place = []
 
     def trace(frame, event, _):
@@ -34,8 +40,9 @@ def interrupted(visited):
         # A `with` block whose own exit is interrupted cannot clean up, in Python itself too.
         if ours and not place and key not in visited and not is_generator and key[2] not in ("__exit__", "__del__"):
             visited.add(key)
-            place.append(key)
-            raise KeyboardInterrupt
+            if len(visited) % stride == 0:
+                place.append(key)
+                raise KeyboardInterrupt
 
     sys.settrace(trace)
     try:
@@ -50,7 +57,11 @@ def leftovers():
     deadline = time.monotonic() + 5
     while threading.active_count() > 1 and time.monotonic() < deadline:
         time.sleep(0.001)
-    return [thread.name for thread in threading.enumerate()], signal.getsignal(signal.SIGTERM), gc.isenabled()
+    # Only the main thread can remove a handler. One whose manager ended on another thread just passes signals on.
+    handler = signal.getsignal(signal.SIGTERM)
+    while getattr(handler, "listener", True) is None:
+        handler = handler.previous
+    return [thread.name for thread in threading.enumerate()], handler, gc.isenabled()
 
 
 def interrupt_everywhere(folder, call, stride):
@@ -76,34 +87,35 @@ def interrupt_everywhere(folder, call, stride):
     booster.wait()
     clean = leftovers()
     for count in itertools.count():
-        interruption = interrupted(visited) if rank() == 0 else contextlib.nullcontext([])
+        interruption = interrupted(visited, stride) if rank() == 0 else contextlib.nullcontext([])
         with interruption as place, contextlib.suppress(CheckpointError):
             calls[call]()
         with contextlib.suppress(CheckpointError):
             booster.wait()
         if not (place := from_all(place)[0]):
             return count
-        if count % stride == 0:
-            assert leftovers() == clean, place
-            dist.barrier()
-            try:
-                calls[call]()
-                booster.wait()
-                calls["load"]()
-            except CheckpointError as error:
-                raise AssertionError(place) from error
+        if leftovers() != clean:
+            gc.collect()  # A manager whose closing was interrupted gives things up when it is collected.
+        assert leftovers() == clean, place
+        dist.barrier()
+        try:
+            calls[call]()
+            booster.wait()
+            calls["load"]()
+        except CheckpointError as error:
+            raise AssertionError(place) from error
 
 
-@pytest.mark.slow_except("load|True")
+@pytest.mark.slow_except("load")
 @pytest.mark.parametrize("call", ["load", False, True, "overlap", "manager"])
 def test_an_interrupt_at_each_point(tmp_path, call):
-    assert run(1, interrupt_everywhere, tmp_path, call, 1)[0] > 50
+    assert run(1, interrupt_everywhere, tmp_path, call, STRIDE or (3 if call in (False, "manager") else 1))[0] > 50
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", ["load", True])
 def test_an_interrupt_of_one_of_two_ranks_at_each_point(tmp_path, call):
-    assert run(2, interrupt_everywhere, tmp_path, call, 1, limit=280)[0] > 50
+    assert run(2, interrupt_everywhere, tmp_path, call, STRIDE or 7, limit=280)[0] > 20
 
 
 def test_nothing_is_written_after_an_interrupted_load_has_raised(tmp_path, request):

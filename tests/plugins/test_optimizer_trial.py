@@ -133,8 +133,13 @@ def test_optimizers_are_judged_by_what_they_do(tmp_path, plugin):
 
 
 def timm_outcomes(plugin, folder):
-    """Left out are other packages' optimizers, those that need a Hessian, and Muon, which rounds to bf16."""
-    names = timm_optim().list_optimizers(exclude_filters=["fused*", "bnb*", "adahessian", "*muon"])
+    """Left out are other packages' optimizers, those that need a Hessian, and Muon, which rounds to bf16.
+
+    Kron's updates are random, so it has no reference, and `boost` must say so.
+    """
+    with pytest.raises(UserWarning, match="its updates are random"):
+        outcome("kron", plugin, folder)
+    names = timm_optim().list_optimizers(exclude_filters=["fused*", "bnb*", "adahessian", "*muon", "*kron*"])
     return outcomes(names, plugin, folder)
 
 
