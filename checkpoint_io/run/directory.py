@@ -56,7 +56,7 @@ class RunDirectory:
         """The checkpoints that failed to load. They do not count towards retention, and are never pruned."""
         self._lock = _new_lock(root / RUN_LOCK)
         self._known: dict[int, tuple[FileStat | None, CheckpointInfo]] = {}
-        self._is_writable = True
+        self._is_open, self._is_writable = False, True
         self._changing = threading.Lock()
         self._pinned: dict[int, bool] = {}
         """The steps that are being copied, each with whether it has expired meanwhile."""
@@ -74,6 +74,7 @@ class RunDirectory:
     def lock(self, on_progress: OnProgress) -> None:
         """Keep other jobs out until `release`. A folder that cannot be written needs no lock to be resumed from."""
         fs.make_folder(self.root)
+        self._is_open = True
         try:
             self._acquire(on_progress)
         except (OSError, AccessDeniedError) as error:
@@ -94,7 +95,8 @@ class RunDirectory:
         self._is_writable = True
 
     def _check_lock(self, on_progress: OnProgress) -> None:
-        if self._is_writable and self._lock.is_held():
+        # A background save goes on if the manager's closing is interrupted, and must not take the lock back then.
+        if (self._is_writable and self._lock.is_held()) or not self._is_open:
             return
         if self._is_writable and isinstance(self._lock, Lease):
             raise CheckpointError(
@@ -113,6 +115,7 @@ class RunDirectory:
             )
 
     def release(self) -> None:
+        self._is_open = False
         self._lock.release()
 
     def scan(self, *, quick: bool = False) -> RunListing:
