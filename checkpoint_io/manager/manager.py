@@ -7,6 +7,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral, Real
 from types import TracebackType
@@ -407,9 +408,10 @@ def _check_state(state: Mapping[str, Any], layouts: Layouts) -> None:
 
 
 def _release(directories: list[DistributedRunDirectory], stop: PreemptionHandler) -> None:
-    stop.stop_listening()
-    for directory in directories:
-        directory.local.release()
+    with ExitStack() as steps:  # If one is interrupted, the others still run.
+        for directory in directories:
+            steps.callback(directory.local.release)
+        stop.stop_listening()
 
 
 def _step_number(step: Any) -> int:

@@ -4,12 +4,13 @@ import errno
 import fcntl
 import os
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
 from booster.checkpoint_io.storage.base import OnProgress
 
-_held: set["FileLock"] = set()
+_held: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
 
 
 class FileLock:
@@ -74,9 +75,11 @@ class FileLock:
         finally:
             self._close()
 
+    def __del__(self) -> None:
+        self._close()
+
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
-        _held.discard(self)
         if descriptor is not None:
             os.close(descriptor)
 

@@ -37,6 +37,7 @@ def interrupted(visited, stride):
         ours = caller is not None and "booster.checkpoint_io" in caller.f_globals["__name__"]
         key = (caller and caller.f_code.co_filename, caller and caller.f_lineno, frame.f_code.co_name)
         is_generator = frame.f_code.co_flags & 0x20
+        ours = ours and caller.f_code.co_name != "__del__"
         # A `with` block whose own exit is interrupted cannot clean up, in Python itself too.
         if ours and not place and key not in visited and not is_generator and key[2] not in ("__exit__", "__del__"):
             visited.add(key)
