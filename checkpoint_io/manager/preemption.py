@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import warnings
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -15,20 +16,18 @@ class PreemptionHandler:
 
     def __init__(self) -> None:
         self.requested = False
-        self._links: list[_Link] = []
+        self.links: list[_Link] = []
 
     def listen(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             warnings.warn("Only the main thread can handle signals, so SIGTERM will not save the run.", stacklevel=4)
-        elif not self._links:
+        elif not self.links:
             for number in SIGNALS:
-                self._links.append(link := _Link(self, signal.getsignal(number)))
+                self.links.append(link := _Link(self, signal.getsignal(number)))
                 signal.signal(number, link)
 
     def stop_listening(self) -> None:
-        links, self._links = self._links, []
-        for link in links:
-            link.listener = None
+        self.links = []
         if threading.current_thread() is threading.main_thread():
             _remove_unused_links()
 
@@ -37,15 +36,21 @@ class _Link:
     """One signal handler in a chain. Managers close in any order, so a link may be out of use and still be called."""
 
     def __init__(self, listener: PreemptionHandler, previous: Any) -> None:
-        self.listener: PreemptionHandler | None = listener
+        self._listener = weakref.ref(listener)
         self.previous = signal.SIG_DFL if previous is None else previous
+
+    @property
+    def listener(self) -> PreemptionHandler | None:
+        """None once it has stopped listening, or is gone without having stopped."""
+        listener = self._listener()
+        return listener if listener is not None and self in listener.links else None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         link: Any = self
         heard = False
         while isinstance(link, _Link):
-            if link.listener is not None:
-                link.listener.requested = heard = True
+            if (listener := link.listener) is not None:
+                listener.requested = heard = True
             link = link.previous
         if callable(link):
             link(number, frame)
