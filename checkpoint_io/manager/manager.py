@@ -161,6 +161,7 @@ class CheckpointManager:
         earlier = self._holders.get(root)
         if earlier is not None and not earlier._entered:  # It was never in a `with` block, so nothing closed it.
             earlier.close()
+            _release(earlier._directories, earlier._stop)  # An earlier closing may have been interrupted.
         try:
             self._directories[0].open(self._session.connect("CheckpointManager", f"CheckpointManager({root})"))
             if len(self._directories) > 1:
