@@ -16,7 +16,7 @@ DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--dat
 test: $(VENV)/.ready
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.ready
+test-slow: $(VENV)/.ready $(VENV)/azurite
 	$(PYTEST) -m slow $(ARGS)
 
 test-all: test test-slow
@@ -50,6 +50,10 @@ $(VENV)/.ready: pyproject.toml
 	$(BIN)/$(INSTALL) --no-deps timm  # The tests use only its optimizers, which need no torchvision.
 	$(BIN)/python -c "import booster.cli.commands, peft, torch._dynamo"
 	touch $@
+
+# Microsoft's emulator of Azure's storage. Without npm, its tests are skipped.
+$(VENV)/azurite: | $(VENV)/.ready
+	if command -v npm; then npm install --silent --ignore-scripts --prefix $@ azurite@3.35.0; fi
 
 # ColossalAI needs an older transformers. Its pin on torch is passed over, as its CPU paths work with ours.
 $(COLOSSALAI)/.ready: pyproject.toml

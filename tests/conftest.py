@@ -14,14 +14,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-# No test may find real credentials, ask a cloud's metadata service for some, or fall back on Amazon's endpoint.
-for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+# No test may find real credentials, ask a cloud's metadata service for some, or fall back on a cloud's endpoint.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "FSSPEC_", "GCE_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_ENDPOINT_URL": "http://127.0.0.1:0",
+    "NO_GCE_CHECK": "true",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:0",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It would ask Google's gRPC service about each bucket.
 }
 torch.set_num_threads(1)
 # Ranks inherit this. Without it, gloo's polling thread preempts the thread that it waits for, and spins.

@@ -125,7 +125,10 @@ class CheckpointManager:
         if len(set(roots)) < len(roots):
             raise ValueError(f"mirror and root are both {roots[0]}. Mirror to other storage.")
         policies = [retention, replace(retention, keep_last=mirror_keep_last or keep_last)]
-        self._directories = [DistributedRunDirectory(each) for each in map(RunDirectory, roots, policies)]
+        self._directories = [
+            DistributedRunDirectory(each, is_mirror=number > 0)
+            for number, each in enumerate(map(RunDirectory, roots, policies))
+        ]
         """The run's own, and then the mirror's."""
         self._primary, self._mirror_every = self._directories[0].local, mirror_every or 1
         self._dedup = DedupState(enabled=reuse_unchanged)

@@ -56,6 +56,8 @@ class RunDirectory:
         """The checkpoints that failed to load. They do not count towards retention, and are never pruned."""
         self._lock = _new_lock(root / RUN_LOCK)
         self._known: dict[int, tuple[FileStat | None, CheckpointInfo]] = {}
+        self._left_out: dict[str, tuple[FileStat | None, CheckpointInfo]] = {}
+        """What is known of the folders that a scan of recent checkpoints passes over."""
         self._is_open, self._is_writable = False, True
         self._changing = threading.Lock()
         self._pinned: dict[int, bool] = {}
@@ -107,6 +109,7 @@ class RunDirectory:
         fs.make_folder(self.root)
         self._acquire(on_progress)
         self._known.clear()
+        self._left_out.clear()
         if was_lost:
             warnings.warn(
                 f"{self.root}, or its file {RUN_LOCK}, was removed or moved during the run. The manager has locked the "
@@ -118,12 +121,18 @@ class RunDirectory:
         self._is_open = False
         self._lock.release()
 
-    def scan(self, *, quick: bool = False) -> RunListing:
-        """A `quick` scan does not look again at old checkpoints that play no part in pruning, which can be many."""
-        names = fs.scandir(self.root)
+    def scan(self, *, quick: bool = False, recent_only: bool = False) -> RunListing:
+        """A `quick` scan does not look again at old checkpoints that play no part in pruning, which can be many.
+
+        With `recent_only`, it leaves them out of the listing too, so that its cost does not grow with the run.
+        """
+        names = fs.scandir(self.root).keys() - (self._left_out.keys() if recent_only else ())
         steps = {step for name in names if (step := parse_step_folder(name)) is not None}
         self._known = known = {step: each for step, each in self._known.copy().items() if step in steps}
         checkpoints, broken = self._settled([info for _, info in known.values()]) if quick else [], {}
+        if recent_only:
+            newest = max((info.sequence for _, info in known.values()), default=0)
+            self._left_out |= {step_folder(each.step): known[each.step] for each in checkpoints if each.sequence < newest}
 
         def read_step(step: int) -> None:
             folder = self.path(step)
@@ -149,7 +158,7 @@ class RunDirectory:
         return [each for each in checkpoints if each.step not in relied_on and self.retention.keeps_for_good(each)]
 
     def _read_info(self, step: int, status: FileStat | None) -> CheckpointInfo:
-        known = self._known.get(step)
+        known = self._known.get(step) or self._left_out.get(step_folder(step))
         if known is None or known[0] != status or status is None or status.stamp is None:
             manifest = Manifest.read(self.path(step))
             with parsing(manifest.path):
@@ -158,12 +167,14 @@ class RunDirectory:
                 ours = run.get("step") == step
                 metrics = {str(name): float(value) for name, value in decode(run["metrics"]).items()} if ours else {}
                 sequence, finite = parse_count(run["sequence"]) if ours else 0, NON_FINITE not in manifest.content
-            self._known[step] = known = (status, CheckpointInfo(step, sequence, metrics, manifest.save_id, finite))
+            known = status, CheckpointInfo(step, sequence, metrics, manifest.save_id, finite)
+        self._known[step] = known
         return known[1]
 
     def roll_back(self, target: CheckpointInfo) -> None:
         """Mark the checkpoints that came after this one. The newest goes last, so a crash leaves the run as it was."""
         checkpoints = self.scan().checkpoints
+        self._left_out.clear()
         for each in checkpoints:
             if each.step == target.step and each.rolled_back:
                 fs.remove(self._rollback_marker(each))
@@ -182,6 +193,7 @@ class RunDirectory:
     def begin_step(self, step: int, ids: frozenset[str], on_progress: OnProgress) -> None:
         self._check_lock(on_progress)
         self._known.pop(step, None)
+        self._left_out.pop(step_folder(step), None)
         self.remove_incomplete(ids, on_progress)
         self._write_marker(step)
 

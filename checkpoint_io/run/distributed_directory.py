@@ -10,8 +10,8 @@ from booster.checkpoint_io.storage.remote import Location
 class DistributedRunDirectory:
     """Every rank calls the methods that take a communicator. The leader of each disk does the work."""
 
-    def __init__(self, local: RunDirectory) -> None:
-        self.local, self.root = local, local.root
+    def __init__(self, local: RunDirectory, *, is_mirror: bool = False) -> None:
+        self.local, self.root, self._is_mirror = local, local.root, is_mirror
         self.topology = StorageTopology(shared=True, is_leader=False)
         """Found by `open`."""
         self.listing = RunListing([], {})
@@ -47,7 +47,9 @@ class DistributedRunDirectory:
         self.scan(comm)
 
     def _scan_on_leaders(self, comm: Communicator, *, quick: bool = False) -> None:
-        own = self.local.scan(quick=quick) if self.topology.is_leader else None
+        # The mirror, and ranks that cannot see all disks, look up any step in the listing.
+        recent_only = quick and self.topology.shared and not self._is_mirror
+        own = self.local.scan(quick=quick, recent_only=recent_only) if self.topology.is_leader else None
         listings = self.topology.gather_from_leaders(comm, own)
         self.listing = self.topology.broadcast_to_leaders(comm, _merge(listings) if listings else self.listing)
 

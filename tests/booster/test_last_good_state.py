@@ -301,7 +301,11 @@ def test_a_save_does_not_look_at_each_old_step(tmp_path, monkeypatch):
         for step in range(1, 21):
             counts.append(0)
             manager.save(step)
-    assert counts[-1] == counts[3] > 0
+        assert counts[-1] == counts[4] > 0
+        assert len(manager._directories[0].listing.checkpoints) <= 3
+        manager.save(5)
+        assert manager.steps() == list(range(1, 21))
+        assert manager.resume() == 5
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
