@@ -4,7 +4,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from numbers import Real
@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.core.torch_internals import is_dtensor
-from booster.checkpoint_io.layouts.layout import PlainLayouts, RuntimeInfo
+from booster.checkpoint_io.layouts.layout import RuntimeInfo
+from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
 from booster.plugins import data, distributed, weighting
 from booster.plugins.batches import call_on_batch, replica_factor
 from booster.plugins.constant_loss import through_models
@@ -364,13 +365,18 @@ class Plugin:
         setting = vars(self).get("setting")
         return RuntimeInfo(self.label(), *((setting.device, setting.scaler) if setting else ()))
 
+    def owns(self, value: object) -> bool:
+        if isinstance(value, nn.Module):
+            return self._engine_for(value) is not None
+        return isinstance(value, Optimizer) and self._wrapper_for(value) is not None
+
     def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]:
         engine = self._engine_for(model)
-        return PlainLayouts().model_layout(model) if engine is None else engine.layout()
+        return nullcontext(UnboostedObjects([model]).model_layout(model)) if engine is None else engine.layout()
 
     def optimizer_layout(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerLayout]:
         wrapper = self._wrapper_for(optimizer)
-        return PlainLayouts().optimizer_layout(optimizer) if wrapper is None else wrapper._layout()
+        return nullcontext(UnboostedObjects([]).optimizer_layout(optimizer)) if wrapper is None else wrapper._layout()
 
 
 def alive(references: list[weakref.ref[Any]]) -> list[Any]:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from booster.checkpoint_io.core.torch_internals import uncompiled
+from booster.checkpoint_io.layouts.layout import Boosted, ModelLayout
 from booster.plugins import shard_errors
 from booster.plugins.distributed import move_to
 from booster.plugins.engine import Engine
@@ -19,7 +20,7 @@ from booster.plugins.outputs import tensors_within, when_backward_reaches
 from booster.plugins.torch_internals import map_tensors, tensors_in
 
 
-class ModelWrapper(nn.Module):
+class ModelWrapper(nn.Module, Boosted):
     """Call it as you would the model. Attributes and `state_dict()` keys are the model's own.
 
     Inputs move to the device. Under mixed precision `forward` and `generate` are autocast, and outputs are fp32.
@@ -30,6 +31,9 @@ class ModelWrapper(nn.Module):
         self.module = engine.module
         self.training = engine.module.training
         self._engine = engine
+
+    def _layout(self) -> AbstractContextManager[ModelLayout]:
+        return self._engine.layout()
 
     def unwrap(self, unwrap_peft: bool = False) -> nn.Module:
         """The model that was passed to `boost`, or with `unwrap_peft`, the one inside its LoRA wrapper."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
-from booster.checkpoint_io.layouts.layout import OptimizerLayout
+from booster.checkpoint_io.layouts.layout import Boosted, OptimizerLayout
 from booster.plugins import distributed, gradients, master_weights, shard_errors, weighting
 from booster.plugins.data import epoch_end
 from booster.plugins.data.history import LatestLoop
@@ -22,7 +22,7 @@ from booster.plugins.inner_optimizers import has_one_state, share_state
 from booster.plugins.torch_internals import after_engines, current_backward_id, mark_stepped
 
 
-class OptimizerWrapper(Optimizer):
+class OptimizerWrapper(Optimizer, Boosted):
     """Use it as you would the optimizer, whose groups and state it shares. Schedulers may be built on either.
 
     `step` also skips an fp16 step that overflowed, and clips to the plugin's `max_norm`.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,7 +16,8 @@ from booster.checkpoint_io.api.save_checkpoint import save_checkpoint
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
-from booster.checkpoint_io.handlers.base import Context
+from booster.checkpoint_io.distributed.group import ranks_of
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.lora import add_adapter
 from booster.checkpoint_io.handlers.model import add_model
 from booster.checkpoint_io.handlers.model_load import IncompatibleKeys, prepare_model_load
@@ -34,11 +36,18 @@ DEFAULT_TIMEOUT = 600.0
 class CheckpointIO:
     """Saves and loads through a plugin's layouts. Every rank must make each call.
 
-    `Booster` has the same methods, and documents them.
+    Without a plugin, it works on models and optimizers as the script has wrapped and sharded them. With a
+    `process_group`, only that group's ranks take part. `Booster` has the same methods, and documents them.
     """
 
-    def __init__(self, layouts: Layouts | None = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.session = Session(layouts or PlainLayouts(), timeout)
+    def __init__(
+        self,
+        layouts: Layouts | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.session = Session(layouts or PlainLayouts(), timeout, ranks=ranks_of(process_group))
 
     @property
     def timeout(self) -> float:
@@ -69,9 +78,7 @@ class CheckpointIO:
                 "model", checkpoint, context.path, shard, prefix, size_per_shard, use_safetensors
             )
             stored_dtype = arguments.choose_dtype(dtype)
-            add_model(
-                request, context.model_layout(model), target, stored_dtype, coordinator=context.comm.is_coordinator
-            )
+            add_model(request, context.open_model(model), target, stored_dtype, coordinator=context.comm.is_coordinator)
 
     def save_lora_as_pretrained(
         self,
@@ -82,7 +89,7 @@ class CheckpointIO:
         storage_options: StorageOptions = None,
     ) -> None:
         with self.session.saving("save_lora_as_pretrained", checkpoint, options=storage_options) as (context, request):
-            add_adapter(request, context.model_layout(model), context.path, torch_format=use_safetensors is False)
+            add_adapter(request, context.open_model(model), context.path, torch_format=use_safetensors is False)
 
     def load_model(
         self,
@@ -97,7 +104,7 @@ class CheckpointIO:
         storage_options: StorageOptions = None,
     ) -> IncompatibleKeys:
         def prepare(context: Context) -> tuple[list[LoadRequest], IncompatibleKeys]:
-            layout = context.model_layout(model)
+            layout = context.open_model(model)
             stored = find_tensors(context.path, "model", prefix, context.rank_info)
             request, skipped = prepare_model_load(layout, stored, context.comm, strict=strict)
             return [request], skipped
@@ -131,7 +138,7 @@ class CheckpointIO:
             target = arguments.choose_target(
                 "optimizer", checkpoint, context.path, shard, prefix, size_per_shard, use_safetensors
             )
-            add_optimizer(request, context.optimizer_layout(optimizer), target)
+            add_optimizer(request, context.open_optimizer(optimizer), target)
 
     def load_optimizer(
         self,
@@ -145,7 +152,7 @@ class CheckpointIO:
         storage_options: StorageOptions = None,
     ) -> None:
         def prepare(context: Context) -> tuple[list[LoadRequest], None]:
-            layout = context.optimizer_layout(optimizer)
+            layout = context.open_optimizer(optimizer)
             stored = find_tensors(context.path, "optimizer", prefix, context.rank_info)
             return [prepare_optimizer_load(layout, stored)], None
 

@@ -15,13 +15,14 @@ from booster.checkpoint_io.formats.filenames import MANIFEST, RANKS_SUFFIX, RNG,
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
 from booster.checkpoint_io.formats.whole_run import RunReader
-from booster.checkpoint_io.handlers.base import Context, StateItem
+from booster.checkpoint_io.handlers.base import StateItem
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.objects import ObjectHandler, PerRankHandler
 from booster.checkpoint_io.handlers.plain_tensors import absent_tensors, pack_for_loading
 from booster.checkpoint_io.handlers.rng import prepare_rng_load
-from booster.checkpoint_io.handlers.scheduler import SchedulerHandler
+from booster.checkpoint_io.handlers.scheduler import SchedulerHandler, was_wrapped
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.storage.remote import Location
@@ -42,14 +43,15 @@ def load_checkpoint(
     """Returns the metadata."""
 
     def prepare(context: Context) -> tuple[list[LoadRequest], dict[str, Any]]:
-        root = checkpoint_root(context.path)
+        root, flat = checkpoint_root(context.path), FlatState(state)
+        context.open(flat.objects())
         if Manifest.exists(root):
             reader = RunReader(root, context.rank_info)
             identity, metadata = reader.manifest.save_id, reader.read_metadata()
-            requests = _prepare_own(context, reader, FlatState(state), strict, restore_rng)
+            requests = _prepare_own(context, reader, flat, strict, restore_rng)
         elif root == context.path and (contents := open_foreign(root, context.rank_info)) is not None:
             identity, metadata = contents.identity, dict(contents.metadata)
-            requests = _prepare_foreign(context, contents, FlatState(state).items, strict)
+            requests = _prepare_foreign(context, contents, flat.items, strict)
         else:
             raise missing_error(root, f"whole-run checkpoint ({MANIFEST})")
 
@@ -104,7 +106,7 @@ def _prepare_own(
 def _why_not_loadable(item: StateItem, reader: RunReader, world_size: int) -> str | None:
     if item.name not in reader.items:
         return f"{item.label} is not in the checkpoint"
-    if (saved := reader.items[item.name].kind) != item.handler.kind:
+    if (saved := reader.items[item.name].kind) != item.handler.kind and not was_wrapped(item, reader):
         return f"{item.label} was saved as '{saved}' and is now '{item.handler.kind}'"
     if isinstance(item.handler, PerRankHandler) and reader.world_size != world_size:
         return f"{item.label} is per rank, for {reader.world_size} ranks, and there are {world_size} now"

@@ -11,7 +11,7 @@ from booster.checkpoint_io.formats.checksummed_json import Content, needs_typed_
 from booster.checkpoint_io.formats.filenames import METADATA, SOURCES
 from booster.checkpoint_io.formats.user_metadata import serialise_metadata, simplify_metadata
 from booster.checkpoint_io.formats.whole_run import describe_run
-from booster.checkpoint_io.handlers.base import Context
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.plain_tensors import describe_tensor, pack_for_saving
@@ -63,6 +63,7 @@ def _add_items(context: Context, request: SaveRequest, state: FlatState) -> dict
             "training, give it state_dict() and load_state_dict(). Otherwise leave it out of state.",
             stacklevel=1,
         )
+    context.open(state.objects())
     stored, packs = pack_for_saving(state.items)
     entries = {item.name: item.handler.save(context, request, item) for item in stored}
     for item in state.items:

@@ -6,6 +6,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
+from weakref import WeakSet
+
+from torch import nn
 
 from booster.checkpoint_io.api import arguments
 from booster.checkpoint_io.api.arguments import Async
@@ -13,6 +16,7 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.callbacks import Callbacks
 from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.distributed.group import GlooGroup, Ranks
 from booster.checkpoint_io.errors import (
     CheckpointDamagedError,
     CheckpointError,
@@ -20,7 +24,7 @@ from booster.checkpoint_io.errors import (
     CheckpointTimeoutError,
 )
 from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
-from booster.checkpoint_io.handlers.base import Context
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.layouts.layout import Layouts
 from booster.checkpoint_io.load.multi_host import combine_host_disks
 from booster.checkpoint_io.load.pipeline import PARTLY_LOADED, LoadPlan, LoadRequest, load, plan_load
@@ -42,8 +46,10 @@ PrepareLoad = Callable[[Context], tuple[Sequence[LoadRequest], T]]
 class Session:
     """The settings of one CheckpointIO, and what it remembers from one save to the next."""
 
-    def __init__(self, layouts: Layouts, timeout: float, *, progress_bar: bool = True) -> None:
-        self.layouts, self.timeout, self._progress_bar = layouts, timeout, progress_bar
+    def __init__(self, layouts: Layouts, timeout: float, *, progress_bar: bool = True, ranks: Ranks = None) -> None:
+        self.layouts, self.timeout, self.ranks, self._progress_bar = layouts, timeout, ranks, progress_bar
+        self.earlier_models: WeakSet[nn.Module] = WeakSet()
+        """They name the parameters of an optimizer that is saved or loaded alone."""
         self.storage_options: StorageOptions = None
         """The default options for URLs."""
         self.callbacks = Callbacks()
@@ -53,17 +59,20 @@ class Session:
         self._plan_cache: PlanCache = {}
         self._watch_history: WatchHistory = {}
 
+    def group(self, name: str = "checkpoints") -> GlooGroup:
+        return PROCESS.group(name, self.ranks)
+
     def connect(self, call: str, label: str | None = None) -> Communicator:
         """Wait for the background save, and then for all ranks to make the same `call`. Errors use the `label`."""
         PROCESS.wait_for_save()
-        comm = Communicator(PROCESS.group("checkpoints"), label or call, self.timeout)
+        comm = Communicator(self.group(), label or call, self.timeout)
         comm.connect(call)
         return comm
 
     def _start(
         self, operation: Literal["save", "load"], path: object, call: str, label: str
     ) -> tuple[Communicator, Monitor]:
-        monitor = Monitor(operation, str(path), PROCESS.group("checkpoints").rank, quiet=not self._progress_bar)
+        monitor = Monitor(operation, str(path), self.group().rank, quiet=not self._progress_bar)
         with monitor.phase("wait"):
             try:
                 return self.connect(call, label), monitor
@@ -89,7 +98,8 @@ class Session:
                 with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
                     location = resolve(path, options, self.storage_options)
                     request = SaveRequest()
-                    yield layouts.enter_context(Context(self.layouts, comm, location)), request
+                    context = Context(self.layouts, comm, location, self.earlier_models, is_save=True)
+                    yield layouts.enter_context(context), request
                     snapshot = self._take_snapshot(comm, request, use_async, monitor)
                 phases = save(comm, request, snapshot, self._plan_cache, self.callbacks, monitor)
                 if isinstance(snapshot, OverlappedSnapshot):
@@ -153,8 +163,9 @@ class Session:
                     watch = ChangeWatch(location) if comm.is_coordinator else None
                     comm.barrier()
                 outermost.enter_context(_explaining_changes(comm, watch))
+                new_context = partial(Context, self.layouts, comm, earlier_models=self.earlier_models, is_save=False)
                 try:
-                    context = cleanup.enter_context(Context(self.layouts, comm, location))
+                    context = cleanup.enter_context(new_context(location))
                     plan, result = _plan_load(context, prepare, verify_first)
                 except CheckpointTimeoutError:
                     raise
@@ -164,7 +175,7 @@ class Session:
                         raise
                     cleanup.close()
                     cleanup.enter_context(hosts.serving())
-                    context = cleanup.enter_context(Context(self.layouts, comm, hosts.path, location))
+                    context = cleanup.enter_context(new_context(hosts.path, given_path=location))
                     plan, result = _plan_load(context, prepare, verify_first)
             load(comm, plan, threads, monitor)
         self._finish(monitor)

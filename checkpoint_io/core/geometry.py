@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from typing import NamedTuple
 
@@ -87,6 +87,39 @@ def chunk_box(shape: Shape, dims: tuple[int | None, ...], counts: Shape, indices
             offset[dim] += start
             sizes[dim] = min(chunk, sizes[dim] - start)
     return Box(tuple(offset), tuple(sizes))
+
+
+class Cut(NamedTuple):
+    """Chunk a dimension into `blocks`, chunk each of those into `parts`, and keep one `part` of each."""
+
+    dim: int
+    blocks: int
+    parts: int
+    part: int
+
+
+@lru_cache(maxsize=1024)
+def strided_boxes(shape: Shape, cuts: tuple[Cut, ...]) -> tuple[Shape, list[tuple[Box, Box]]]:
+    """The shape that the cuts leave of a tensor, and the boxes in it: where each lay in the tensor, and lies now."""
+    kept = [[range(size)] for size in shape]
+    for dim, blocks, parts, part in cuts:
+        kept[dim] = [run for block in range(blocks) for run in _chunk(_chunk(kept[dim], blocks, block), parts, part)]
+    placed = [zip(runs, accumulate(map(len, runs), initial=0), strict=False) for runs in kept]
+    boxes = []
+    for corner in product(*placed):
+        size = tuple(len(run) for run, _ in corner)
+        boxes.append((Box(tuple(run.start for run, _ in corner), size), Box(tuple(at for _, at in corner), size)))
+    return tuple(sum(map(len, runs)) for runs in kept), boxes
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """One part of `torch.chunk` of the indices in these runs."""
+    size, chunk = -(-sum(map(len, runs)) // count), []
+    start, stop = size * index, size * (index + 1)
+    for run in runs:
+        chunk.append(run[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(run), stop - len(run)
+    return list(filter(None, chunk))
 
 
 @lru_cache(maxsize=64)  # A model repeats a few shapes many times.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 COMPILED_PREFIX = "_orig_mod."
+RECOMPUTED_PREFIX = "_checkpoint_wrapped_module."
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,9 +29,38 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without importing the class. No instance can exist until something else has imported it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_dtensor(value: object) -> "TypeGuard[DTensor]":
-    """Importing DTensor takes half as long as importing torch, and none can exist until something has imported it."""
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    """Importing DTensor would take half as long as importing torch."""
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def split_factor(placement: Any) -> int | None:
+    """Into how many blocks a sharding placement cuts a dimension before it shards each. None for other placements."""
+    if is_instance(placement, "torch.distributed.tensor.placement_types", "_StridedShard"):
+        return int(placement.split_factor)
+    return 1 if placement.is_shard() else None
+
+
+def is_fsdp1_parameter(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False)
+
+
+def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
+    return bool(zero_redundancy_optimizer._overlap_with_ddp)
+
+
+def pipeline_stages(value: Any) -> list[Any]:
+    """This rank's stages, if the value is a schedule, a stage or a list of stages of torch.distributed.pipelining."""
+    if is_instance(value, "torch.distributed.pipelining.schedules", "_PipelineSchedule"):
+        return list(value._stages) if hasattr(value, "_stages") else [value._stage]
+    stages = list(value) if isinstance(value, list | tuple) else [value]
+    are_stages = all(is_instance(each, "torch.distributed.pipelining.stage", "_PipelineStageBase") for each in stages)
+    return stages if are_stages else []
 
 
 def is_fsdp_class(kind: type) -> bool:
@@ -81,6 +111,10 @@ def without_fsdp_load_hooks(root: nn.Module) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, before, strict=True):
             table.update(hooks)
+
+
+def tables_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, module._modules
 
 
 def parameter_tables(root: nn.Module) -> list[dict[str, Any]]:

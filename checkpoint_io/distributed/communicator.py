@@ -96,6 +96,16 @@ class Communicator:
             raise failure.kind(failure.message)
         return messages
 
+    def gather_alike(self, value: T) -> list[T]:
+        """`gather` near a phase that depends on the objects, where ranks with different ones are out of step."""
+        values = self.gather(value)
+        if others := [rank for rank, other in enumerate(values) if type(other) is not type(value)]:
+            raise CheckpointError(
+                f"Rank 0 and {name_ranks(others)} disagree about the objects of {self._label}. Pass the same arguments "
+                "on every rank."
+            )
+        return values
+
     def scatter(self, values: Sequence[T]) -> T:
         """Give each rank its element of the coordinator's `values`."""
         if not self._gathered:

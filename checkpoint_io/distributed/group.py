@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from xxhash import xxh3_64_hexdigest
 
 from booster.checkpoint_io.core.torch_internals import default_store
 from booster.checkpoint_io.distributed.barrier import StoreBarrier
@@ -14,19 +15,37 @@ from booster.checkpoint_io.distributed.barrier import StoreBarrier
 _OBJECT_TAG = (1 << 31) - 1
 """Higher than any tag that the writer gives its chunks."""
 
+Ranks = tuple[int, ...] | None
+"""Some of the job's ranks, or None for all."""
+
+
+def ranks_of(process_group: dist.ProcessGroup | None) -> Ranks:
+    if process_group is None:
+        return None
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise ValueError(
+            f"process_group must be a ProcessGroup that this rank belongs to, not {process_group!r:.80}. Ranks outside "
+            "the group make no checkpoint calls."
+        )
+    ranks = tuple(dist.get_process_group_ranks(process_group))
+    return None if ranks == tuple(range(dist.get_world_size())) else ranks
+
 
 class GlooGroup:
-    """A gloo group over all ranks that training never uses. It carries one operation at a time.
+    """A gloo group that training never uses. It carries one operation at a time.
 
     It is not registered with torch.distributed, so it can be replaced after a failure, and a background save outlives
     `destroy_process_group`. Its methods raise RuntimeError if a peer dies or times out.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, ranks: Ranks = None) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if ranks is not None:
+            self.rank, self.size = ranks.index(self.rank), len(ranks)
+            name += f"/{xxh3_64_hexdigest(repr(ranks).encode())}"
         self._job = _current_job()
         self._barrier: StoreBarrier | None = None
-        if self._job is not None:
+        if self._job is not None and self.size > 1:
             self._barrier = StoreBarrier(dist.PrefixStore(f"booster/{name}", self._job), self.rank, self.size)
         self._backend: Any = None
 

@@ -1,51 +1,20 @@
 """What a handler does for its kind of object: save it, load it, describe it without a model, and convert it."""
 
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
-from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.checksummed_json import Content
-from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo, SavedItem
+from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
 from booster.checkpoint_io.formats.lazy_tree import read_tree
 from booster.checkpoint_io.formats.stored import StoredTensor
 from booster.checkpoint_io.formats.whole_run import RunReader
-from booster.checkpoint_io.layouts.layout import Layouts, ModelLayout, OptimizerLayout
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import Location
-
-
-class Context(ExitStack):
-    """One save or load as a handler sees it. The layouts that it opens stay valid until it is closed."""
-
-    def __init__(
-        self, layouts: Layouts, comm: Communicator, path: Location, given_path: Location | None = None
-    ) -> None:
-        super().__init__()
-        self.layouts, self.comm, self.path = layouts, comm, path
-        self.given_path = given_path or path
-        """The path that the user gave. It differs from `path` while a load reads the disks of all hosts as one."""
-        self.rank_info = RankInfo(comm.rank, comm.size, comm.on_progress)
-
-    def model_layout(self, model: nn.Module) -> ModelLayout:
-        _check_type(model, nn.Module, "model")
-        return self.enter_context(self.layouts.model_layout(model))
-
-    def optimizer_layout(self, optimizer: Optimizer) -> OptimizerLayout:
-        _check_type(optimizer, Optimizer, "optimizer")
-        return self.enter_context(self.layouts.optimizer_layout(optimizer))
-
-
-def _check_type(value: object, kind: type, name: str) -> None:
-    if not isinstance(value, kind):
-        raise CheckpointError(f"The {name} must be a {kind.__name__}, not a {type(value).__name__}.")
 
 
 class StateItem(NamedTuple):

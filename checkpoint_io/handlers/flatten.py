@@ -10,10 +10,15 @@ from torch.utils.data import DataLoader
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.filenames import MANIFEST, METADATA, RANKS_SUFFIX, SOURCES, TENSORS_SUFFIX, item_name
 from booster.checkpoint_io.handlers.base import StateItem
+from booster.checkpoint_io.handlers.context import is_model
+from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.objects import ObjectHandler, PerRankHandler
+from booster.checkpoint_io.handlers.optimizer import OptimizerHandler
 from booster.checkpoint_io.handlers.plain_tensors import MODULE_IN_MANIFESTS, TensorState
 from booster.checkpoint_io.handlers.registry import HANDLERS, handler_for
+from booster.checkpoint_io.layouts import deepspeed_internals as deepspeed
 from booster.checkpoint_io.layouts.stateful import PerRank, ValidatedStateful
+from booster.checkpoint_io.layouts.wrappers import unwrap_optimizer, unwrap_scheduler
 
 MAX_NESTING = 16
 
@@ -42,8 +47,30 @@ class FlatState:
         self.unsaved: list[str] = []
         """The labels of callable objects that have attributes, but no `state_dict`."""
         self._walk(state, (), per_rank=False)
+        self._add_engine_parts()
         self.items.sort(key=lambda item: item.name)
         _check_paths(self.items)
+
+    def objects(self) -> dict[str, Any]:
+        """The models, optimizers and tensors, by label."""
+        tensors = {item.label: item.value.tensor for item in self.items if isinstance(item.value, TensorState)}
+        kinds = ModelHandler, OptimizerHandler
+        return {item.label: item.value for item in self.items if isinstance(item.handler, kinds)} | tensors
+
+    def _add_engine_parts(self) -> None:
+        """A DeepSpeed engine stands for its optimizer and scheduler too, as in its own `save_checkpoint`."""
+        models = (item for item in self.items if isinstance(item.handler, ModelHandler))
+        engines = [item for item in models if deepspeed.is_engine(item.value)]
+        listed = [unwrap_scheduler(unwrap_optimizer(item.value)) for item in self.items]
+        for item in engines:
+            optimizer, scheduler = deepspeed.optimizer_of(item.value), item.value.lr_scheduler
+            for name, part in (("optimizer", optimizer), ("lr_scheduler", scheduler)):
+                inner = getattr(part, "optimizer", part) if part is optimizer else part
+                if not _has_state(part) or any(each is part or each is inner for each in listed):
+                    continue
+                is_free = len(engines) == 1 and all(each.name.partition("/")[0] != name for each in self.items)
+                path = name if is_free else f"{item.name}.{name}"
+                self.items.append(StateItem(path, f"{item.label}.{name}", handler_for(part), part))
 
     def _walk(self, value: Any, keys: tuple[object, ...], *, per_rank: bool) -> None:
         label = "state" + "".join(f"[{key!r}]" for key in keys)
@@ -56,7 +83,7 @@ class FlatState:
             self.items.append(StateItem(item_name(*keys), label, plain_handler, TensorState(value, keys[-1])))
         elif isinstance(value, torch.Generator):
             self.items.append(StateItem(item_name(*keys), label, plain_handler, _GeneratorState(value)))
-        elif keys and _has_state(value):
+        elif keys and (_has_state(value) or (is_model(value) and not per_rank)):
             self.items.append(
                 StateItem(item_name(*keys), label, plain_handler if per_rank else handler_for(value), value)
             )

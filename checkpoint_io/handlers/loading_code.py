@@ -101,6 +101,11 @@ class _Placeholders(TorchFunctionMode):
         if isinstance(source, StoredTensor):
             self.read([(source, _whole(tensor))])
             return
+        if self._layout.ownership.first_holders:
+            raise CheckpointError(
+                f"The model's loading code reads '{source}', which is sharded within one stage of a pipeline. Load the "
+                "stage before sharding it."
+            )
         # All ranks run the same code, so they all need this parameter now.
         own = [(each.box, each.view.to("cpu", copy=True)) for each in self.pieces(source)]
         parts = self._comm.broadcast({box: values for held in self._comm.gather(own) for box, values in held})

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from booster.checkpoint_io.core.torch_internals import module_versions
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
@@ -15,13 +14,14 @@ from booster.checkpoint_io.formats.json_codec import decode, encode
 from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers import huggingface
-from booster.checkpoint_io.handlers.base import Context, ConvertibleHandler, Export, StateItem
+from booster.checkpoint_io.handlers.base import ConvertibleHandler, Export, StateItem
+from booster.checkpoint_io.handlers.context import Context, is_model
 from booster.checkpoint_io.handlers.loading_code import prefixes_with_code
 from booster.checkpoint_io.handlers.model_load import prepare_model_load
 from booster.checkpoint_io.layouts.layout import ModelLayout, without_wrappers
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.load.pipeline import LoadRequest
-from booster.checkpoint_io.save.request import SaveRequest, TensorSet
+from booster.checkpoint_io.save.request import ContentMerger, SaveRequest, TensorSet
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 
@@ -32,7 +32,7 @@ class ModelHandler(ConvertibleHandler):
     kind = "model"
 
     def accepts(self, value: object) -> bool:
-        return isinstance(value, nn.Module)
+        return is_model(value)
 
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
         layout, target = context.model_layout(item.value), item_target(context.path / item.name, self.kind)
@@ -89,6 +89,7 @@ def add_model(
             target,
             pieces,
             content,
+            _StageMerger(),
             whole=True,
             float_dtype=dtype,
             to_state_dict=_to_state_dict,
@@ -96,6 +97,22 @@ def add_model(
             trainable={name for name, parameter in optimizer_updated.items() if parameter.requires_grad},
         )
     )
+
+
+class _StageMerger(ContentMerger):
+    """Each stage of a pipeline has its own ties, extra state and module versions."""
+
+    def dedup_key(self, content: Content) -> object:
+        return content["aliases"], list(decode(content["extra"])), content.get("versions")
+
+    def merge(self, contents: list[Content]) -> Content:
+        if len(contents) == 1:
+            return contents[0]
+        merged: dict[str, dict[str, Any]] = {}
+        for content in contents:
+            for field, entries in content.items():
+                merged[field] = decode(entries) | merged.get(field, {})
+        return {field: encode(entries, field) for field, entries in merged.items()}
 
 
 def _check_shared_config(target: SaveTarget, config: bytes) -> None:

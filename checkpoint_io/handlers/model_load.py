@@ -19,7 +19,7 @@ from booster.checkpoint_io.formats.json_codec import decode
 from booster.checkpoint_io.formats.stored import Fill, StoredTensor, StoredTensorSet, read_box
 from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.loading_code import load_through_module, prefixes_with_code
-from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn, is_first_rank, without_wrappers
+from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn, without_wrappers
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.load.pipeline import LoadRequest
 
@@ -40,17 +40,23 @@ class _Match:
         """All the names of each of the model's tensors."""
         for alias, original in layout.aliases.items():
             self.names[original].append(alias)
-        self.tensors = tensors = _renamed(layout, stored)
+        elsewhere, everything = layout.ownership.elsewhere, _renamed(layout, stored)
+        self.tensors = tensors = {name: tensor for name, tensor in everything.items() if name not in elsewhere}
         for name, tied in self.names.items():
             tensors |= {each: tensors[each].as_shape(self.shapes[name]) for each in tied if each in tensors}
         with parsing(stored.path):
             self.extra = dict(decode(stored.content.get("extra", {})))
+        self.extra = {name: value for name, value in self.extra.items() if name not in elsewhere}
         self.found = {name: [tensors[each] for each in tied if each in tensors] for name, tied in self.names.items()}
         self.used = {tensor for candidates in self.found.values() for tensor in candidates}
+        of_other_stages = {everything[name] for name in everything.keys() & elsewhere}
+        self.nbytes = sum(tensor.nbytes for tensor in self.used | of_other_stages)
 
         self.absent = [name for name, candidates in self.found.items() if not candidates]
         self.absent += [name for name in layout.extra if name not in self.extra]
-        self.unused = [name for name, tensor in tensors.items() if tensor not in self.used]
+        self.unused = [
+            name for name, tensor in tensors.items() if tensor not in self.used and tensor not in of_other_stages
+        ]
         self.unused += [name for name in self.extra if name not in layout.extra]
         if huggingface.is_pretrained(module):
             self.absent = [name for name in self.absent if not huggingface.may_be_missing(module, name)]
@@ -74,7 +80,7 @@ def prepare_model_load(
     _refuse_mismatches(stored, match, pieces, with_code, strict)
     fills = [(match.found[piece.name][0], piece) for piece in pieces]
     adopt_settings = huggingface.prepare_generation_config(layout.module, stored.path.parent)
-    nbytes = sum(tensor.nbytes for tensor in match.used)
+    nbytes = match.nbytes
 
     if with_code:
         skipped = IncompatibleKeys([], [])
@@ -87,7 +93,7 @@ def prepare_model_load(
     skipped = IncompatibleKeys(match.absent, match.unused)
     if match.shapes and not match.used:
         warnings.warn(f"No key of {stored.path} matches the model, so nothing was loaded.", stacklevel=2)
-    _log_skipped(stored, skipped)
+    _log_skipped(comm, stored, skipped)
     loaded = {name for name, candidates in match.found.items() if candidates}
     extra = {name: value for name, value in match.extra.items() if name in layout.extra}
     finish = partial(_both, partial(layout.after_load, loaded, extra), adopt_settings)
@@ -101,7 +107,7 @@ def _both(first: Callable[[], None], second: Callable[[], None]) -> None:
 
 def _renamed(layout: ModelLayout, stored: StoredTensorSet) -> dict[str, StoredTensor]:
     """The stored tensors, under the model's names where a wrapper or transformers has changed those."""
-    wanted = {*layout.tensors, *layout.aliases}
+    wanted = {*layout.tensors, *layout.aliases, *layout.ownership.elsewhere}
     with parsing(stored.path):
         tensors = {canonical_fqn(name): tensor for name, tensor in stored.tensors.items()}
         tensors |= {alias: tensors[original] for alias, original in stored.content.get("aliases", {}).items()}
@@ -182,7 +188,7 @@ def _run_loading_code(
         ) from None
     skipped.missing_keys.extend(map(canonical_fqn, getattr(result, "missing_keys", ())))
     skipped.unexpected_keys.extend(map(canonical_fqn, getattr(result, "unexpected_keys", ())))
-    _log_skipped(stored, skipped)
+    _log_skipped(comm, stored, skipped)
 
 
 def _whole_tensors(tensors: list[StoredTensor]) -> list[Fill]:
@@ -193,8 +199,8 @@ def _whole_tensors(tensors: list[StoredTensor]) -> list[Fill]:
     ]
 
 
-def _log_skipped(stored: StoredTensorSet, skipped: IncompatibleKeys) -> None:
-    if any(skipped) and is_first_rank():
+def _log_skipped(comm: Communicator, stored: StoredTensorSet, skipped: IncompatibleKeys) -> None:
+    if any(skipped) and comm.is_coordinator:
         missing, unexpected = (join_truncated(names) or "none" for names in skipped)
         logger.info("Skipped weights of %s. Missing: %s. Unexpected: %s.", stored.path, missing, unexpected)
 

@@ -29,7 +29,8 @@ from booster.checkpoint_io.formats.filenames import RANKS_SUFFIX, TENSORS_SUFFIX
 from booster.checkpoint_io.formats.json_codec import decode, encode
 from booster.checkpoint_io.formats.stored import Fill, StoredTensorSet, read_box
 from booster.checkpoint_io.formats.whole_run import RunReader
-from booster.checkpoint_io.handlers.base import Context, Handler, StateItem
+from booster.checkpoint_io.handlers.base import Handler, StateItem
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.layouts.layout import memory_id
 from booster.checkpoint_io.layouts.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful

@@ -1,22 +1,23 @@
 """Optimizers as tensor sets, keyed by parameter name. docs/format.md lists the forms that a state value takes."""
 
+from collections import Counter
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from booster.checkpoint_io.core.dtypes import dtype_name
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.checksummed_json import Content, compact_json
 from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
 from booster.checkpoint_io.formats.filenames import SaveTarget, item_target
 from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.formats.optimizer_state_dict import format_shard_key, settings_of, to_state_dict
 from booster.checkpoint_io.formats.whole_run import RunReader
-from booster.checkpoint_io.handlers.base import Context, ConvertibleHandler, Export, StateItem
+from booster.checkpoint_io.handlers.base import ConvertibleHandler, Export, StateItem
+from booster.checkpoint_io.handlers.context import Context, is_optimizer
 from booster.checkpoint_io.handlers.optimizer_load import prepare_optimizer_load
-from booster.checkpoint_io.layouts.layout import OptimizerLayout, is_first_rank
+from booster.checkpoint_io.layouts.layout import OptimizerLayout
 from booster.checkpoint_io.layouts.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.plan_exchange import digest
@@ -27,7 +28,7 @@ class OptimizerHandler(ConvertibleHandler):
     kind = "optimizer"
 
     def accepts(self, value: object) -> bool:
-        return isinstance(value, Optimizer)
+        return is_optimizer(value)
 
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
         layout = context.optimizer_layout(item.value)
@@ -60,7 +61,9 @@ def add_optimizer(request: SaveRequest, layout: OptimizerLayout, target: SaveTar
     parameters, optimizer_updated = {}, dict[str, torch.Tensor]()
     for name, parameter in layout.parameters.items():
         state = layout.state(name) if layout.holds_state(name) else {}
-        if not state and not is_first_rank():  # Under ZeRO-1, most parameters have no state on this rank.
+        if not state and not layout.ownership.is_first(
+            name
+        ):  # Under ZeRO-1, most parameters have no state on this rank.
             continue
         optimizer_updated |= {f"{name}/{key}": value for key, value in state.items() if isinstance(value, torch.Tensor)}
         parameters[name] = {
@@ -72,18 +75,24 @@ def add_optimizer(request: SaveRequest, layout: OptimizerLayout, target: SaveTar
     extra = {}
     if type(optimizer).state_dict is not torch.optim.Optimizer.state_dict:
         extra = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
-    content = {
+    content: Content = {
         "class": type(optimizer).__name__,
         "groups": [
             {"params": names, "settings": encode(settings_of(group), f"optimizer.param_groups[{number}]")}
-            for number, (names, group) in enumerate(zip(layout.groups, optimizer.param_groups, strict=True))
+            for number, (names, group) in enumerate(zip(layout.groups, layout.param_groups, strict=True))
         ],
         "parameters": parameters,
         "shared": encode(shared, "optimizer.state"),
         "extra": encode(extra, "optimizer.state_dict()"),
     }
-    if not is_first_rank():
-        content = {"members": digest(layout.groups), "parameters": parameters}
+    if layout.omits_frozen:
+        content["omits_frozen"] = True
+    if layout.wrapper_state is not None:
+        content["wrapper"] = encode(layout.wrapper_state.read(), "the engine's counters")
+    if not layout.ownership.is_first_of_any:
+        content = {"parameters": parameters}
+    if not layout.ownership.first_holders:
+        content["members"] = digest(layout.groups)
     request.sets.append(
         TensorSet(
             target,
@@ -129,11 +138,15 @@ def _describe(layout: OptimizerLayout, name: str, key: str, value: Any, pieces: 
 class _OptimizerMerger(ContentMerger):
     def dedup_key(self, content: Content) -> object:
         """It leaves out which shard a value belongs to, so ranks with equal step counts get the same key."""
-        return content.get("members"), [
-            (name, key, list(spec["by_shard"].values()) if "by_shard" in spec else spec)
-            for name, fields in content["parameters"].items()
-            for key, spec in fields["state"].items()
-        ]
+        return (
+            content.get("members"),
+            [group["params"] for group in content.get("groups", ())],
+            [
+                (name, key, list(spec["by_shard"].values()) if "by_shard" in spec else spec)
+                for name, fields in content["parameters"].items()
+                for key, spec in fields["state"].items()
+            ],
+        )
 
     def needs_all_ranks(self, merged: Content) -> bool:
         """A value that differs between shards is stored for each shard."""
@@ -141,9 +154,8 @@ class _OptimizerMerger(ContentMerger):
 
     def merge(self, contents: list[Content]) -> Content:
         parameters: dict[str, Content] = {}
-        members = digest([group["params"] for group in contents[0]["groups"]])
         for content in contents:
-            if content.get("members", members) != members:
+            if content.get("members") != contents[0].get("members"):
                 raise CheckpointError("Ranks disagree about the optimizer's parameters. Build it alike on every rank.")
             for name, fields in content["parameters"].items():
                 state = parameters.setdefault(name, {**fields, "state": {}})["state"]
@@ -154,7 +166,22 @@ class _OptimizerMerger(ContentMerger):
         for fields in parameters.values():
             for key, spec in fields["state"].items():
                 if "by_shard" in spec:
-                    first, *others = spec["by_shard"].values()
-                    if all(other == first for other in others):
-                        fields["state"][key] = {"value": first}
-        return {**contents[0], "parameters": parameters}
+                    value, *others = spec["by_shard"].values()
+                    if all(other == value for other in others):
+                        fields["state"][key] = {"value": value}
+        first = {key: value for key, value in contents[0].items() if key != "members"}
+        return first | {"groups": _join_groups(contents), "parameters": parameters}
+
+
+def _join_groups(contents: list[Content]) -> list[Content]:
+    """The groups of a pipeline's stages are parts of one group if they have the same settings."""
+    joined: dict[tuple[str, int], Content] = {}
+    placed: set[str] = set()
+    for content in contents:
+        seen = Counter[str]()
+        for group in content.get("groups", ()):
+            seen[settings := compact_json(group["settings"])] += 1
+            whole = joined.setdefault((settings, seen[settings]), {**group, "params": []})
+            whole["params"] += [name for name in group["params"] if name not in placed]
+        placed.update(name for group in content.get("groups", ()) for name in group["params"])
+    return list(joined.values())

@@ -72,7 +72,7 @@ def _by_position(layout: OptimizerLayout, stored: StoredTensorSet) -> list[list[
         raise mismatched(stored.path, "optimizer", [problem], fix)
     shapes = [[layout.parameters[name].shape for name in members] for members in names]
     saved = [_constants(decode(group["settings"])) for group in groups]
-    live = [_constants(group) for group in layout.optimizer.param_groups]
+    live = [_constants(group) for group in layout.param_groups]
     for one in range(len(groups)):
         for other in range(one):
             swapped = _same_settings(saved[one], live[other]) and _same_settings(saved[other], live[one])

@@ -15,6 +15,7 @@ from booster.checkpoint_io.formats.json_codec import decode
 from booster.checkpoint_io.formats.optimizer_state_dict import IMPLEMENTATION_FLAGS, format_shard_key
 from booster.checkpoint_io.formats.stored import Fill, StoredTensorSet
 from booster.checkpoint_io.handlers.optimizer_import import match_imported_state
+from booster.checkpoint_io.handlers.optimizer_match import match_groups, under_present_names
 from booster.checkpoint_io.layouts.layout import OptimizerLayout, box_key
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.checkpoint_io.load.pipeline import LoadRequest
@@ -25,17 +26,18 @@ def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet) -> 
         raise CheckpointMismatchError(f"{stored.path} holds no optimizer that Booster or torch saved. Check the path.")
     with parsing(stored.path):
         stored = match_imported_state(layout, stored) if stored.content.get("imported") else stored
+        stored = under_present_names(layout, stored)
         optimizer, content = layout.optimizer, stored.content
-        order = _match_groups(layout, stored)
-        settings = [dict(decode(content["groups"][number]["settings"]) or {}) for number in order]
+        settings = [dict(decode(group.get("settings")) or {}) for group in match_groups(layout, stored)]
         _check_class(optimizer, stored, list(filter(None, settings)))
         shared, extra = dict(decode(content["shared"])), dict(decode(content["extra"]))
+        wrapper_state = decode(content.get("wrapper"))
         builder = _StateBuilder(layout, stored)
         states = {
             name: builder.build(name, group)
-            for names, group in zip(layout.groups, optimizer.param_groups, strict=True)
+            for names, group in zip(layout.groups, layout.param_groups, strict=True)
             for name in names
-            if layout.holds_state(name)
+            if layout.holds_state(name) and name in content["parameters"]
         }
     if builder.not_reshardable:
         problem = f"this state depends on how its parameter was sharded: {join_truncated(builder.not_reshardable)}"
@@ -44,50 +46,15 @@ def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet) -> 
     def apply() -> None:
         if extra:
             optimizer.load_state_dict({**optimizer.state_dict(), **extra})
-        for group, saved in zip(optimizer.param_groups, settings, strict=True):
+        for group, saved in zip(layout.param_groups, settings, strict=True):
             _update_settings(group, saved)
         layout.install(states)
         optimizer.state.update(shared)
+        if layout.wrapper_state is not None and wrapper_state is not None:
+            layout.wrapper_state.write(wrapper_state)
         run_load_hooks(optimizer)
 
     return LoadRequest(stored.identity, builder.fills, apply, stored.nbytes)
-
-
-def _match_groups(layout: OptimizerLayout, stored: StoredTensorSet) -> list[int]:
-    """For each of the optimizer's groups, the saved group that has the same parameters."""
-    saved, parameters = stored.content["groups"], stored.content["parameters"]
-    problems = []
-    if absent := [name for name in layout.parameters if name not in parameters]:
-        problems.append(f"missing from the checkpoint: {join_truncated(absent)}")
-    if unused := [name for name in parameters if name not in layout.parameters]:
-        problems.append(f"not in the optimizer: {join_truncated(unused)}")
-    if misshapen := [
-        f"'{name}' is {parameters[name]['shape']} in the checkpoint and {list(parameter.shape)} here"
-        for name, parameter in layout.parameters.items()
-        if name in parameters and parameters[name]["shape"] != list(parameter.shape)
-    ]:
-        problems.append(f"wrong shape: {join_truncated(misshapen)}")
-    free = {number: set(group["params"]) for number, group in enumerate(saved)}
-    order = []
-    for names in map(set, layout.groups):
-        match = next((number for number, members in free.items() if members == names), None)
-        if match is not None:
-            order.append(match)
-            del free[match]
-    if not problems and (free or len(order) != len(layout.groups)):
-        sizes = [len(group["params"]) for group in saved], [len(names) for names in layout.groups]
-        problems.append(
-            f"the parameters are grouped differently: group sizes {sizes[0]} were saved, {sizes[1]} are here"
-        )
-    if problems:
-        raise mismatched(stored.path, "optimizer", problems, "Build the optimizer as it was when saved.")
-    if order != sorted(order):
-        warnings.warn(
-            f"The groups of {stored.path} are in another order here. Each gets its own settings, but a saved scheduler "
-            "knows groups only by position.",
-            stacklevel=2,
-        )
-    return order
 
 
 def _check_class(optimizer: torch.optim.Optimizer, stored: StoredTensorSet, settings: list[dict[str, Any]]) -> None:

@@ -9,7 +9,7 @@ from booster.checkpoint_io.formats.filenames import RNG, item_target
 from booster.checkpoint_io.formats.json_codec import decode, encode
 from booster.checkpoint_io.formats.stored import read_box
 from booster.checkpoint_io.formats.whole_run import RunReader
-from booster.checkpoint_io.handlers.base import Context
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.objects import add_rank_state, read_rank_state
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import SaveRequest

@@ -8,14 +8,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from booster.checkpoint_io.errors import CheckpointError, join_truncated, mismatched
-from booster.checkpoint_io.formats.checksummed_json import Content, dump_document
+from booster.checkpoint_io.formats.checksummed_json import Content, checksum, dump_document
 from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
 from booster.checkpoint_io.formats.json_codec import decode, encode
 from booster.checkpoint_io.formats.lazy_tree import read_tree
 from booster.checkpoint_io.formats.open import read_scheduler
 from booster.checkpoint_io.formats.torch_file import serialise
 from booster.checkpoint_io.formats.whole_run import RunReader
-from booster.checkpoint_io.handlers.base import Context, ConvertibleHandler, Export, StateItem
+from booster.checkpoint_io.handlers.base import ConvertibleHandler, Export, StateItem
+from booster.checkpoint_io.handlers.context import Context
+from booster.checkpoint_io.handlers.objects import ObjectHandler
+from booster.checkpoint_io.layouts.wrappers import unwrap_scheduler
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import Location
@@ -25,11 +28,12 @@ class SchedulerHandler(ConvertibleHandler):
     kind = "lr_scheduler"
 
     def accepts(self, value: object) -> bool:
-        return isinstance(value, LRScheduler)
+        return isinstance(unwrap_scheduler(value), LRScheduler)
 
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
-        request.documents[context.path / item.name] = serialise_scheduler(item.value, item.label)
-        return self.manifest_entry(type(item.value))
+        request.documents[context.path / item.name] = document = serialise_scheduler(item.value, item.label)
+        request.replica_hashes[item.label] = checksum(document)
+        return self.manifest_entry(type(unwrap_scheduler(item.value)))
 
     def open(self, reader: RunReader, name: str) -> SavedItem:
         path = reader.root / name
@@ -38,6 +42,9 @@ class SchedulerHandler(ConvertibleHandler):
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
         path = reader.root / item.name
+        if was_wrapped(item, reader):
+            state = read_tree(ObjectHandler().open(reader, item.name).value)
+            return prepare_scheduler_load(item.value, path, item.name, None, state)
         return prepare_scheduler_load(item.value, path, *read_scheduler(path, reader.manifest.read_json(path)))
 
     def load_foreign(
@@ -53,6 +60,13 @@ class SchedulerHandler(ConvertibleHandler):
 
     def to_state_dict(self, content: Content, tensors: dict[str, torch.Tensor]) -> Any:
         return content["state"]
+
+
+def was_wrapped(item: StateItem, reader: RunReader) -> bool:
+    """Whether a scheduler is stored as a plain object, as those inside Accelerate's wrapper are in format 2."""
+    entry = reader.items[item.name]
+    is_object = entry.kind == ObjectHandler.kind and entry.class_name.startswith("accelerate.")
+    return is_object and isinstance(item.handler, SchedulerHandler)
 
 
 def _document(class_name: str | None, state: Any) -> bytes:
@@ -79,6 +93,7 @@ def _restore(scheduler: Any, state: dict[str, Any]) -> None:
 
 
 def serialise_scheduler(scheduler: Any, where: str, *, torch_format: bool = False) -> bytes:
+    scheduler = unwrap_scheduler(scheduler)
     state = _state_of(scheduler)
     data = encode(state, f"{where}.state_dict()")
     if torch_format:
@@ -94,6 +109,7 @@ def _settings(state: dict[str, Any]) -> set[str]:
 def prepare_scheduler_load(
     scheduler: Any, path: Location, identity: str, saved_class: str | None, state: Any
 ) -> LoadRequest:
+    scheduler = unwrap_scheduler(scheduler)
     present, name = _state_of(scheduler), type(scheduler).__name__
     if not isinstance(state, dict) or (present and not present.keys() & state.keys()):
         problem = f"it holds none of the state of a {name}"

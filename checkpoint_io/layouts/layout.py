@@ -4,26 +4,26 @@ The classes here cover plain tensors, which are replicas, and DTensors. A plugin
 overrides them; the engine knows nothing else about plugins.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.core.geometry import Box, Shape
 from booster.checkpoint_io.core.torch_internals import (
     COMPILED_PREFIX,
+    RECOMPUTED_PREFIX,
     is_dtensor,
     is_fsdp_class,
     local_tensor,
     uncompiled,
 )
-from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.layouts.pieces import Piece, shard_box, tensor_pieces
+from booster.checkpoint_io.layouts.ownership import Ownership
+from booster.checkpoint_io.layouts.pieces import Piece, shard_boxes, tensor_pieces
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 
 EXTRA_STATE = "_extra_state"
@@ -42,8 +42,8 @@ def canonical_fqn(key: str) -> str:
 
 
 def without_wrappers(names: list[str]) -> list[str]:
-    """Another library's keys without the prefixes of `torch.compile` and DistributedDataParallel."""
-    names = list(map(canonical_fqn, names))
+    """Keys without the marks of `torch.compile`, activation checkpointing and DistributedDataParallel."""
+    names = [canonical_fqn(name).replace(RECOMPUTED_PREFIX, "") for name in names]
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return names
@@ -80,13 +80,11 @@ def memory_id(tensor: torch.Tensor) -> object:
     )
 
 
-def is_first_rank() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
-
-
 class ModelLayout:
     allows_loading_code = True
     """False if the module's own `load_state_dict` must not be called."""
+    ownership = Ownership()
+    """Each save and load sets it."""
 
     def __init__(self, module: nn.Module, *, synchronised: bool = True) -> None:
         """`synchronised` says that something keeps plain parameters equal on all ranks, so any rank may save them."""
@@ -119,9 +117,9 @@ class ModelLayout:
         return [piece for name, tensor in self.tensors.items() for piece in self.pieces_of(name, tensor)]
 
     def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
-        # Each rank updates its buffers from its own batches; as in DDP, those of rank 0 count.
+        # Each rank updates its buffers from its own batches; as in DDP, those of the lowest rank count.
         in_sync = is_dtensor(tensor) or (self._synchronised and isinstance(tensor, nn.Parameter))
-        return tensor_pieces(name, tensor, authoritative=in_sync or is_first_rank())
+        return tensor_pieces(name, tensor, authoritative=in_sync or self.ownership.is_first(name))
 
     def before_save(self) -> None:
         """Raise if the model cannot be saved at this moment."""
@@ -138,13 +136,33 @@ class ModelLayout:
             self.module.load_state_dict(entries, strict=False)
 
 
+class WrapperState(NamedTuple):
+    """Access to plain values that an engine keeps around an optimizer, such as its loss scale."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+
+
 class OptimizerLayout:
+    ownership = Ownership()
+    """Each save and load sets it."""
+    omits_frozen = False
+    """Whether parameters that need no gradient have been dropped from the groups."""
+    former_names: Mapping[str, str] = {}
+    """Other names that a checkpoint may have for the parameters, each with its present one."""
+    wrapper_state: WrapperState | None = None
+
     def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
         self.optimizer = optimizer
         self.groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
         self.parameters: dict[str, torch.Tensor] = {
             names[p]: p for group in optimizer.param_groups for p in group["params"]
         }
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The settings of each of `groups`."""
+        return self.optimizer.param_groups
 
     def before_save(self) -> None:
         """Raise if the optimizer cannot be saved at this moment."""
@@ -156,8 +174,7 @@ class OptimizerLayout:
     def shard_key(self, name: str) -> ShardKey | None:
         """Identifies the part of a parameter that this rank updates. None if the parameter is not sharded."""
         parameter = self.key(name)
-        box = shard_box(parameter) if is_dtensor(parameter) else None
-        return None if box is None else box_key(box)
+        return sum(map(box_key, shard_boxes(parameter)), ()) if is_dtensor(parameter) else None
 
     def key(self, name: str) -> torch.Tensor:
         """The parameter as the optimizer knows it. `parameters` may hold meta tensors with the whole shapes."""
@@ -211,7 +228,10 @@ class RuntimeInfo(NamedTuple):
 
 
 class Layouts(Protocol):
-    """What a plugin gives its CheckpointIO. A layout is valid within its context."""
+    """What a plugin gives its CheckpointIO. A layout is valid within its context.
+
+    If it also has a method `owns(model_or_optimizer)`, it is asked only about the objects for which that is true.
+    """
 
     def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]: ...
 
@@ -220,34 +240,28 @@ class Layouts(Protocol):
     def runtime_info(self) -> RuntimeInfo: ...
 
 
+class Boosted:
+    """What `boost` returns. It knows its own layout, so a CheckpointIO without a plugin can save it too."""
+
+    def _layout(self) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+
 class PlainLayouts:
-    """Layouts of objects that no plugin has wrapped."""
+    """Stands in for a plugin where there is none."""
+
+    def owns(self, value: object) -> bool:
+        return isinstance(uncompiled(value) if isinstance(value, nn.Module) else value, Boosted)
+
+    def model_layout(self, model: nn.Module) -> AbstractContextManager[ModelLayout]:
+        return cast(Boosted, uncompiled(model))._layout()
+
+    def optimizer_layout(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerLayout]:
+        return cast(Boosted, optimizer)._layout()
 
     def runtime_info(self) -> RuntimeInfo:
-        return RuntimeInfo()
-
-    @contextmanager
-    def model_layout(self, model: nn.Module) -> Iterator[ModelLayout]:
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            yield ModelLayout(model.module)
-        else:
-            yield ModelLayout(model, synchronised=False)
-
-    @contextmanager
-    def optimizer_layout(self, optimizer: Optimizer) -> Iterator[OptimizerLayout]:
-        yield OptimizerLayout(optimizer, self.parameter_names(optimizer))
-
-    def parameter_names(self, optimizer: Optimizer) -> dict[torch.Tensor, str]:
-        if not all("param_names" in group for group in optimizer.param_groups):
-            raise CheckpointError(
-                "Optimizer state is stored by parameter name, and this optimizer's names are unknown. Pass it to "
-                "boost() with its model, or build it from model.named_parameters()."
-            )
-        names = {
-            parameter: canonical_fqn(name)
-            for group in optimizer.param_groups
-            for name, parameter in zip(group["param_names"], group["params"], strict=True)
-        }
-        if len(set(names.values())) != len(names):
-            raise CheckpointError("Two of this optimizer's parameters have the same name. Pass it to boost().")
-        return names
+        kind = torch.accelerator.current_accelerator(check_available=True)
+        # Asking an unused accelerator for its random state would take memory on it.
+        if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
+            return RuntimeInfo()
+        return RuntimeInfo(device=torch.device(kind.type, torch.accelerator.current_device_index()))

@@ -1,18 +1,19 @@
 """Pieces: how a plugin tells the engine which part of which tensor a rank holds."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
-from booster.checkpoint_io.core.geometry import Box, Shape, chunk_box, range_boxes
-from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor
+from booster.checkpoint_io.core.geometry import Box, Cut, Shape, chunk_box, range_boxes, strided_boxes
+from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor, split_factor
 from booster.checkpoint_io.errors import CheckpointError
+from booster.checkpoint_io.layouts.deepspeed_internals import is_partitioned
 from booster.checkpoint_io.storage.mmap_file import MmapBacking
 
 if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DTensor, Shard
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -59,19 +60,25 @@ def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True
             f"'{name}' is a sparse, nested, quantized or custom tensor ({type(view).__name__}, {view.layout}, "
             f"{view.dtype}), which safetensors cannot hold. Keep it as dense tensors."
         )
-    shape = tuple(tensor.shape)
-    offset = (0,) * len(shape)
-    if is_dtensor(tensor):
-        box = shard_box(tensor)
-        if box is not None and not box.numel and all(shape):
-            return []
-        if box is None or box.shape != view.shape:
-            raise CheckpointError(
-                f"'{name}' has the placements {tensor.placements} and a shard of {list(view.shape)}, which is not one "
-                f"regular box of final values out of {list(shape)}. Redistribute it to Shard or Replicate."
-            )
-        offset = box.offset
-    return [Piece(name, shape, offset, view.detach() if view.requires_grad else view, authoritative)]
+    if is_partitioned(tensor):
+        raise CheckpointError(f"'{name}' is partitioned by DeepSpeed's ZeRO-3. Pass its engine or its module instead.")
+    shape, view = tuple(tensor.shape), view.detach() if view.requires_grad else view
+    if not is_dtensor(tensor) or not all(shape):
+        return [Piece(name, shape, (0,) * len(shape), view, authoritative)]
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    cuts = _cuts(tensor)
+    local_shape, boxes = strided_boxes(shape, cuts or ())
+    if cuts is None or (local_shape != view.shape and (boxes or view.numel())):
+        raise CheckpointError(
+            f"'{name}' has the placements {tensor.placements} and a shard of {list(view.shape)}, which is not a "
+            f"regular part of the final values of {list(shape)}. Redistribute it to Shard or Replicate."
+        )
+    whole = Box.whole(local_shape)
+    return [
+        Piece(name, shape, box.offset, view if local == whole else view[local.slices(whole)], authoritative)
+        for box, local in boxes
+    ]
 
 
 def flat_pieces(name: str, shape: Shape, start: int, values: torch.Tensor) -> list[Piece]:
@@ -83,12 +90,21 @@ def flat_pieces(name: str, shape: Shape, start: int, values: torch.Tensor) -> li
     return [Piece(name, shape, box.offset, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True)]
 
 
-def shard_box(tensor: "DTensor") -> Box | None:
-    """The part of a DTensor that this rank holds, or None if its placements do not make that one box."""
-    from torch.distributed.tensor import Replicate, Shard
+def shard_boxes(tensor: "DTensor") -> list[Box]:
+    """The parts of a DTensor that this rank holds. There is one unless it is strided, as under FSDP over TP."""
+    shape, cuts = tuple(tensor.shape), _cuts(tensor) or ()
+    if any(cut.blocks > 1 for cut in cuts):
+        return [box for box, _ in strided_boxes(shape, cuts)[1]] or [Box.whole((0,) * len(shape))]
+    dims, _, counts, indices = zip(*cuts, strict=True) if cuts else ((),) * 4
+    return [chunk_box(shape, dims, counts, indices)]
 
-    placements, mesh = tensor.placements, tensor.device_mesh
-    if any(type(placement) not in (Shard, Replicate) for placement in placements):
-        return None
-    dims = tuple(placement.dim if isinstance(placement, Shard) else None for placement in placements)
-    return chunk_box(tuple(tensor.shape), dims, mesh.shape, tuple(mesh.get_coordinate() or ()))
+
+def _cuts(tensor: "DTensor") -> tuple[Cut, ...] | None:
+    """None if a placement is neither a shard nor a replica."""
+    mesh, cuts = tensor.device_mesh, []
+    for placement, count, index in zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=False):
+        if (blocks := split_factor(placement)) is not None:
+            cuts.append(Cut(cast("Shard", placement).dim, blocks, count, index))
+        elif not placement.is_replicate():
+            return None
+    return tuple(cuts)

@@ -45,7 +45,7 @@ def plan_load(comm: Communicator, requests: Sequence[LoadRequest], *, verify_fir
     """Check that all ranks load the same checkpoint, and that its files hold what the requests expect."""
     fills = [fill for request in requests for fill in request.fills]
     wanted = sum(piece.box.numel * tensor.dtype.itemsize for tensor, piece in fills)
-    demands = comm.gather(_Demand([request.identity for request in requests], wanted))
+    demands = comm.gather_alike(_Demand([request.identity for request in requests], wanted))
     if others := [rank for rank, demand in enumerate(demands) if demand.identities != demands[0].identities]:
         raise CheckpointError(
             f"Rank 0 and {name_ranks(others)} opened different checkpoints, or load different objects, so nothing was "

@@ -18,6 +18,7 @@ from booster.checkpoint_io.api.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import save_checkpoint
+from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.monitor import CheckpointReport, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import (
@@ -26,10 +27,11 @@ from booster.checkpoint_io.errors import (
     join_truncated,
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
+from booster.checkpoint_io.handlers.context import is_model, is_optimizer
 from booster.checkpoint_io.handlers.flatten import FlatState
-from booster.checkpoint_io.handlers.optimizer import OptimizerHandler
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
-from booster.checkpoint_io.layouts.layout import Layouts, PlainLayouts
+from booster.checkpoint_io.layouts.layout import PlainLayouts
+from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.manager.resume import Resumption
 from booster.checkpoint_io.run.directory import RunDirectory
@@ -115,7 +117,7 @@ class CheckpointManager:
         io = getattr(booster, "checkpoint_io", booster)
         if not isinstance(io, CheckpointIO):
             raise TypeError(f"CheckpointManager takes a Booster(...) or a CheckpointIO() first, not {booster!r:.80}.")
-        _check_state(state, io.session.layouts)
+        _check_state(state, io.session)
         self._io, self._session, self._state, self._use_async = io, io.session, state, use_async
         self._every_steps, self._every_seconds = every_steps, every_seconds
         retention = RetentionPolicy(keep_last, keep_every, keep_best, best_metric, best_mode)
@@ -170,7 +172,11 @@ class CheckpointManager:
             if len(self._directories) > 1:
                 primary, target = self._directories
                 self._mirror = Mirror(
-                    primary, target, PROCESS.new_mirror_group(), self._mirror_every, reuse=self._dedup.enabled
+                    primary,
+                    target,
+                    PROCESS.new_mirror_group(self._session.ranks),
+                    self._mirror_every,
+                    reuse=self._dedup.enabled,
                 )
                 self._mirror.open(self._session.timeout)
             self._max_over_ranks(0)  # This forms the polling group now, and not in the middle of training.
@@ -307,7 +313,7 @@ class CheckpointManager:
         saving = bool(due and (step != self._saved_step or has_metrics))
         if saving:
             self.save(step, metadata, metrics)
-        elif due and PROCESS.group(_POLLING).rank == 0:
+        elif due and self._session.group(_POLLING).rank == 0:
             logger.info("Skipped saving step %d, which is already saved", step)
         if not saving and metrics and metrics.get(self._primary.retention.best_metric or "") is not None:
             warnings.warn("Metrics of a step that is not due are dropped. Call save() after validating.", stacklevel=2)
@@ -334,7 +340,7 @@ class CheckpointManager:
         return self._stopping
 
     def _max_over_ranks(self, *values: int) -> list[int]:
-        group, timeout = PROCESS.group(_POLLING), self._session.timeout
+        group, timeout = self._session.group(_POLLING), self._session.timeout
         try:
             if not group.is_connected:
                 group.connect("maybe_save", timeout)
@@ -403,12 +409,16 @@ class CheckpointManager:
         return self._primary.path(step)
 
 
-def _check_state(state: Mapping[str, Any], layouts: Layouts) -> None:
+def _check_state(state: Mapping[str, Any], session: Session) -> None:
     """Refuse a state that cannot be saved now, and not at the first save, which may be hours away."""
-    for item in FlatState(state).items:
-        # Under a plugin, the optimizer may still be boosted before that save.
-        if isinstance(item.handler, OptimizerHandler) and isinstance(layouts, PlainLayouts):
-            layouts.parameter_names(item.value)
+    objects = FlatState(state).objects().values()
+    if isinstance(session.layouts, PlainLayouts):  # Under a plugin, the objects may still be boosted before that save.
+        others = [each for each in objects if not session.layouts.owns(each)]
+        unboosted = UnboostedObjects(others, earlier_models=session.earlier_models)
+        for model in filter(is_model, others):
+            unboosted.model_layout(model)
+        for optimizer in filter(is_optimizer, others):
+            unboosted.optimizer_layout(optimizer)
 
 
 def _release(directories: list[DistributedRunDirectory], stop: PreemptionHandler) -> None:

@@ -132,7 +132,9 @@ class RunDirectory:
         checkpoints, broken = self._settled([info for _, info in known.values()]) if quick else [], {}
         if recent_only:
             newest = max((info.sequence for _, info in known.values()), default=0)
-            self._left_out |= {step_folder(each.step): known[each.step] for each in checkpoints if each.sequence < newest}
+            self._left_out |= {
+                step_folder(each.step): known[each.step] for each in checkpoints if each.sequence < newest
+            }
 
         def read_step(step: int) -> None:
             folder = self.path(step)

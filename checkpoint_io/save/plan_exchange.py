@@ -71,7 +71,7 @@ def exchange_plan(
     cached = cache.pop(key, None)
     sends_content = cached.sends_content if cached else [comm.is_coordinator] * len(request.sets)
     samples = ReplicaSamples(request, pieces if comm.size > 1 else {})
-    probes = comm.gather(
+    probes = comm.gather_alike(
         PlanProbe(
             [relative(each.target.entry, request.root or each.target.folder) for each in request.sets],
             request.replica_hashes,

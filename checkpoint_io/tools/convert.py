@@ -22,7 +22,8 @@ from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, 
 from booster.checkpoint_io.formats.user_metadata import serialise_metadata
 from booster.checkpoint_io.formats.whole_run import describe_run
 from booster.checkpoint_io.handlers import huggingface
-from booster.checkpoint_io.handlers.base import Context, ConvertibleHandler
+from booster.checkpoint_io.handlers.base import ConvertibleHandler
+from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.model import check_range, export_weights
 from booster.checkpoint_io.handlers.registry import HANDLERS
 from booster.checkpoint_io.layouts.layout import PlainLayouts

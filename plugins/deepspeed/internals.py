@@ -1,11 +1,11 @@
-"""Every private name of DeepSpeed that Booster relies on. tests/plugins/test_deepspeed.py checks what comes of them."""
+"""The private names of DeepSpeed that training relies on. tests/plugins/test_deepspeed.py checks what comes of them."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,11 +14,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.core.torch_internals import tensor_version
+from booster.checkpoint_io.layouts.deepspeed_internals import (
+    INSTALL,
+    master_ranges,
+    state_was_replaced,
+    version_problem,
+)
+from booster.checkpoint_io.layouts.deepspeed_internals import Range as Range
+from booster.checkpoint_io.layouts.deepspeed_internals import is_partitioned as is_partitioned
+from booster.checkpoint_io.layouts.deepspeed_internals import shape_of as shape_of
 from booster.plugins import distributed
 from booster.plugins.deepspeed.collective_order import Lockstep
-
-OLDEST, TOO_NEW = (0, 20, 3), (0, 21)
-"""The versions whose private names are known. pyproject.toml has the same bounds."""
 
 NOT_GATHERED = (
     "DeepSpeed's stage 3 gathers a parameter only for its module's call, and once for the backward pass from that "
@@ -28,15 +34,12 @@ NOT_GATHERED = (
 
 
 def require_installed() -> None:
-    fix = 'Run: pip install "booster-train[deepspeed]"'
     try:
-        version = metadata.version("deepspeed")
+        problem = version_problem()
     except metadata.PackageNotFoundError:
-        raise ImportError(f"The plugin 'deepspeed' needs DeepSpeed, which is not installed. {fix}") from None
-    numbers = tuple(int(part) for part in version.partition("+")[0].split(".") if part.isdigit())
-    if not OLDEST <= numbers < TOO_NEW:
-        known = " to before ".join(".".join(map(str, bound)) for bound in (OLDEST, TOO_NEW))
-        raise ImportError(f"Booster knows where DeepSpeed {known} keeps its state, but {version} is installed. {fix}")
+        raise ImportError(f"The plugin 'deepspeed' needs DeepSpeed, which is not installed. {INSTALL}") from None
+    if problem:
+        raise ImportError(problem)
 
 
 @contextmanager
@@ -98,14 +101,6 @@ def _only_for_partitioned(deepspeed_linear: Any, plain_linear: Any) -> Any:
     return linear
 
 
-def is_partitioned(parameter: Any) -> bool:
-    return hasattr(parameter, "ds_id")
-
-
-def shape_of(parameter: Any) -> tuple[int, ...]:
-    return tuple(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
-
-
 def stage3_range(numel: int) -> tuple[int, int]:
     """The first of a flattened parameter's elements that this rank keeps, and their number without the padding."""
     share = -(-numel // distributed.size())
@@ -122,18 +117,6 @@ def working_copy(parameter: Any, start: int, count: int) -> torch.Tensor:
 def edit_counts(parameter: Any) -> tuple[int, int]:
     """How often the parameter, and the memory behind its working copy, have been changed in place."""
     return tensor_version(parameter), tensor_version(parameter.ds_tensor if is_partitioned(parameter) else parameter)
-
-
-class Range(NamedTuple):
-    """Elements `start` to `start + count` of a flattened parameter, at position `at` of a flat fp32 partition."""
-
-    flat: torch.Tensor
-    at: int
-    start: int
-    count: int  # type: ignore[assignment]
-
-    def of(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.detach()[self.at : self.at + self.count]
 
 
 class Zero:
@@ -154,7 +137,7 @@ class Zero:
         self.unreduced: set[int] = set()
         """Add to it when a gradient arrives. It is cleared when DeepSpeed has dealt with all."""
         if self._trains:
-            self.ranges = dict(self._stage3_ranges() if self._stage == 3 else self._flat_ranges())
+            self.ranges = master_ranges(self._zero)
             self.engine.set_gradient_accumulation_boundary(self._stage > 1)
             self.before_reducing(self.unreduced.clear)
             if self._stage == 2:  # `torch.autograd.grad` gets there without a gradient, and so without buckets
@@ -163,18 +146,6 @@ class Zero:
     def before_reducing(self, action: Callable[[], object]) -> None:
         """Have a function called before the last gradients of a backward pass are reduced."""
         _precede(self._zero, "overlapping_partition_gradients_reduce_epilogue", action)
-
-    def _flat_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
-        zero = self._zero
-        groups = zero.single_partition_of_fp32_groups, zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets
-        for flat, parameters, offsets in zip(*groups, strict=True):
-            first = flat.numel() * distributed.rank()
-            for parameter, offset in zip(parameters, offsets, strict=True):
-                low, high = max(offset, first), min(offset + parameter.numel(), first + flat.numel())
-                yield (
-                    parameter,
-                    Range(flat, low - first, low - offset, high - low) if low < high else Range(flat, 0, 0, 0),
-                )
 
     def whole_masters(self, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Stages 1 and 2: each trained parameter with its fp32 values, gathered one group at a time by all ranks."""
@@ -185,12 +156,6 @@ class Zero:
             dist.all_gather(list(whole), flat.detach().to(device))
             for parameter, offset in zip(parameters, offsets, strict=True):
                 yield parameter, whole.view(-1)[offset : offset + parameter.numel()].view(parameter.shape)
-
-    def _stage3_ranges(self) -> Iterator[tuple[torch.Tensor, Range]]:
-        zero = self._zero
-        for parameter in (parameter for group in zero.fp16_groups for parameter in group):
-            number, at, _ = zero.grad_position[zero.get_param_id(parameter)]
-            yield parameter, Range(zero.fp32_partitioned_groups_flat[number], at, *stage3_range(parameter.ds_numel))
 
     @property
     def _gatherer(self) -> Any:
@@ -260,9 +225,7 @@ class Zero:
 
     def state_was_replaced(self) -> None:
         """Let DeepSpeed's own getters see the optimizer's new flat tensors."""
-        if self._stage < 3:
-            self._zero._hp_optimizer_states_linked = False
-            self._zero._lazy_init_hp_params_optimizer_state()
+        state_was_replaced(self._zero)
 
     def share_working_copies(self) -> None:
         """Each rank has changed its ranges. All ranks must call this."""

@@ -1,0 +1,71 @@
+"""Matching a saved optimizer's parameters and groups to those of a live one."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+
+from booster.checkpoint_io.errors import join_truncated, mismatched
+from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.stored import StoredTensorSet
+from booster.checkpoint_io.layouts.layout import OptimizerLayout, without_wrappers
+
+
+def under_present_names(layout: OptimizerLayout, stored: StoredTensorSet) -> StoredTensorSet:
+    """An optimizer that is saved or loaded without its model has names of its own, with the marks of wrappers."""
+    saved, present = list(stored.content["parameters"]), [*layout.parameters, *layout.ownership.elsewhere]
+    if set(saved) == set(present):
+        return stored
+    if set(saved) == set(layout.former_names):
+        return _renamed(stored, layout.former_names)
+    old, new = (dict(zip(without_wrappers(names), names, strict=True)) for names in (saved, present))
+    if old.keys() == new.keys() and len(old) == len(saved):
+        return _renamed(stored, {name: new[bare] for bare, name in old.items()})
+    return stored
+
+
+def _renamed(stored: StoredTensorSet, names: Mapping[str, str]) -> StoredTensorSet:
+    content = stored.content
+    groups = [{**group, "params": [names[name] for name in group["params"]]} for group in content["groups"]]
+    parameters = {names[name]: fields for name, fields in content["parameters"].items()}
+    return replace(stored, content={**content, "groups": groups, "parameters": parameters})
+
+
+def match_groups(layout: OptimizerLayout, stored: StoredTensorSet) -> list[Content]:
+    """For each of the optimizer's groups, the saved group with the same parameters. An empty one may have none."""
+    groups, parameters = stored.content["groups"], stored.content["parameters"]
+    saved, present = parameters.keys() - layout.ownership.elsewhere, set(layout.parameters)
+    if layout.omits_frozen:
+        saved -= {name for name in saved - present if not parameters[name]["state"]}
+    if stored.content.get("omits_frozen"):
+        present -= {name for name in present - saved if not layout.key(name).requires_grad}
+    problems = []
+    if absent := [name for name in layout.parameters if name in present and name not in saved]:
+        problems.append(f"missing from the checkpoint: {join_truncated(absent)}")
+    if unused := [name for name in parameters if name in saved and name not in present]:
+        problems.append(f"not in the optimizer: {join_truncated(unused)}")
+    if misshapen := [
+        f"'{name}' is {parameters[name]['shape']} in the checkpoint and {list(parameter.shape)} here"
+        for name, parameter in layout.parameters.items()
+        if name in parameters and parameters[name]["shape"] != list(parameter.shape)
+    ]:
+        problems.append(f"wrong shape: {join_truncated(misshapen)}")
+    free = {number: saved.intersection(group["params"]) for number, group in enumerate(groups)}
+    order: list[int | None] = []
+    for names in map(present.intersection, layout.groups):
+        order.append(next((number for number, members in free.items() if members == names), None))
+        if order[-1] is not None:
+            del free[order[-1]]
+    if not problems and any(free.values()):
+        sizes = [len(group["params"]) for group in groups], [len(names) for names in layout.groups]
+        problems.append(
+            f"the parameters are grouped differently: group sizes {sizes[0]} were saved, {sizes[1]} are here"
+        )
+    if problems:
+        raise mismatched(stored.path, "optimizer", problems, "Build the optimizer as it was when saved.")
+    if (found := [number for number in order if number is not None]) != sorted(found):
+        warnings.warn(
+            f"The groups of {stored.path} are in another order here. Each gets its own settings, but a saved scheduler "
+            "knows groups only by position.",
+            stacklevel=2,
+        )
+    return [{} if number is None else groups[number] for number in order]
