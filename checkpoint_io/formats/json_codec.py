@@ -6,7 +6,7 @@ import math
 import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
@@ -28,8 +28,15 @@ TensorSink = Callable[[torch.Tensor, str], str | None]
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset, "$size": torch.Size}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _MAX_INTEGER_BITS = 14_000
-_BASE_TYPES: dict[type, str] = {Mapping: "dict", np.ndarray: "array", bytes: "bytes", datetime: "datetime"}
-_EXACT_TYPES = {*_BASE_TYPES, dict, OrderedDict, Counter, np.memmap}
+_BASE_TYPES: dict[type, str] = {
+    Mapping: "dict",
+    np.ndarray: "array",
+    bytes: "bytes",
+    datetime: "datetime",
+    timedelta: "timedelta",
+    PurePath: "Path",
+}
+_EXACT_TYPES = {*_BASE_TYPES, dict, OrderedDict, Counter, np.memmap, type(Path())}
 
 
 def encode(value: Any, where: str, sink: TensorSink | None = None, *, arrays_too: bool = False) -> Any:
@@ -117,6 +124,12 @@ def _encode_leaf(value: Any, where: str) -> Any:
     if isinstance(value, PurePath):
         return {"$path": str(value)}
     if isinstance(value, datetime):
+        if value.fold or not isinstance(value.tzinfo, timezone | None):
+            warnings.warn(
+                f"{where} will come back with only its offset from UTC, and without its zone's rules or its fold. "
+                "Convert it in state_dict() and load_state_dict().",
+                stacklevel=1,
+            )
         return {"$datetime": value.isoformat()}
     raise CheckpointError(
         f"{where} is a {type(value).__qualname__}, which cannot be stored without pickle. Leave it out, or convert it "

@@ -60,7 +60,8 @@ class ObjectHandler(Handler):
                     name, tensor, authoritative=context.comm.is_coordinator or is_dtensor(tensor)
                 )
             ]
-            request.sets.append(TensorSet(item_target(context.path / (item.name + TENSORS_SUFFIX), "state"), pieces))
+            target = item_target(context.path / (item.name + TENSORS_SUFFIX), "state")
+            request.sets.append(TensorSet(target, pieces, trainable=trainable_names(tensors)))
         if context.comm.size > 1 and not isinstance(item.value, DataLoader):
             digests = sample_digests([each for each in tensors.values() if not is_dtensor(each)], _COMPARED_ELEMENTS)
             request.replica_hashes[item.label] = checksum(b"".join([compact_json(data).encode(), *digests]))
@@ -122,6 +123,10 @@ def _split_off_tensors(state: Any, label: str, prefix: str) -> tuple[Any, dict[s
     return encode(state, label, sink, arrays_too=True), tensors
 
 
+def trainable_names(tensors: dict[str, torch.Tensor]) -> set[str]:
+    return {name for name, tensor in tensors.items() if tensor.requires_grad and tensor.is_leaf}
+
+
 def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Location, rank: int) -> None:
     data, tensors = _split_off_tensors(state, label, f"rank{rank}")
     if any(is_dtensor(tensor) for tensor in tensors.values()):
@@ -132,7 +137,7 @@ def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Locatio
     text = text.ljust(1 << len(text).bit_length())  # A steady size lets later saves reuse the plan.
     pieces: list[Piece] = tensor_pieces(f"rank{rank}.json", torch.frombuffer(bytearray(text), dtype=torch.uint8))
     pieces += [piece for name, tensor in tensors.items() for piece in tensor_pieces(name, tensor)]
-    request.sets.append(TensorSet(item_target(folder, "state"), pieces))
+    request.sets.append(TensorSet(item_target(folder, "state"), pieces, trainable=trainable_names(tensors)))
 
 
 def read_rank_state(stored: StoredTensorSet, rank: int) -> Any:

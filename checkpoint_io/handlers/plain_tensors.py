@@ -29,7 +29,7 @@ class _TensorState(ValidatedStateful):
         self.tensor, self.key = tensor, key
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"value": self.tensor.detach()}
+        return {"value": self.tensor}
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
         self.tensor.detach().copy_(state["value"])

@@ -13,6 +13,7 @@ from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.formats.user_metadata import simplify
 from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
 from booster.checkpoint_io.run.mirror import Mirror
+from booster.checkpoint_io.run.retention import newest_finite
 
 
 @dataclass
@@ -46,6 +47,16 @@ class ManagedStep:
         self.directory.begin_step(comm, self.step)
         sequence = 1 + max(self.directory.last_sequence(), self.mirror.sequence if self.mirror else 0)
         return {"step": self.step, "sequence": sequence, "metrics": encode(self.metrics, "metrics")}
+
+    def check_non_finite(self, names: list[str]) -> None:
+        """On the coordinator, raise if these NaN or infinite weights would replace the run's last good ones."""
+        last_good = newest_finite(self.directory.local.usable(self.directory.listing.checkpoints))
+        if last_good is not None and last_good.step == self.step:
+            raise CheckpointError(
+                f"Step {self.step} was not saved: '{names[0]}' holds NaN or infinite values, and the save would "
+                f"replace the newest finite checkpoint, {self.directory.local.path(self.step)}. Resume from that, or "
+                "save these weights as another step."
+            )
 
 
 def _metric_values(metrics: Mapping[str, Any] | None, best_metric: str | None) -> dict[str, float]:

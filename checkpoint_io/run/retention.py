@@ -32,6 +32,10 @@ def comes_after(checkpoint: CheckpointInfo, target: CheckpointInfo) -> bool:
     return checkpoint.step > target.step or commit_order(checkpoint) > commit_order(target)
 
 
+def newest_finite(checkpoints: Sequence[CheckpointInfo]) -> CheckpointInfo | None:
+    return max((each for each in checkpoints if each.finite), key=recency, default=None)
+
+
 @dataclass(frozen=True)
 class RetentionPolicy:
     keep_last: int | None = None
@@ -41,10 +45,15 @@ class RetentionPolicy:
     best_mode: str = "min"
 
     def ranked(self, checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
-        """The checkpoints that have the metric, best first. Ties go to the earlier one, and NaN counts as missing."""
+        """The checkpoints that have the metric, best first. Ties go to the earlier one, and NaN counts as missing.
+
+        Those with non-finite weights come last, after those that were rolled back.
+        """
         name, sign = self.best_metric or "", 1 if self.best_mode == "min" else -1
         measured = [checkpoint for checkpoint in checkpoints if not math.isnan(checkpoint.metrics.get(name, math.nan))]
-        return sorted(measured, key=lambda each: (not each.finite, sign * each.metrics[name], each.sequence))
+        return sorted(
+            measured, key=lambda each: (not each.finite, each.rolled_back, sign * each.metrics[name], each.sequence)
+        )
 
     def keeps_for_good(self, checkpoint: CheckpointInfo) -> bool:
         """Whether it stays, whatever is saved later. With no `keep_` option, all do."""

@@ -79,6 +79,8 @@ def save(
                 files = commit.collect(linked.own | written, non_finite)
                 if commit.notes:
                     request.manifest[NON_FINITE] = commit.notes[:_NAMED_WEIGHTS]
+                if commit.notes and managed is not None:
+                    managed.check_non_finite(commit.notes)
                 if comm.is_coordinator:
                     _add_indexes(request, plan, commit.files, files, linked)
                 monitor.nbytes = commit.commit(request.documents, request.manifest)

@@ -12,13 +12,15 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    Subset,
     get_worker_info,
 )
 
 from booster.checkpoint_io.core.rng import derive_seed, fork_host_rng, seed_host
+from booster.checkpoint_io.formats.json_codec import encode
 from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
-from booster.plugins.data.own_state import sampler_state, set_sampler_state
+from booster.plugins.data.own_state import generator_states, sampler_state, set_generator_states, set_sampler_state
 from booster.plugins.data.read_ahead import Item, ReadAhead
 from booster.plugins.data.sharding import shard_indices
 
@@ -180,11 +182,33 @@ class IndexedLoader(Loader):
 
     def state_dict(self) -> dict[str, Any]:
         drawn = self._saved_draw or self._drawn
-        return super().state_dict() | ({} if drawn is None else {"sampler": drawn})
+        own = {"sampler": drawn, "generators": generator_states(self._inner_dataset())}
+        return super().state_dict() | {key: value for key, value in own.items() if value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._saved_draw = state.get("sampler")
+        if generators := state.get("generators"):
+            self._restore_dataset(generators, within_epoch=state["position"] is not None)
+
+    def _inner_dataset(self) -> Any:
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        return dataset
+
+    def _restore_dataset(self, generators: dict[str, Any], *, within_epoch: bool) -> None:
+        """Each rank and each worker advances its own copy of the dataset's generators, and only rank 0's is saved."""
+        dataset = self._inner_dataset()
+        if self.share.size == 1:
+            set_generator_states(dataset, generators)
+        differs = not self.share.rank and encode(generator_states(dataset), "") != encode(generators, "")
+        if differs or (self.num_workers and (within_epoch or self._plain.persistent_workers)):
+            warnings.warn(
+                f"What the {type(dataset).__name__} draws from its own generator '{min(generators)}' will differ from "
+                "the saved run. Draw from the global generators of torch, NumPy or random, which resume exactly.",
+                stacklevel=1,
+            )
 
     def _restore_sampler(self) -> None:
         """Draw the saved run's last order again. That leaves the sampler as it was, or shows that nothing can."""

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 from booster.plugins.data import epoch_end, loop_style
 from booster.plugins.data.history import LatestLoop, LoopHistory
+from booster.plugins.data.pace import Pace
 from booster.plugins.data.read_ahead import ReadAhead
 from booster.plugins.data.workers import start_worker
 from booster.plugins.distributed import move_to
@@ -94,6 +95,7 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self._history: LoopHistory | None = None
         """The batches of this loader's latest loop."""
         self._latest_loop = LatestLoop()
+        self._pace = Pace()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's order. Naming the epoch that was just loaded keeps the loaded position."""
@@ -121,7 +123,8 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self._taken_before *= self._start is not None
         self._skip_without_reading()
         epoch, loads, self._position, taken = self.epoch, self._loads, self._start, 0
-        self._loop = None
+        self._loop, pace = None, Pace()
+        resumed = self.state_dict() if self._start is not None and next_epoch is None else None
         history = self._history = self._latest_loop.history = LoopHistory(interleaved=self._deals_single_samples())
         batches, loop = self._batches(epoch, self._start), None
         if self._own_data is not None and self.share.size > 1 and dist.is_initialized() and get_worker_info() is None:
@@ -138,6 +141,8 @@ class Loader(DataLoader[Any], ValidatedStateful):
                 self.epoch, self._position, self._taken, self._loop = epoch, position, taken, loop
                 self._steps_before, self._was_look = self._latest_loop.steps, False
                 history.add(info)
+                pace.add_batch(self._latest_loop.steps)
+                self._pace = pace
                 self._history = self._latest_loop.history = history
                 yield move_to(batch, self.device)
                 if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
@@ -159,6 +164,17 @@ class Loader(DataLoader[Any], ValidatedStateful):
             self._left_after = None if taken else self._left_after
             if next_epoch in ("at the end", "unclear") and not taken:
                 yield from self
+            elif resumed is not None and not taken and loop_style.is_calling_next(_script_frame()):
+                yield from self._peek_into_next_epoch(resumed)
+
+    def _peek_into_next_epoch(self, resumed: dict[str, Any]) -> Iterator[Any]:
+        """`next(iter(loader))` must give a batch even if the loaded epoch has none left, and must change nothing."""
+        try:
+            yield from self
+        except GeneratorExit:
+            if self._was_look:
+                self.load_state_dict(resumed)
+            raise
 
     def _note_loop_left(self) -> None:
         """A loop that is left early counts as interrupted, unless the epoch before was left at the same batch."""
@@ -193,7 +209,21 @@ class Loader(DataLoader[Any], ValidatedStateful):
     def _outline(self) -> dict[str, Any]:
         """What must be the same for a saved position to mean the same samples."""
 
+    def _warn_of_held_batches(self) -> None:
+        history = self._history
+        if history is None or history is not self._latest_loop.history:
+            return
+        if problem := self._pace.problem(self._latest_loop.steps, loop_ended=history.ended):
+            self._pace = Pace()
+            warnings.warn(
+                f"The script seems to hold batches back: {problem}. A loader's position counts the batches that it has "
+                "handed out, so a resumed run may miss or reorder some. Take each batch when it is trained on, and "
+                "prefetch with num_workers.",
+                stacklevel=1,
+            )
+
     def state_dict(self) -> dict[str, Any]:
+        self._warn_of_held_batches()
         epoch, position, loop = self.epoch, self._position, self._loop
         if self._was_look:  # Nothing can go on with that loop, so this is where the next one begins.
             epoch, position, loop = (epoch + 1, None, None) if self._epoch_is_used() else (epoch, self._start, None)
@@ -223,4 +253,4 @@ class Loader(DataLoader[Any], ValidatedStateful):
         self._limit, self._loop = state.get("remaining"), None
         self._resumed_next_epoch, self._left_after = state.get("next_epoch"), state.get("left_after")
         self._taken_before, self._to_skip = state.get("taken", 0), state.get("skip", 0)
-        self._loads += 1
+        self._loads, self._pace = self._loads + 1, Pace()

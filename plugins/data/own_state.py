@@ -32,6 +32,11 @@ def set_generator_states(owner: object, states: dict[str, Any]) -> None:
             value.set_state(state)
 
 
+def counters(owner: object) -> dict[str, int]:
+    """An object's integer attributes, among which a stream may count its epochs or samples."""
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if type(value) is int}
+
+
 def sampler_state(sampler: Any) -> dict[str, Any]:
     """Empty for a sampler whose order follows from the seeds that the loader sets for each epoch."""
     generators = generator_states(sampler)

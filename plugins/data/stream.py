@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from booster.checkpoint_io.core import rng
 from booster.plugins.data.history import BatchInfo
 from booster.plugins.data.loader import DataShard, Loader, worker_options
-from booster.plugins.data.own_state import generator_states, set_generator_states
+from booster.plugins.data.own_state import counters, generator_states, set_generator_states
 from booster.plugins.data.read_ahead import Item, ReadAhead
 
 _Step = tuple[list[Any], BatchInfo]
@@ -148,6 +148,9 @@ class StreamLoader(Loader):
         # Such a stream may be read ahead, but a collate function must draw its random numbers in the loop's own time.
         self._collates_late = not share.split and not plain.num_workers
         self._options["pin_memory"] &= not self._collates_late
+        self._first_counters = self._epoch_counters = counters(self.dataset)
+        """The dataset's counters when the loader was made, and when the epoch began."""
+        self._loaded_counters: dict[str, int] = {}
 
     @property
     def per_rank(self) -> bool:
@@ -172,6 +175,9 @@ class StreamLoader(Loader):
     def _load(self, epoch: int, start: Any) -> Iterator[Item]:
         from torchdata.stateful_dataloader import StatefulDataLoader
 
+        if self._loaded_counters and start is not None:  # A peek may have advanced them since the load.
+            vars(self.dataset).update(self._loaded_counters)
+        self._epoch_counters = counters(self.dataset)
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         inner = StatefulDataLoader(
@@ -187,12 +193,22 @@ class StreamLoader(Loader):
             yield batch, info, inner.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        """Between epochs there is no position, but the dataset's own generators have moved on."""
-        return super().state_dict() | {"generators": generator_states(self.dataset)}
+        """Between epochs there is no position, but the dataset's own generators and counters have moved on."""
+        state, now = super().state_dict() | {"generators": generator_states(self.dataset)}, counters(self.dataset)
+        if state["position"] is None or not hasattr(self.dataset, "state_dict"):
+            # Within an epoch, the dataset is read again from that epoch's beginning.
+            values = now if state["position"] is None else self._epoch_counters
+            changed = (name for name, first in self._first_counters.items() if now.get(name) != first)
+            state["counters"] = {name: values[name] for name in {*changed, *self._loaded_counters} & values.keys()}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         set_generator_states(self.dataset, state.get("generators", {}))
+        self._loaded_counters = state.get("counters", {})
+        if self._loaded_counters:
+            vars(self.dataset).update(self._loaded_counters)
+        self._epoch_counters = counters(self.dataset)
 
     def _outline(self) -> dict[str, Any]:
         return {"iterable": True, "num_workers": self.num_workers}

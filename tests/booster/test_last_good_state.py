@@ -89,6 +89,30 @@ def test_a_run_with_no_finite_checkpoint_resumes_with_a_warning(tmp_path):
     assert folders(tmp_path) == [2]
 
 
+def overwrite_with_nan(root, use_async):
+    weight = nn.Parameter(torch.ones(3))
+    with CheckpointManager(Booster("cpu", plugin="ddp"), root, {"weight": weight}, use_async=use_async) as manager:
+        manager.save(1)
+        weight.data[1] = math.nan
+        with pytest.raises(CheckpointError, match="would replace the newest finite checkpoint"):
+            manager.save(1)
+            manager.wait()
+        assert manager.resume() == 1 and weight.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("use_async", [False, True])
+def test_nan_weights_do_not_replace_the_last_finite_checkpoint(tmp_path, use_async):
+    run(2, overwrite_with_nan, tmp_path, use_async)
+
+
+def test_a_step_that_was_rolled_back_is_not_the_best(tmp_path):
+    with CheckpointManager(Booster("cpu"), tmp_path, {"model": nn.Linear(1, 1)}, best_metric="loss") as manager:
+        for step in (1, 2):
+            manager.save(step, metrics={"loss": 1 / step})
+        manager.resume(step=1)
+        assert manager.best_step() == 1
+
+
 def drift(plugin, folder):
     trained = start(plugin).train(1)
 

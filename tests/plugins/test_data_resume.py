@@ -2,17 +2,18 @@
 
 import json
 import random
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice, pairwise
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 from booster.checkpoint_io.formats.json_codec import decode, encode
 from tests.plugins.test_data import loaders
 
-pytestmark = pytest.mark.filterwarnings("error:.*(another order|part of an epoch)")
+pytestmark = pytest.mark.filterwarnings("error:.*(another order|part of an epoch|hold batches|own generator)")
 
 
 class Shuffled(IterableDataset):
@@ -178,3 +179,85 @@ def test_a_shuffled_stream_of_the_datasets_library_loses_nothing():
     batches = iter(loader)
     list(islice(batches, 5))
     assert [each["number"].tolist() for each in restored(make(), loader)] == [b["number"].tolist() for b in batches]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_peek_after_an_epochs_last_batch_gives_one_and_changes_nothing(stream):
+    saved, peeked, plain = (loaders(1, Shuffled() if stream else range(12), 2)[0] for _ in range(3))
+    for number, _ in enumerate(saved):
+        if number == 5:
+            restored(peeked, saved), restored(plain, saved)
+    assert len(next(iter(peeked))) == 2
+    loops = [[[batch.tolist() for batch in loader] for _ in range(3)] for loader in (peeked, plain)]
+    assert loops[0] == loops[1] and loops[0][0] == []
+
+
+def from_a_thread(loader):
+    with ThreadPoolExecutor(1) as pool:
+        batches = iter(loader)
+        while True:
+            yield pool.submit(next, batches).result()
+
+
+def train_and_save(loader, batches, steps, batches_per_step=1, steps_per_batch=1):
+    for number, _ in enumerate(islice(batches, steps * batches_per_step), 1):
+        if number % batches_per_step == 0:
+            loader._latest_loop.steps += steps_per_batch
+            loader.state_dict()
+
+
+@pytest.mark.parametrize("wrap", [pairwise, list, cycle, from_a_thread])
+def test_a_script_that_holds_batches_back_is_warned(wrap):
+    loader = loaders(1, range(12), 2)[0]
+    with pytest.warns(UserWarning, match="hold batches back"):
+        train_and_save(loader, wrap(loader), 12 if wrap is cycle else 5)
+
+
+@pytest.mark.parametrize("rhythm", [(1, 1), (4, 1), (1, 3), (5, 2)])
+def test_accumulation_and_several_optimizers_are_no_reason_to_warn(rhythm, recwarn):
+    loader = loaders(1, range(46), 2)[0]
+    train_and_save(loader, (batch for _ in range(9) for batch in loader), 30, *rhythm)
+    assert loader.epoch and not recwarn
+
+
+class CountsEpochs(IterableDataset):
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        yield from random.Random(self.passes).sample(range(12), 12)
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.noise = np.random.default_rng(0)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index + self.noise.random()
+
+
+@pytest.mark.parametrize("dataset", [CountsEpochs, Noisy, lambda: Subset(Noisy(), range(12))])
+@pytest.mark.parametrize("stop", [2, 6, 9, 12])
+def test_a_dataset_with_a_counter_or_a_generator_of_its_own(dataset, stop):
+    def endless(loader):
+        while True:
+            for batch in loader:
+                yield batch.tolist()
+
+    straight, first, second, third = (loaders(1, dataset(), 2)[0] for _ in range(4))
+    seen = list(islice(running := endless(first), stop))
+    seen += islice(running := endless(restored(second, first)), 1)
+    seen += islice(endless(restored(third, second)), 19 - stop)
+    assert running and seen == list(islice(endless(straight), 20))
+
+
+def test_a_datasets_generator_that_each_rank_advances_is_named():
+    first, second = (loaders(2, Noisy(), 2)[0] for _ in range(2))
+    restored(second, first)
+    zipped_once = list(first)
+    with pytest.warns(UserWarning, match="own generator 'noise'"):
+        assert zipped_once and restored(second, first).epoch == 1
