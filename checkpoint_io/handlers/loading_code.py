@@ -59,6 +59,8 @@ class _Placeholders(TorchFunctionMode):
     def __init__(self, layout: ModelLayout, comm: Communicator) -> None:
         super().__init__()
         self._layout, self._comm = layout, comm
+        listed = {name: each for name, each in layout.tensors.items() if isinstance(each, nn.Parameter)}
+        self.parameters = listed | layout.unlisted_parameters()
         self.sources = WeakIdKeyDictionary()
         """For each one without values: a `StoredTensor`, or the name of the parameter whose present values it has."""
 
@@ -113,7 +115,7 @@ class _Placeholders(TorchFunctionMode):
             _whole(tensor).select(box).copy_(values)
 
     def pieces(self, name: str) -> list[Piece]:
-        return self._layout.pieces_of(name, self._layout.tensors[name])
+        return self._layout.pieces_of(name, self.parameters[name])
 
     def read(self, fills: list[Fill]) -> None:
         run_jobs([read_jobs(fills, ReadMode.SHARED)], (piece.view for _, piece in fills), self._comm.on_progress)
@@ -145,7 +147,7 @@ def load_through_module(
         entries[keys[name]] = stand_ins.get(layout.aliases.get(name, name), layout.entries[keys[name]])
     options = {"strict": strict} if _takes_strict(module.load_state_dict) else {}
 
-    with _standing_in(layout, stand_ins), placeholders:
+    with _standing_in(layout, placeholders.parameters, stand_ins), placeholders:
         result = module.load_state_dict(with_versions(entries, versions), **options)
 
     entries.clear()
@@ -162,7 +164,7 @@ def load_through_module(
     placeholders.read(fills)
     for tensor in list(placeholders.sources):  # The code may have kept one, as in `self.table = state_dict[key]`.
         placeholders.fill(tensor)
-    layout.after_load(changed | (stored.keys() & layout.tensors.keys()), None)
+    layout.after_load((changed | stored.keys()) & layout.tensors.keys(), None)
     return result
 
 
@@ -173,13 +175,12 @@ def _takes_strict(function: Callable[..., Any]) -> bool:
 
 def _make_stand_ins(layout: ModelLayout, placeholders: _Placeholders) -> dict[str, torch.Tensor]:
     """A whole parameter for each of the model's, if a plugin has split any or keeps its exact values elsewhere."""
-    shapes = layout.shapes()
-    pieces = {
-        name: placeholders.pieces(name) for name, each in layout.tensors.items() if isinstance(each, nn.Parameter)
-    }
+    parameters = placeholders.parameters
+    shapes = {name: layout.shape_of(each) for name, each in parameters.items()}
+    pieces = {name: placeholders.pieces(name) for name in parameters}
 
     def is_whole(name: str) -> bool:
-        tensor = layout.tensors[name]
+        tensor = parameters[name]
         views = [(piece.view.data_ptr(), piece.box.shape) for piece in pieces[name]]
         return not is_dtensor(tensor) and views == [(tensor.data_ptr(), shapes[name])] and tensor.shape == shapes[name]
 
@@ -187,7 +188,7 @@ def _make_stand_ins(layout: ModelLayout, placeholders: _Placeholders) -> dict[st
         return {}
     stand_ins: dict[str, torch.Tensor] = {}
     for name, own in pieces.items():
-        real = layout.tensors[name]
+        real = parameters[name]
         empty = placeholders.make(name, shapes[name], own[0].view.dtype if own else real.dtype, real.device)
         stand_ins[name] = nn.Parameter(empty, requires_grad=real.requires_grad)
         placeholders.sources[stand_ins[name]] = placeholders.sources.pop(empty)
@@ -195,15 +196,17 @@ def _make_stand_ins(layout: ModelLayout, placeholders: _Placeholders) -> dict[st
 
 
 @contextmanager
-def _standing_in(layout: ModelLayout, stand_ins: dict[str, torch.Tensor]) -> Iterator[None]:
-    by_real = {layout.tensors[name]: stand_in for name, stand_in in stand_ins.items()}
+def _standing_in(
+    layout: ModelLayout, parameters: dict[str, torch.Tensor], stand_ins: dict[str, torch.Tensor]
+) -> Iterator[None]:
+    by_real = {parameters[name]: stand_in for name, stand_in in stand_ins.items()}
     slots = [
         (table, key, real)
         for table in parameter_tables(layout.module)
         for key, real in table.items()
         if real in by_real
     ]
-    shapes = layout.shapes()
+    shapes = {name: stand_in.shape for name, stand_in in stand_ins.items()}
     try:
         for table, key, real in slots:
             table[key] = by_real[real]

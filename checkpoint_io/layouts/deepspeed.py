@@ -14,6 +14,24 @@ from booster.checkpoint_io.layouts.layout import ModelLayout, OptimizerLayout, S
 from booster.checkpoint_io.layouts.pieces import Piece, flat_pieces
 
 
+def refuse_computed_entries(layout: ModelLayout) -> None:
+    """Under stage 3, a `state_dict` hook that computes with a parameter gets an empty tensor."""
+    live = set(map(id, (*layout.module.parameters(), *layout.module.buffers())))
+    computed = [name for name, tensor in layout.tensors.items() if id(tensor) not in live]
+    unlisted = layout.unlisted_parameters().values() if computed else ()
+    if any(map(internals.is_partitioned, unlisted)):
+        raise CheckpointError(
+            f"The model's state_dict() computes '{computed[0]}', and under DeepSpeed's stage 3 parameters are empty "
+            "between uses. Let it hand out the parameters themselves, or use stage 2 or FSDP."
+        )
+    if any(each.dtype != layout.float_dtype for each in unlisted if each.requires_grad and layout.float_dtype):
+        warnings.warn(
+            f"The model's state_dict() computes '{computed[0]}' from DeepSpeed's half-precision copies, so the "
+            "checkpoint lacks the precision of its master weights. Let it hand out the parameters themselves.",
+            stacklevel=1,
+        )
+
+
 class DeepSpeedModelLayout(ModelLayout):
     """Trained weights are their fp32 masters. `optimizer` is None if there are none."""
 
@@ -23,8 +41,11 @@ class DeepSpeedModelLayout(ModelLayout):
         self._masters = {} if optimizer is None else internals.master_ranges(optimizer)
         self.float_dtype = next((span.flat.dtype for span in self._masters.values()), None)
 
-    def shapes(self) -> dict[str, Shape]:
-        return {name: internals.shape_of(tensor) for name, tensor in self.tensors.items()}
+    def shape_of(self, tensor: torch.Tensor) -> Shape:
+        return internals.shape_of(tensor)
+
+    def before_save(self) -> None:
+        refuse_computed_entries(self)
 
     def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
         if (span := self._masters.get(tensor)) is not None:

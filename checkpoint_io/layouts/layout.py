@@ -111,7 +111,15 @@ class ModelLayout:
                 self.aliases[name] = original
 
     def shapes(self) -> dict[str, Shape]:
-        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        return {name: self.shape_of(tensor) for name, tensor in self.tensors.items()}
+
+    def shape_of(self, tensor: torch.Tensor) -> Shape:
+        return tuple(tensor.shape)
+
+    def unlisted_parameters(self) -> dict[str, torch.Tensor]:
+        """The parameters that `state_dict` leaves out, or of which it hands out something computed."""
+        listed = set(map(id, self.entries.values()))
+        return {canonical_fqn(name): each for name, each in self.module.named_parameters() if id(each) not in listed}
 
     def pieces(self) -> list[Piece]:
         return [piece for name, tensor in self.tensors.items() for piece in self.pieces_of(name, tensor)]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from booster.checkpoint_io.core.geometry import Shape
+from booster.checkpoint_io.layouts.deepspeed import refuse_computed_entries
 from booster.checkpoint_io.layouts.pieces import Piece, flat_pieces
 from booster.plugins.deepspeed import internals
 from booster.plugins.engine import Engine, EngineLayout
@@ -89,8 +90,8 @@ class MastersLayout(EngineLayout):
         stored = (masters[p].values if p in masters else p for p in engine.module.parameters())
         self.float_dtype = next((values.dtype for values in stored if values.is_floating_point()), None)
 
-    def shapes(self) -> dict[str, Shape]:
-        return {name: internals.shape_of(tensor) for name, tensor in self.tensors.items()}
+    def shape_of(self, tensor: torch.Tensor) -> Shape:
+        return internals.shape_of(tensor)
 
     def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
         if tensor not in self._masters:
@@ -98,11 +99,15 @@ class MastersLayout(EngineLayout):
         return flat_pieces(name, internals.shape_of(tensor), *self._masters[tensor])
 
     def before_save(self) -> None:
+        refuse_computed_entries(self)
         self._masters.absorb_edits(self.module, warnings.warn)
         super().before_save()
 
     def after_load(self, names: set[str], extra: dict[str, Any] | None) -> None:
-        self._masters.absorb_edits(self.module, warnings.warn, but={self.tensors[name] for name in names})
+        loaded = {self.tensors[name] for name in names}
+        if extra is None:  # The model's own code may have loaded a parameter from an entry of another name.
+            loaded.update(self.unlisted_parameters().values())
+        self._masters.absorb_edits(self.module, warnings.warn, but=loaded)
         self._masters.write_working_copies()
         self._share()
         super().after_load(names, extra)

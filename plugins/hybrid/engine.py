@@ -333,11 +333,11 @@ class _HybridLayout(EngineLayout):
         if unknown and engine.specs.is_split():
             raise ValueError(
                 f"'{unknown[0]}' is no parameter or buffer that boost() saw, so its place is unknown. Add it before "
-                "boost()."
+                "boost(), and let state_dict() hand out the tensors themselves."
             )
 
-    def shapes(self) -> dict[str, Shape]:
-        return {n: self._specs[t].shape if t in self._specs else tuple(t.shape) for n, t in self.tensors.items()}
+    def shape_of(self, tensor: torch.Tensor) -> Shape:
+        return self._specs[tensor].shape if tensor in self._specs else tuple(tensor.shape)
 
     def pieces_of(self, name: str, tensor: torch.Tensor) -> list[Piece]:
         if (spec := self._specs.get(tensor)) is None:

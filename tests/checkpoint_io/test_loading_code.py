@@ -6,7 +6,14 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 
-from booster import Booster, CheckpointDamagedError, CheckpointManager, CheckpointMismatchError, read_tensors
+from booster import (
+    Booster,
+    CheckpointDamagedError,
+    CheckpointError,
+    CheckpointManager,
+    CheckpointMismatchError,
+    read_tensors,
+)
 from booster.checkpoint_io.handlers import loading_code
 from tests.ranks import run
 from tests.training import DEEPSPEED, assert_same, flip
@@ -52,6 +59,33 @@ class PreHook(Plain):
         return entries
 
 
+class Renames(Plain):
+    """Its state dict has one weight under another name, and its loading undoes that."""
+
+    def __init__(self):
+        super().__init__()
+        self[3].register_state_dict_post_hook(lambda module, entries, prefix, _: self.rename(entries, prefix))
+        self[3].register_load_state_dict_pre_hook(lambda module, entries, prefix, *_: self.restore(entries, prefix))
+
+    def rename(self, entries, prefix):
+        entries[prefix + "kernel"] = self.convert(entries.pop(prefix + "weight"))
+
+    def restore(self, entries, prefix):
+        entries[prefix + "weight"] = self.convert(entries.pop(prefix + "kernel"))
+
+    @staticmethod
+    def convert(weight):
+        return weight
+
+
+class Transposes(Renames):
+    convert = staticmethod(torch.t)
+
+
+class Negates(Renames):
+    convert = staticmethod(torch.neg)
+
+
 class PostHook(Plain):
     def __init__(self):
         super().__init__()
@@ -84,9 +118,12 @@ def build(kind, seed):
 
 
 def load_each_kind(plugin, precision, folder):
-    for kind in (Override, Blends, PreHook, PostHook, KeepsAnEntry, Observed):
+    computing = [] if any(word in plugin for word in ("speed:stage=3", "tp_size", "pp_size")) else [Transposes, Negates]
+    computing = [] if precision and "deepspeed" in plugin else computing
+    for kind in (Override, Blends, PreHook, Renames, *computing, PostHook, KeepsAnEntry, Observed):
         booster, expected, model = Booster("cpu", precision, plugin), build(kind, 1), build(kind, 1)
         entries = kind.stored(dict(build(kind, 0).state_dict()) | {"scale": torch.tensor(3.0)})
+        entries = {name: value.contiguous() for name, value in entries.items()}
         save_file(entries, path := folder / f"{torch.distributed.get_rank()}.safetensors")
         model, optimizer, *_ = booster.boost(model, torch.optim.SGD(model.parameters(), 0.0))
         booster.load_model(model, path)
@@ -99,6 +136,18 @@ def load_each_kind(plugin, precision, folder):
             optimizer.step()
         booster.save_model(model, folder / "model.safetensors")
         assert_same(read_tensors(folder / "model.safetensors"), dict(expected.state_dict()), 0, kind.__name__)
+
+
+def save_computed_entries(plugin, folder):
+    booster, model = Booster("cpu", plugin=plugin), Negates()
+    model, *_ = booster.boost(model, torch.optim.SGD(model.parameters(), 0.0))
+    with pytest.raises(CheckpointError, match=r"'3\.kernel'.*themselves"):
+        booster.save_model(model, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("plugin", ["deepspeed:stage=3", "hybrid:tp_size=2"])
+def test_a_state_dict_that_computes_with_parts_of_a_weight_is_refused(tmp_path, plugin):
+    run(2, save_computed_entries, plugin, tmp_path)
 
 
 PLUGINS = ["ddp", "zero3", "gemini", *DEEPSPEED, "hybrid:tp_size=2", "hybrid:pp_size=2", "hybrid:zero_stage=3"]
