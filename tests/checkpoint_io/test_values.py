@@ -4,6 +4,9 @@ import collections
 import json
 import pickle
 import warnings
+from datetime import datetime
+from pathlib import PureWindowsPath
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -215,3 +218,11 @@ def test_the_command_line_shows_escape_sequences_as_text(tmp_path, capsys):
     assert main(["inspect", str(tmp_path), "--tensors"]) == 0 and main(["inspect", str(tmp_path / text)]) == 2
     output = "".join(capsys.readouterr())
     assert output.replace("\n", "").isprintable() and r"\x1b]0;title\x07\x9b2J\r:smile:" in output
+
+
+@pytest.mark.parametrize(
+    "value", [PureWindowsPath("C:/runs"), datetime(2020, 1, 1, fold=1), datetime(2020, 1, 1, tzinfo=ZoneInfo("UTC"))]
+)
+def test_a_value_that_would_come_back_changed_is_named(tmp_path, value):
+    with pytest.warns(UserWarning, match=r"\['when'\].*will come back"):
+        Booster("cpu").save_checkpoint(tmp_path, {"box": Box({"when": value})})
