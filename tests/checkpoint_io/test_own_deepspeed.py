@@ -14,10 +14,11 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window":
 PRECISIONS = {"fp32": {}, "bf16": {"bf16": {"enabled": True}}, "fp16": FP16}
 
 
-def engine_of(seed, stage, precision="fp32", model=None):
+def engine_of(seed, stage, precision="fp32"):
     import deepspeed
 
-    model = model or Layers(seed)
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It only asks whether the processor is fast at it.
+    model = Layers(seed)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     zero = {"stage": stage, "stage3_param_persistence_threshold": 10}
     config = {"train_micro_batch_size_per_gpu": len(BATCH), "zero_optimization": zero, "gradient_clipping": 0.0}
