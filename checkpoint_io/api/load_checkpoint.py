@@ -8,12 +8,13 @@ from typing import Any
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.errors import CheckpointMismatchError, join_truncated, mismatched
-from booster.checkpoint_io.foreign import open_foreign
+from booster.checkpoint_io.foreign import open_foreign, state_tree
 from booster.checkpoint_io.formats.checksummed_json import parsing
 from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
 from booster.checkpoint_io.formats.filenames import MANIFEST, RANKS_SUFFIX, RNG, TENSORS_SUFFIX, checkpoint_root
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
+from booster.checkpoint_io.formats.state_tree import holds_tree
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.base import StateItem
 from booster.checkpoint_io.handlers.context import Context
@@ -45,8 +46,12 @@ def load_checkpoint(
     def prepare(context: Context) -> tuple[list[LoadRequest], dict[str, Any]]:
         root, flat = checkpoint_root(context.path), FlatState(state)
         context.open(flat.objects())
-        if Manifest.exists(root):
-            reader = RunReader(root, context.rank_info)
+        reader = RunReader(root, context.rank_info) if Manifest.exists(root) else None
+        if reader is not None and holds_tree(reader):
+            tree = state_tree.read(reader)
+            identity, metadata = tree.identity, dict(tree.metadata)
+            requests = _prepare_foreign(context, tree, flat.items, strict)
+        elif reader is not None:
             identity, metadata = reader.manifest.save_id, reader.read_metadata()
             requests = _prepare_own(context, reader, flat, strict, restore_rng)
         elif root == context.path and (contents := open_foreign(root, context.rank_info)) is not None:

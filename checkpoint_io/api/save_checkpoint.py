@@ -1,7 +1,8 @@
 """Saving a whole run as one transaction: named objects, random generators, the loss scale and metadata."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from booster.checkpoint_io.api.arguments import Async
@@ -35,27 +36,38 @@ def save_checkpoint(
     options: StorageOptions = None,
     managed: ManagedStep | None = None,
 ) -> None:
-    with session.saving("save_checkpoint", path, use_async, options) as (context, request):
-        comm, root, runtime = context.comm, context.path, context.layouts.runtime_info()
-        request.root, request.managed = root, managed
-        request.metadata = simplify_metadata(metadata)
-        session.callbacks.run("before_save", comm, root, request.metadata)
-        request.documents[root / METADATA] = serialise_metadata(request.metadata)
-        items = _add_items(context, request, FlatState(state))
-        loss_scale = None if runtime.loss_scaler is None else runtime.loss_scaler.state_dict()
-        request.manifest |= describe_run(runtime.plugin, comm.size, loss_scale, items)
-        add_rng(context, request)
-        if needs_typed_format(request.documents[root / METADATA]):
-            request.manifest["format"] = TYPED_FORMAT
-        if comm.is_coordinator and (archive := sources.read(root)) is not None:
-            request.documents[root / SOURCES] = archive
+    with saving_run(session, "save_checkpoint", path, metadata, use_async, options) as (context, request, items):
+        request.managed = managed
+        items |= add_items(context, request, FlatState(state))
+        if context.comm.is_coordinator and (archive := sources.read(context.path)) is not None:
+            request.documents[context.path / SOURCES] = archive
         if managed is not None:
             managed.check_metrics()
             if managed.dedup.enabled:
                 _mark_frozen(request, managed.dedup)
 
 
-def _add_items(context: Context, request: SaveRequest, state: FlatState) -> dict[str, Content]:
+@contextmanager
+def saving_run(
+    session: Session, call: str, path: PathLike, metadata: object, use_async: Async, options: StorageOptions = None
+) -> Iterator[tuple[Context, SaveRequest, dict[str, Content]]]:
+    """Like `Session.saving`, for a whole run. The block adds objects to the request, and their entries to the dict."""
+    with session.saving(call, path, use_async, options) as (context, request):
+        comm, root, runtime = context.comm, context.path, context.layouts.runtime_info()
+        request.root = root
+        request.metadata = simplify_metadata(metadata)
+        session.callbacks.run("before_save", comm, root, request.metadata)
+        request.documents[root / METADATA] = serialise_metadata(request.metadata)
+        items: dict[str, Content] = {}
+        yield context, request, items
+        loss_scale = None if runtime.loss_scaler is None else runtime.loss_scaler.state_dict()
+        request.manifest |= describe_run(runtime.plugin, comm.size, loss_scale, items)
+        add_rng(context, request)
+        if needs_typed_format(request.documents[root / METADATA]):
+            request.manifest["format"] = TYPED_FORMAT
+
+
+def add_items(context: Context, request: SaveRequest, state: FlatState) -> dict[str, Content]:
     """Returns the manifest's entry for each."""
     if state.unsaved and context.comm.is_coordinator:
         warnings.warn(

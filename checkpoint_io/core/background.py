@@ -3,6 +3,7 @@
 import concurrent.futures.thread  # noqa: F401
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from booster.checkpoint_io.errors import CheckpointError
 
@@ -11,31 +12,54 @@ class _TaskThread(threading.Thread):
     """It is no daemon, so the interpreter finishes the task before it exits."""
 
 
+class _Outcome(Future[None]):
+    """It notes whether someone has been given its error, which then need not be raised again."""
+
+    was_read = False
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.was_read = True
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+
+
 class BackgroundRunner:
     def __init__(self, name: str) -> None:
         self._name = name
         self._thread: threading.Thread | None = None
         self._done = threading.Event()
         self._done.set()
-        self._error: BaseException | None = None
+        self.outcome: _Outcome | None = None
+        """That of the latest task, until `wait` has ended."""
 
     def start(self, task: Callable[[], None]) -> None:
         """Run a task on a new thread. The task before it must have ended."""
 
         # If this call is interrupted, the thread may or may not exist. Whichever side takes the claim ends the task.
-        claim, done = threading.Lock(), threading.Event()
+        claim, done, outcome = threading.Lock(), threading.Event(), _Outcome()
+        outcome.set_running_or_notify_cancel()
 
         def run() -> None:
             if claim.acquire(blocking=False):
                 try:
                     task()
                 except BaseException as error:
-                    self._error = error
+                    outcome.set_exception(error)
+                else:
+                    outcome.set_result(None)
                 finally:
                     done.set()
 
         try:
-            self._thread, self._done = _TaskThread(target=run, name=self._name, daemon=False), done
+            self._thread, self._done, self.outcome = (
+                _TaskThread(target=run, name=self._name, daemon=False),
+                done,
+                outcome,
+            )
             self._thread.start()
         except BaseException:
             if claim.acquire(blocking=False):
@@ -56,9 +80,9 @@ class BackgroundRunner:
         if self._thread is threading.current_thread():
             raise CheckpointError("A callback of a background save cannot save, load or wait. Do that in the loop.")
         self.join()
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        outcome, self.outcome = self.outcome, None
+        if outcome is not None and outcome.done() and not outcome.was_read:
+            outcome.result()
 
 
 def _join_all_tasks() -> None:

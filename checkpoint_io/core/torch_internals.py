@@ -39,6 +39,11 @@ def is_dtensor(value: object) -> "TypeGuard[DTensor]":
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is the forerunner of DTensor, which FSDP1's sharded state dicts hold."""
+    return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
 def split_factor(placement: Any) -> int | None:
     """Into how many blocks a sharding placement cuts a dimension before it shards each. None for other placements."""
     if is_instance(placement, "torch.distributed.tensor.placement_types", "_StridedShard"):

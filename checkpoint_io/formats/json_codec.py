@@ -16,7 +16,7 @@ import torch
 
 from booster.checkpoint_io.core.buffers import is_contiguous_host
 from booster.checkpoint_io.core.dtypes import dtype_name, parse_dtype
-from booster.checkpoint_io.core.torch_internals import bad_arguments_as_value_error, is_dtensor
+from booster.checkpoint_io.core.torch_internals import bad_arguments_as_value_error, is_dtensor, is_sharded_tensor
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats import typed_values
 
@@ -56,7 +56,7 @@ def encode(value: Any, where: str, sink: TensorSink | None = None, *, arrays_too
         if kind is float:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, torch.Tensor):
-            if value.is_sparse:
+            if not is_sharded_tensor(value) and value.is_sparse:
                 value = value.coalesce()  # The indices are embedded, so that decoding can check them.
                 indices, values = _embed_tensor(value.indices(), where), visit(value.values(), where, depth + 1)
                 return {"$sparse": [indices, values, list(value.shape)]}
@@ -157,9 +157,12 @@ def _to_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def decode(data: Any, source: Callable[[str], torch.Tensor] | None = None) -> Any:
+def decode(
+    data: Any, source: Callable[[str], torch.Tensor] | None = None, read: Callable[[Any], Any] = lambda part: part
+) -> Any:
     """The inverse of `encode`. `source` supplies the tensors that are stored elsewhere.
 
+    If the source only describes tensors, `read` may read those from which an array or a sparse tensor is made.
     Malformed data raises one of `checksummed_json.MALFORMED`.
     """
 
@@ -181,13 +184,13 @@ def decode(data: Any, source: Callable[[str], torch.Tensor] | None = None) -> An
         if tag == "$deque":
             return deque(visit(body[0], depth), body[1])
         if tag == "$sparse":
-            indices, values = _decode_tensor(body[0]["$tensor"]), visit(body[1], depth + 1)
+            indices, values = _decode_tensor(body[0]["$tensor"]), read(visit(body[1], depth + 1))
             if not isinstance(values, torch.Tensor):  # The source only describes its tensors.
                 return values
             with bad_arguments_as_value_error():
                 return torch.sparse_coo_tensor(indices, values, body[2], device=values.device, check_invariants=True)
         if tag == typed_values.TAG:
-            parts = visit(body, depth)
+            parts = map(read, visit(body, depth))
             with bad_arguments_as_value_error():
                 return typed_values.put_together(*parts)
         if tag == "$stored" and source is not None:

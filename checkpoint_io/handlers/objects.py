@@ -50,7 +50,7 @@ class ObjectHandler(Handler):
         return True
 
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
-        data, tensors = _split_off_tensors(item.value.state_dict(), f"{item.label}.state_dict()", "state")
+        data, tensors = split_off_tensors(item.value.state_dict(), f"{item.label}.state_dict()", "state")
         request.documents[context.path / item.name] = dump_document({"kind": self.kind, "state": data})
         if tensors:
             pieces = [
@@ -107,7 +107,7 @@ class PerRankHandler(Handler):
         return _prepare_load(item, stored.path, read_rank_state(stored, rank), stored, f"rank{rank}")
 
 
-def _split_off_tensors(state: Any, label: str, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
+def split_off_tensors(state: Any, label: str, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
     """The state as JSON data that refers to its tensors by name, and those tensors."""
     tensors: dict[str, torch.Tensor] = {}
     names: dict[object, str] = {}
@@ -128,7 +128,7 @@ def trainable_names(tensors: dict[str, torch.Tensor]) -> set[str]:
 
 
 def add_rank_state(request: SaveRequest, state: Any, label: str, folder: Location, rank: int) -> None:
-    data, tensors = _split_off_tensors(state, label, f"rank{rank}")
+    data, tensors = split_off_tensors(state, label, f"rank{rank}")
     if any(is_dtensor(tensor) for tensor in tensors.values()):
         raise CheckpointError(f"{label} holds DTensors, which all ranks share. Take it out of PerRank.")
     text = compact_json({"state": data}).encode()
@@ -153,7 +153,7 @@ def _prepare_load(
     present: dict[str, torch.Tensor] = {}
     if stored is not None:
         with suppress(Exception):  # An object that has not been used yet may fail to give its state.
-            present = _split_off_tensors(item.value.state_dict(), "", prefix)[1]
+            present = split_off_tensors(item.value.state_dict(), "", prefix)[1]
     fills: list[Fill] = []
 
     @cache

@@ -41,17 +41,21 @@ def survey(
     summaries = comm.gather_alike(_Summary(hashes))
     wanted = comm.scatter(_choose_senders(summaries) if comm.is_coordinator else ())
     holders: dict[str, dict[str, int]] = {}
+    conflicts: set[str] = set()
     if wanted is not None:
         by_rank = comm.gather({label: listings[label] for label in wanted})
         for label in listings if comm.is_coordinator else ():
             sent = {rank: own[label] for rank, own in enumerate(by_rank) if label in own}
             is_staged = len({frozenset(each.names) for each in sent.values()}) > 1
-            _check_values(label, sent, tolerant and not is_staged, is_staged)
+            if not _check_values(label, sent, tolerant and not is_staged, is_staged):
+                conflicts.add(label)
             if is_staged:
                 holders[label] = {name: rank for rank in reversed(sent) for name in sent[rank].names}
-        holders = comm.broadcast(holders)
+        holders, conflicts = comm.broadcast((holders, conflicts))
     return {
-        label: Ownership(comm.rank, holders.get(label, {}), frozenset(holders.get(label, {}).keys() - each.names))
+        label: Ownership(
+            comm.rank, holders.get(label, {}), frozenset(holders.get(label, {}).keys() - each.names), label in conflicts
+        )
         for label, each in listings.items()
     }
 
@@ -82,7 +86,8 @@ def _choose_senders(summaries: Sequence[_Summary]) -> Sequence[list[str] | None]
     return wanted if any(wanted) else [None] * len(summaries)
 
 
-def _check_values(label: str, sent: Mapping[int, _Listing], tolerant: bool, is_staged: bool) -> None:
+def _check_values(label: str, sent: Mapping[int, _Listing], tolerant: bool, is_staged: bool) -> bool:
+    """Returns whether all agree."""
     first: dict[str, int] = {}
     for rank, listing in sent.items():
         for name, sample in listing.samples.items():
@@ -97,4 +102,5 @@ def _check_values(label: str, sent: Mapping[int, _Listing], tolerant: bool, is_s
             if is_staged or (listing.trained and not tolerant):
                 raise CheckpointError(f"{problem}, so one of them would be lost. {fix}")
             warnings.warn(f"{problem}, and only those of rank {first[name]} are saved. {fix}", stacklevel=1)
-            return
+            return False
+    return True

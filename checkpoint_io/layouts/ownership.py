@@ -16,6 +16,8 @@ class Ownership:
     """The lowest rank that holds each entry."""
     elsewhere: frozenset[str] = frozenset()
     """The entries that only other ranks hold."""
+    in_conflict: bool = False
+    """Whether a tensor that should be a replica has other values on some rank."""
 
     def is_first(self, name: str) -> bool:
         return self.first_holders.get(name, 0) == self.rank

@@ -1,13 +1,13 @@
 """Pieces: how a plugin tells the engine which part of which tensor a rank holds."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
 
 from booster.checkpoint_io.core.geometry import Box, Cut, Shape, chunk_box, range_boxes, strided_boxes
-from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor, split_factor
+from booster.checkpoint_io.core.torch_internals import is_dtensor, is_sharded_tensor, local_tensor, split_factor
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layouts.deepspeed_internals import is_partitioned
 from booster.checkpoint_io.storage.mmap_file import MmapBacking
@@ -47,6 +47,12 @@ def tensor_pieces(name: str, tensor: torch.Tensor, *, authoritative: bool = True
     """This rank's pieces of a plain tensor (all of it) or of a DTensor (what its placements state)."""
     if nn.parameter.is_lazy(tensor):
         raise CheckpointError(f"'{name}' belongs to a lazy module and has no shape yet. Run one forward pass first.")
+    if is_sharded_tensor(tensor):
+        shards = cast(Any, tensor).local_shards()
+        return [
+            Piece(name, tuple(tensor.shape), tuple(each.metadata.shard_offsets), each.tensor.detach())
+            for each in shards
+        ]
     view = local_tensor(tensor)
     if view.is_meta:
         raise CheckpointError(f"'{name}' is on the meta device and has no memory. Pass its model to boost() first.")

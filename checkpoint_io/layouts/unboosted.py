@@ -71,24 +71,16 @@ class UnboostedObjects:
                 }
                 unproven = {name: each for name, each in unproven.items() if each not in averaged}
         trained = any(each.requires_grad for each in parameters.values())
-        return Inventory([*layout.tensors, *layout.aliases, *layout.extra], self._comparable(unproven), trained)
+        return Inventory(
+            [*layout.tensors, *layout.aliases, *layout.extra], comparable_parts(unproven, self._world_size), trained
+        )
 
     def optimizer_inventory(self, layout: OptimizerLayout) -> Inventory:
         """A model's own inventory covers its parameters."""
         models = map(self._layout_of, self._models if self._has_own_models else ())
         covered = {tensor for model in models for tensor in model.tensors.values()}
         unproven = {name: layout.key(name) for name in layout.parameters if layout.key(name) not in covered}
-        return Inventory(list(layout.parameters), self._comparable(unproven), trained=True)
-
-    def _comparable(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Of a DTensor whose mesh leaves out some ranks, each mesh's first shard stands for the whole."""
-        return {
-            name: local_tensor(each)
-            for name, each in parameters.items()
-            if not deepspeed.is_partitioned(each) and not nn.parameter.is_lazy(each) and not each.is_meta
-            if not is_dtensor(each)
-            or (each.device_mesh.size() < self._world_size and not any(each.device_mesh.get_coordinate() or [1]))
-        }
+        return Inventory(list(layout.parameters), comparable_parts(unproven, self._world_size), trained=True)
 
     def optimizer_layout(self, optimizer: Any) -> OptimizerLayout:
         optimizer = unwrap_optimizer(optimizer)
@@ -170,6 +162,17 @@ class _ZeroRedundancyLayout(OptimizerLayout):
 
     def holds_state(self, name: str) -> bool:
         return self.key(name) in self._own
+
+
+def comparable_parts(parameters: Mapping[str, torch.Tensor], world_size: int) -> dict[str, torch.Tensor]:
+    """Of a DTensor whose mesh leaves out some ranks, each mesh's first shard stands for the whole."""
+    return {
+        name: local_tensor(each)
+        for name, each in parameters.items()
+        if not deepspeed.is_partitioned(each) and not nn.parameter.is_lazy(each) and not each.is_meta
+        if not is_dtensor(each)
+        or (each.device_mesh.size() < world_size and not any(each.device_mesh.get_coordinate() or [1]))
+    }
 
 
 def _ddp_in(chain: Sequence[nn.Module]) -> nn.parallel.DistributedDataParallel | None:

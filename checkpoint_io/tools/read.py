@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 import torch
 
 from booster.checkpoint_io.errors import CheckpointMismatchError, damaged, join_truncated
-from booster.checkpoint_io.foreign import open_foreign
+from booster.checkpoint_io.foreign import open_foreign, state_tree
 from booster.checkpoint_io.formats.checksummed_json import parsing
 from booster.checkpoint_io.formats.contents import CheckpointContents, RankInfo, SavedItem
 from booster.checkpoint_io.formats.filenames import checkpoint_root
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
 from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
+from booster.checkpoint_io.formats.state_tree import holds_tree
 from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, read_box
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.registry import HANDLERS
@@ -32,6 +33,8 @@ def open_any(path: Location) -> CheckpointContents:
 
 
 def _open_own(reader: RunReader) -> CheckpointContents:
+    if holds_tree(reader):
+        return state_tree.read(reader)
     if unknown := {entry.kind for entry in reader.items.values()} - HANDLERS.keys():
         raise damaged(reader.manifest.path, f"it lists an object of the unknown kind {min(unknown)!r:.40}")
     opened = {name: HANDLERS[entry.kind].open(reader, name) for name, entry in reader.items.items() if not entry.pack}
