@@ -7,7 +7,7 @@ import io
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -18,14 +18,13 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType,
 from torch.distributed.checkpoint.stateful import Stateful
 
 from booster.checkpoint_io.api.arguments import no_effect
-from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import saving_run
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.monitor import CheckpointReport
-from booster.checkpoint_io.distributed.group import Ranks, ranks_of
+from booster.checkpoint_io.distributed.group import ranks_of
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.filenames import MANIFEST, RNG
+from booster.checkpoint_io.formats.filenames import MANIFEST
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
 from booster.checkpoint_io.formats.whole_run import RunReader
@@ -37,6 +36,7 @@ from booster.checkpoint_io.layouts.layout import PlainLayouts
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, resolve
+from booster.integrations.engine import is_ours, shared_session, single_process_session
 
 __all__ = ["async_save", "load", "save"]
 
@@ -147,14 +147,13 @@ def load(
 
 
 def _is_torchs(path: Location) -> bool:
-    """Its random state marks one of Booster's checkpoints even if that has lost its manifest."""
-    has_index, is_ours = (path / _TORCH_INDEX).is_file(), Manifest.exists(path) or (path / RNG).exists()
-    if has_index and is_ours:
+    has_index, has_ours = (path / _TORCH_INDEX).is_file(), is_ours(path)
+    if has_index and has_ours:
         warnings.warn(
             f"{path} holds a checkpoint of Booster's and one of torch's, and Booster's is loaded. Remove the other.",
             stacklevel=3,
         )
-    return has_index and not is_ours
+    return has_index and not has_ours
 
 
 def _prepare_load(state_dict: dict[str, Any], context: Context, *, strict: bool) -> tuple[list[LoadRequest], None]:
@@ -212,10 +211,4 @@ def _location(checkpoint_id: PathLike | None, storage: Any) -> Location:
 
 
 def _session(process_group: dist.ProcessGroup | None, no_dist: bool) -> Session:
-    return _session_of((dist.get_rank(),) if no_dist and dist.is_initialized() else ranks_of(process_group))
-
-
-@cache
-def _session_of(ranks: Ranks) -> Session:
-    """It lasts as long as the process, so that a repeated save reuses its plan."""
-    return Session(PlainLayouts(), DEFAULT_TIMEOUT, ranks=ranks)
+    return single_process_session() if no_dist else shared_session(ranks_of(process_group))

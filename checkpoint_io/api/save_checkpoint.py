@@ -12,12 +12,14 @@ from booster.checkpoint_io.formats.checksummed_json import Content, needs_typed_
 from booster.checkpoint_io.formats.filenames import METADATA, SOURCES
 from booster.checkpoint_io.formats.user_metadata import serialise_metadata, simplify_metadata
 from booster.checkpoint_io.formats.whole_run import describe_run
-from booster.checkpoint_io.handlers.context import Context
+from booster.checkpoint_io.handlers.context import Context, is_model, is_optimizer
 from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.plain_tensors import describe_tensor, pack_for_saving
 from booster.checkpoint_io.handlers.rng import add_rng
 from booster.checkpoint_io.handlers.source_archive import SourceArchive
+from booster.checkpoint_io.layouts.layout import PlainLayouts
+from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
 from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import relative
@@ -65,6 +67,18 @@ def saving_run(
         add_rng(context, request)
         if needs_typed_format(request.documents[root / METADATA]):
             request.manifest["format"] = TYPED_FORMAT
+
+
+def check_state(state: Mapping[str, Any], session: Session) -> None:
+    """Refuse a state that cannot be saved now, and not at the first save, which may be hours away."""
+    objects = FlatState(state).objects().values()
+    if isinstance(session.layouts, PlainLayouts):  # Under a plugin, the objects may still be boosted before that save.
+        others = [each for each in objects if not session.layouts.owns(each)]
+        unboosted = UnboostedObjects(others, earlier_models=session.earlier_models)
+        for model in filter(is_model, others):
+            unboosted.model_layout(model)
+        for optimizer in filter(is_optimizer, others):
+            unboosted.optimizer_layout(optimizer)
 
 
 def add_items(context: Context, request: SaveRequest, state: FlatState) -> dict[str, Content]:

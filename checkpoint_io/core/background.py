@@ -22,6 +22,10 @@ class _Outcome(Future[None]):
         self.was_read = True
         return error
 
+    def on_success(self, action: Callable[[], None]) -> None:
+        """Run it on the task's thread, before anyone's wait for the task ends, or at once if the task is done."""
+        self.add_done_callback(lambda _: None if Future.exception(self) else action())
+
     def result(self, timeout: float | None = None) -> None:
         if (error := self.exception(timeout)) is not None:
             raise error

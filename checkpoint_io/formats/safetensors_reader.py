@@ -88,17 +88,17 @@ class SafetensorsFile(TensorReader):
             requests[origin // MAX_REQUEST_BYTES * MAX_REQUEST_BYTES + origin % CHUNK_BYTES][origin] = chunks[origin]
         return [partial(self._read_request, file, origin, each, mode) for origin, each in requests.items()]
 
-    def checks(self) -> list[Job]:
+    def checks(self, mode: ReadMode = ReadMode.SCAN) -> list[Job]:
         """Jobs that verify the whole file, one chunk each."""
-        return [partial(self.read_chunk, origin) for origin in range(0, self.header.data_size, CHUNK_BYTES)]
+        return [partial(self.read_chunk, origin, mode=mode) for origin in range(0, self.header.data_size, CHUNK_BYTES)]
 
-    def read_chunk(self, origin: int, worker: IOWorker) -> memoryview:
+    def read_chunk(self, origin: int, worker: IOWorker, mode: ReadMode = ReadMode.SCAN) -> memoryview:
         """The verified data from this byte on, in one of the worker's buffers."""
         length = min(CHUNK_BYTES, self.header.data_size - origin)
         if isinstance(self._file, Path):
-            self._read_chunk(self._file, origin, [_Span(0, length, 0)], ReadMode.SCAN, worker)
+            self._read_chunk(self._file, origin, [_Span(0, length, 0)], mode, worker)
             return worker.buffer.bytes[:length]
-        self._read_request(self._file, origin, {origin: [_Span(0, length, 0)]}, ReadMode.SCAN, worker)
+        self._read_request(self._file, origin, {origin: [_Span(0, length, 0)]}, mode, worker)
         return worker.request_buffer.bytes[:length]
 
     def _runs(self, origin: int, items: list[_Span | _Copy]) -> list[tuple[int, int]]:

@@ -26,6 +26,8 @@ class ItemEntry(NamedTuple):
     has_tensors: bool
     """Whether an object that is stored as JSON also has a tensor set."""
     class_name: str
+    at_top: bool
+    """Whether a model's files lie in the checkpoint's own folder, where `from_pretrained` looks for them."""
     # The rest is for a tensor that is listed directly in the `state`.
     key: str | int | None
     """Its key in its list or dict."""
@@ -40,6 +42,7 @@ class ItemEntry(NamedTuple):
             str(fields["kind"]),
             bool(fields.get("tensors")),
             str(fields.get("class")),
+            bool(fields.get("at_top")),
             key if isinstance(key, str | int) else None,
             bool(fields.get("on_host", True)),
             None if pack is None else str(pack),

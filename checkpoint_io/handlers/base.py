@@ -26,6 +26,9 @@ class StateItem(NamedTuple):
     """How the user would write it, such as state['models'][0]."""
     handler: "Handler"
     value: Any
+    # The rest is for a model that another library's loop saves.
+    at_top: bool = False
+    omits_frozen: bool = False
 
 
 class Handler(ABC):

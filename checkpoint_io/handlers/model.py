@@ -24,6 +24,7 @@ from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import ContentMerger, SaveRequest, TensorSet
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.version import TYPED_FORMAT
 
 _INCIDENTAL_CONFIG = {"dtype", "transformers_version", "use_cache"}
 
@@ -35,12 +36,17 @@ class ModelHandler(ConvertibleHandler):
         return is_model(value)
 
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
-        layout, target = context.model_layout(item.value), item_target(context.path / item.name, self.kind)
-        add_model(request, layout, target, None, coordinator=context.comm.is_coordinator)
-        return self.manifest_entry(huggingface.user_class(layout.module))
+        layout, folder = context.model_layout(item.value), context.path if item.at_top else context.path / item.name
+        if item.omits_frozen:
+            layout.omit_frozen()
+        add_model(request, layout, item_target(folder, self.kind), None, coordinator=context.comm.is_coordinator)
+        if item.at_top or item.omits_frozen:
+            request.manifest["format"] = TYPED_FORMAT
+        return self.manifest_entry(huggingface.user_class(layout.module)) | ({"at_top": True} if item.at_top else {})
 
     def open(self, reader: RunReader, name: str) -> SavedItem:
-        return SavedItem(self.kind, reader.open_tensors(item_target(reader.root / name, self.kind)))
+        folder = reader.root if reader.items[name].at_top else reader.root / name
+        return SavedItem(self.kind, reader.open_tensors(item_target(folder, self.kind)))
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
         layout = context.model_layout(item.value)
@@ -66,7 +72,7 @@ def add_model(
 ) -> None:
     layout.before_save()
     pieces, aliases = layout.pieces(), dict(layout.aliases)
-    if huggingface.is_pretrained(layout.module):
+    if huggingface.is_pretrained(layout.module) and not layout.omits_frozen:
         # A tie that the model's config does not declare would come back from `from_pretrained` as a random tensor.
         for alias in sorted(aliases.keys() - huggingface.restored_ties(layout.module)):
             original = aliases.pop(alias)
@@ -79,6 +85,8 @@ def add_model(
     if dtype is not None:
         check_range(pieces, dtype)
     content = {"aliases": aliases, "extra": encode(layout.extra, "the model's state_dict()")}
+    if layout.omits_frozen:
+        content["omits_frozen"] = True
     if layout.allows_loading_code and prefixes_with_code(layout.module, ()):
         content["versions"] = encode(module_versions(layout.entries), "the metadata of the model's state_dict()")
     optimizer_updated: dict[str, torch.Tensor] = {
@@ -110,9 +118,9 @@ class _StageMerger(ContentMerger):
             return contents[0]
         merged: dict[str, dict[str, Any]] = {}
         for content in contents:
-            for field, entries in content.items():
-                merged[field] = decode(entries) | merged.get(field, {})
-        return {field: encode(entries, field) for field, entries in merged.items()}
+            for field in content.keys() - {"omits_frozen"}:
+                merged[field] = decode(content[field]) | merged.get(field, {})
+        return contents[0] | {field: encode(entries, field) for field, entries in merged.items()}
 
 
 def _check_shared_config(target: SaveTarget, config: bytes) -> None:
@@ -155,4 +163,5 @@ def export_weights(stored: StoredTensorSet, *, alias_tied: bool) -> tuple[dict[s
             aliases[name] = original
         else:
             tensors[name] = tensor
-    return tensors, {"aliases": aliases, "extra": stored.content.get("extra", {})}
+    partial = {"omits_frozen": True} if stored.content.get("omits_frozen") else {}
+    return tensors, {"aliases": aliases, "extra": stored.content.get("extra", {}), **partial}

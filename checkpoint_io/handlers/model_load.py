@@ -53,6 +53,8 @@ class _Match:
         self.nbytes = sum(tensor.nbytes for tensor in self.used | of_other_stages)
 
         self.absent = [name for name, candidates in self.found.items() if not candidates]
+        if stored.content.get("omits_frozen"):
+            self.absent = [name for name in self.absent if layout.tensors[name].requires_grad]
         self.absent += [name for name in layout.extra if name not in self.extra]
         self.unused = [
             name for name, tensor in tensors.items() if tensor not in self.used and tensor not in of_other_stages

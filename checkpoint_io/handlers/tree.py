@@ -1,9 +1,12 @@
 """Saving a state tree. Each rank hands over its own, and the checkpoint holds their union."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from booster.checkpoint_io.core.torch_internals import is_dtensor, is_sharded_tensor
+import torch
+
+from booster.checkpoint_io.core.torch_internals import is_dtensor, is_sharded_tensor, local_tensor
 from booster.checkpoint_io.formats.checksummed_json import Content, compact_json
 from booster.checkpoint_io.formats.filenames import item_target
 from booster.checkpoint_io.formats.state_tree import TREE_KIND, TREE_NAME
@@ -20,8 +23,13 @@ _LABEL = "state_dict"
 _MAPPING_TAGS = ("$dict", "$ordered", "$counter")
 
 
-def add_tree(context: Context, request: SaveRequest, tree: Any) -> dict[str, Content]:
-    """Returns the manifest's entries."""
+def add_tree(
+    context: Context, request: SaveRequest, tree: Any, *, trained: Iterable[torch.Tensor] = (), union: bool = True
+) -> dict[str, Content]:
+    """Returns the manifest's entries. The tensors that share memory with `trained` are checked for NaN.
+
+    Without `union`, the tree is that of rank 0, and the other ranks only contribute to its tensors.
+    """
     data, tensors = split_off_tensors(tree, _LABEL, TREE_NAME)
     # A tree does not say which tensors are weights. Matrices count as such, and must be equal on all ranks. Other
     # tensors, such as the statistics of BatchNorm, may differ, and those of the lowest rank count.
@@ -43,7 +51,14 @@ def add_tree(context: Context, request: SaveRequest, tree: Any) -> dict[str, Con
         )
     ]
     target = item_target(context.path / TREE_NAME, "state")
-    request.sets.append(TensorSet(target, pieces, {"tree": data}, _TreeMerger()))
+    memory = {local_tensor(each).data_ptr() for each in trained}
+    trainable = {
+        name
+        for name, each in tensors.items()
+        if memory and not is_sharded_tensor(each) and local_tensor(each).data_ptr() in memory
+    }
+    merger = _TreeMerger() if union else ContentMerger()
+    request.sets.append(TensorSet(target, pieces, {"tree": data}, merger, trainable=trainable))
     request.manifest["format"] = TYPED_FORMAT
     return {TREE_NAME: {"kind": TREE_KIND, "class": None}}
 

@@ -85,6 +85,7 @@ class ModelLayout:
     """False if the module's own `load_state_dict` must not be called."""
     ownership = Ownership()
     """Each save and load sets it."""
+    omits_frozen = False
 
     def __init__(self, module: nn.Module, *, synchronised: bool = True) -> None:
         """`synchronised` says that something keeps plain parameters equal on all ranks, so any rank may save them."""
@@ -109,6 +110,13 @@ class ModelLayout:
                 self.tensors[name] = value
             else:
                 self.aliases[name] = original
+
+    def omit_frozen(self) -> None:
+        """Keep only the trainable parameters and the buffers, as beside an adapter whose base model is on the hub."""
+        buffers = set(map(id, self.module.buffers()))
+        self.tensors = {name: each for name, each in self.tensors.items() if each.requires_grad or id(each) in buffers}
+        self.aliases = {alias: name for alias, name in self.aliases.items() if name in self.tensors}
+        self.omits_frozen = True
 
     def shapes(self) -> dict[str, Shape]:
         return {name: self.shape_of(tensor) for name, tensor in self.tensors.items()}

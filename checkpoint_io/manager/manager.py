@@ -17,8 +17,7 @@ from booster.checkpoint_io.api.arguments import Async, overlaps
 from booster.checkpoint_io.api.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
 from booster.checkpoint_io.api.process import PROCESS
-from booster.checkpoint_io.api.save_checkpoint import save_checkpoint
-from booster.checkpoint_io.api.session import Session
+from booster.checkpoint_io.api.save_checkpoint import check_state, save_checkpoint
 from booster.checkpoint_io.core.monitor import CheckpointReport, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import (
@@ -27,11 +26,7 @@ from booster.checkpoint_io.errors import (
     join_truncated,
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
-from booster.checkpoint_io.handlers.context import is_model, is_optimizer
-from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
-from booster.checkpoint_io.layouts.layout import PlainLayouts
-from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.manager.resume import Resumption
 from booster.checkpoint_io.run.directory import RunDirectory
@@ -117,7 +112,7 @@ class CheckpointManager:
         io = getattr(booster, "checkpoint_io", booster)
         if not isinstance(io, CheckpointIO):
             raise TypeError(f"CheckpointManager takes a Booster(...) or a CheckpointIO() first, not {booster!r:.80}.")
-        _check_state(state, io.session)
+        check_state(state, io.session)
         self._io, self._session, self._state, self._use_async = io, io.session, state, use_async
         self._every_steps, self._every_seconds = every_steps, every_seconds
         retention = RetentionPolicy(keep_last, keep_every, keep_best, best_metric, best_mode)
@@ -407,18 +402,6 @@ class CheckpointManager:
             if any(checkpoint.step == step for checkpoint in checkpoints):
                 return directory.local.path(step)
         return self._primary.path(step)
-
-
-def _check_state(state: Mapping[str, Any], session: Session) -> None:
-    """Refuse a state that cannot be saved now, and not at the first save, which may be hours away."""
-    objects = FlatState(state).objects().values()
-    if isinstance(session.layouts, PlainLayouts):  # Under a plugin, the objects may still be boosted before that save.
-        others = [each for each in objects if not session.layouts.owns(each)]
-        unboosted = UnboostedObjects(others, earlier_models=session.earlier_models)
-        for model in filter(is_model, others):
-            unboosted.model_layout(model)
-        for optimizer in filter(is_optimizer, others):
-            unboosted.optimizer_layout(optimizer)
 
 
 def _release(directories: list[DistributedRunDirectory], stop: PreemptionHandler) -> None:

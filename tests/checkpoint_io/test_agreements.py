@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from booster import CheckpointDamagedError, CheckpointError, CheckpointManager, CheckpointTimeoutError
+from booster import Booster, CheckpointDamagedError, CheckpointError, CheckpointManager, CheckpointTimeoutError
 from booster.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.distributed.group import GlooGroup
 from tests.ranks import run
@@ -112,8 +112,9 @@ def test_a_repeated_save_takes_five_agreements_or_six_in_the_background(tmp_path
 
 
 def frozen_base(folder):
-    model, counts = torch.nn.Linear(200, 200).requires_grad_(False), {}
-    with CheckpointManager(CheckpointIO(), folder, {"model": model}) as manager:
+    booster, counts = Booster("cpu", plugin="ddp"), {}
+    model = booster.boost(torch.nn.Linear(200, 200).requires_grad_(False))[0]
+    with CheckpointManager(booster, folder, {"model": model}) as manager:
         for step in range(2):
             with counting_agreements(counts, step):
                 manager.save(step)
@@ -143,7 +144,7 @@ def test_a_cached_plan_does_not_hide_a_rank_whose_state_now_differs(tmp_path):
 
 
 def different_calls(folder):
-    io, trained = CheckpointIO(), start(None)
+    io, trained = CheckpointIO(), start(None, seed=-100 * rank())
     with pytest.raises(CheckpointError, match=r"one called '(save|load)_model.*another called '(save|load)_model"):
         io.save_model(trained.model, folder / "m") if rank() else io.load_model(trained.model, folder / "m")
     io.save_model(trained.model, folder / "m")

@@ -43,7 +43,9 @@ def load_train_and_save(stage, precision, folder):
     io.load_checkpoint(folder / "middle", {"model": again})
     io.save_checkpoint(folder / "resumed", train(again, 2))
     assert again.global_steps == engine.global_steps == 5
-    assert precision != "fp16" or again.optimizer.cur_scale == engine.optimizer.cur_scale > 2**8
+    if precision == "fp16":
+        scales = [getattr(each.optimizer, "loss_scale_config", each.optimizer).cur_scale for each in (again, engine)]
+        assert scales[0] == scales[1] > 2**8
 
 
 @pytest.mark.slow_except("^3-bf16")

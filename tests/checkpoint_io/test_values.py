@@ -33,7 +33,7 @@ DTYPES = [
 ]
 VIEWS = [
     lambda t: t,
-    lambda t: t.permute(*reversed(range(t.ndim))),
+    lambda t: t.permute(tuple(reversed(range(t.ndim)))),
     lambda t: t.expand(2, *t.shape),
     lambda t: t.conj(),
     lambda t: t.view(*t.shape, *[1] * 16),

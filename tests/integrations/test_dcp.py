@@ -155,7 +155,7 @@ def test_a_checkpoint_of_live_objects_loads_into_state_dicts(tmp_path):
 def test_mismatches_and_damage(tmp_path):
     dcp.save({"model": nn.Linear(2, 2)}, checkpoint_id=tmp_path)
     with pytest.raises(
-        CheckpointMismatchError, match=r"'model\.weight' is \[2, 2\].*missing from the checkpoint: step"
+        CheckpointMismatchError, match=r"(?s)'model\.weight' is \[2, 2\].*missing from the checkpoint: step"
     ):
         dcp.load({"model": nn.Linear(3, 2), "step": 0}, checkpoint_id=tmp_path)
     dcp.load(state := {"step": 7}, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
@@ -187,4 +187,4 @@ def test_the_future_has_the_error_and_the_next_save_works(tmp_path):
     dcp.async_save({"step": 1}, checkpoint_id=tmp_path / "file/checkpoint")
     with pytest.raises(CheckpointError, match="file"):  # Nobody has asked this future, so the next call raises.
         dcp.save({"step": 1}, checkpoint_id=tmp_path / "checkpoint")
-    assert dcp.save({"step": 1}, checkpoint_id=tmp_path / "checkpoint").nbytes
+    assert dcp.save({"step": 1}, checkpoint_id=tmp_path / "checkpoint").bytes
