@@ -23,6 +23,8 @@ PRELOAD = [
     "transformers.models.auto.modeling_auto",
     "peft",
     "s3fs",
+    *(f"booster.integrations.{name}" for name in "accelerate fabric lightning transformers".split()),
+    "booster.dcp",
     "hypothesis",
     *(f"tests.{name}" for name in "faults splitting training checkpoint_io.test_huggingface preloaded".split()),
 ]

@@ -27,6 +27,8 @@ _PREFIX = "checkpoint_"
 class Accelerator(accelerate.Accelerator):
     """It takes the same arguments as Accelerate's own. With `use_async`, `save_state` writes in the background."""
 
+    step: int
+
     def __init__(self, *args: Any, use_async: Async = False, **kwargs: Any) -> None:
         overlaps(use_async)
         super().__init__(*args, **kwargs)

@@ -64,7 +64,8 @@ def order_of(loader: Any) -> dict[str, Any]:
     within = running is not None and not running.end_of_dataloader
     order = {"epoch": loader.iteration if running is None else running.iteration + (not within), "within": within}
     if isinstance(sampler, _Replaying):
-        state = sampler.epoch_start if within else sampler.generator and sampler.generator.get_state()
+        now = None if sampler.generator is None else sampler.generator.get_state()
+        state = sampler.epoch_start if within else now
         if sampler.replay is not None:
             state, order["within"] = sampler.replay[0], True
         order["generator"] = None if state is None else state.numpy().tobytes().hex()

@@ -35,7 +35,7 @@ class Trainer(transformers.Trainer):
     """It takes the same arguments as transformers' own."""
 
     use_async: bool | None = None
-    """Whether checkpoints are written in the background. By default they are, unless some code may read them at once."""
+    """Whether to write in the background. By default it does, unless some code may read a checkpoint at once."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.checkpoint_io = CheckpointIO()
