@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import accelerate
 from accelerate.utils import DistributedType, broadcast_object_list
+from torch import nn
 
 from booster.checkpoint_io import CheckpointError, CheckpointIO, PerRank
 from booster.checkpoint_io.api.arguments import Async, no_effect, overlaps
@@ -41,6 +43,12 @@ class Accelerator(accelerate.Accelerator):
         self.checkpoint_io = CheckpointIO()
         """For `wait()`, `timeout` and `add_checkpoint_callbacks`."""
         self._unusable: list[Path] = []
+        self._wrappers: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        """By the id of each model. With its DDP wrapper, a model is known to be a replica, and all ranks write."""
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._wrappers[id(model)] = prepared = super().prepare_model(model, *args, **kwargs)
+        return prepared
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().prepare_data_loader(*args, **kwargs)
@@ -52,7 +60,8 @@ class Accelerator(accelerate.Accelerator):
         super().end_training()
 
     def _state(self) -> dict[str, Any]:
-        state = _named("model", self._models) | _named("optimizer", self._optimizers)
+        models = [self._wrappers.get(id(model), model) for model in self._models]
+        state = _named("model", models) | _named("optimizer", self._optimizers)
         state |= _named("lr_scheduler", self._schedulers) | _named("custom", self._custom_objects)
         return state | ({} if self.scaler is None else {"scaler": self.scaler})
 

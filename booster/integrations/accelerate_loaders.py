@@ -10,10 +10,9 @@ from accelerate.state import GradientState
 from torch.utils.data import RandomSampler
 
 
-class _Replaying:
+class _Replaying(RandomSampler):
     """A random sampler that remembers how its epoch began, and can begin that epoch again."""
 
-    generator: torch.Generator | None
     epoch_start: torch.Tensor | None = None
     """The state from which the latest order was drawn."""
     replay: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -24,7 +23,7 @@ class _Replaying:
         if replay is not None:
             generator.set_state(replay[0])
         self.epoch_start = generator.get_state()
-        indices = super().__iter__()  # type: ignore[misc]
+        indices = super().__iter__()
         first = list(islice(indices, 1))  # This draws the order.
         if replay is not None:  # Beginning a loop has drawn from it, which the saved run did earlier.
             torch.set_rng_state(replay[1])
@@ -32,11 +31,7 @@ class _Replaying:
         yield from indices
 
 
-class _RandomSampler(_Replaying, RandomSampler):
-    pass
-
-
-class _SeedableRandomSampler(_Replaying, SeedableRandomSampler):
+class _ReplayingSeedable(SeedableRandomSampler, _Replaying):
     pass
 
 
@@ -51,7 +46,7 @@ def _sampler_of(loader: Any) -> Any:
 def watch(loader: Any) -> None:
     """Let a loader's order be saved. The order itself stays as it is."""
     sampler = _sampler_of(loader)
-    if replaying := {RandomSampler: _RandomSampler, SeedableRandomSampler: _SeedableRandomSampler}.get(type(sampler)):
+    if replaying := {RandomSampler: _Replaying, SeedableRandomSampler: _ReplayingSeedable}.get(type(sampler)):
         sampler.__class__ = replaying
 
 

@@ -16,7 +16,7 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import add_items, saving_run
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.distributed.group import Ranks
-from booster.checkpoint_io.formats.filenames import MANIFEST, RNG
+from booster.checkpoint_io.formats.filenames import MANIFEST, RNG, item_name
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
 from booster.checkpoint_io.formats.safetensors_reader import SafetensorsFile
@@ -77,15 +77,14 @@ def save_objects(
     *,
     metadata: Mapping[str, Any] | None = None,
     files: Callable[[], Mapping[str, bytes]] = dict,
-    at_top: str | None = None,
+    at_top: Iterable[str] = (),
     without_frozen: Iterable[str] = (),
 ) -> None:
     """`save_checkpoint`, with further `files` from rank 0 in the same commit. The last two options name models."""
     with saving_run(session, "save_checkpoint", path, metadata, use_async) as (context, request, items):
         flat = FlatState(state)
-        flat.items = [
-            item._replace(at_top=item.name == at_top, omits_frozen=item.name in without_frozen) for item in flat.items
-        ]
+        top, trimmed = (set(map(item_name, keys)) for keys in (at_top, without_frozen))
+        flat.items = [item._replace(at_top=item.name in top, omits_frozen=item.name in trimmed) for item in flat.items]
         items |= add_items(context, request, flat)
         if context.comm.is_coordinator:
             request.documents = {context.path / name: data for name, data in files().items()} | request.documents

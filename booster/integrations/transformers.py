@@ -18,6 +18,7 @@ from booster.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.api.save_checkpoint import check_state
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.formats.contents import RankInfo
+from booster.checkpoint_io.formats.filenames import item_name
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.integrations import folders
@@ -91,15 +92,15 @@ class Trainer(transformers.Trainer):
         if path is not None:
             saved = RunReader(Path(path), RankInfo()).items
             if "optimizer" in saved:
-                state = {name: value for name, value in state.items() if name in saved}
+                state = {name: value for name, value in state.items() if item_name(name) in saved}
                 self.checkpoint_io.load_checkpoint(path, state, restore_rng=False)
             else:
                 self._load_weights(path, self.model_wrapped)
         return prepared
 
     def _load_weights(self, checkpoint: str, model: torch.nn.Module) -> None:
-        at_top = RunReader(Path(checkpoint), RankInfo()).items["model"].at_top
-        self.checkpoint_io.load_model(model, checkpoint if at_top else Path(checkpoint, "model"))
+        at_top = RunReader(Path(checkpoint), RankInfo()).items[item_name("model")].at_top
+        self.checkpoint_io.load_model(model, checkpoint if at_top else Path(checkpoint, item_name("model")))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         if not is_ours(Path(resume_from_checkpoint)):
@@ -156,7 +157,7 @@ class Trainer(transformers.Trainer):
             self.use_async is not False and self._is_scheduled_save,
             metadata={"step": self.state.global_step},
             files=partial(self._side_files, with_processor=not writes_own),
-            at_top=None if writes_own else "model",
+            at_top=[] if writes_own else ["model"],
             without_frozen=["model"] if has_adapter else [],
         )
 

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import starmap
 from operator import setitem
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 
@@ -17,6 +18,7 @@ from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.errors import join_truncated, mismatched
 from booster.checkpoint_io.formats.checksummed_json import parsing
 from booster.checkpoint_io.formats.contents import SavedItem
+from booster.checkpoint_io.formats.filenames import item_name
 from booster.checkpoint_io.formats.state_tree import describe, holds_tree, open_tree_tensors
 from booster.checkpoint_io.formats.stored import Fill, StoredTensor
 from booster.checkpoint_io.formats.whole_run import RunReader
@@ -39,7 +41,8 @@ def saved_tree(reader: RunReader) -> dict[str, Any]:
     for name, entry in reader.items.items():
         if isinstance(handler := HANDLERS.get(entry.kind), ConvertibleHandler):
             with parsing(reader.root / name):
-                tree[name.replace("/", ".")] = _as_state_dict(handler, handler.open(reader, name))
+                place = "model" if name == item_name("model") else unquote(name.replace("/", "."))
+                tree[place] = _as_state_dict(handler, handler.open(reader, name))
     return tree
 
 

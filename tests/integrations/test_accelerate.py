@@ -79,7 +79,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_bit_for_bit(tmp_path, loading, d
 def test_one_process_resumes_within_an_epoch_and_passes_over_damage(tmp_path):
     expected = run(1, train, tmp_path / "stock", stock=True)[0]
     run(1, train, tmp_path, stop=4)
-    flip(next(tmp_path.glob("checkpoints/checkpoint_3/model/*.safetensors")))
+    flip(next(tmp_path.glob("checkpoints/checkpoint_3/modeling/*.safetensors")))
     assert_same(run(1, train, tmp_path, resume=True)[0], expected)
 
 
@@ -103,11 +103,11 @@ def with_hooks(folder):
     model.module[1].weight.data.zero_()
     accelerator.load_state(folder)
     assert_same(values_of(model), expected)
-    assert calls == [(model, str(folder))] and (folder / "own.bin").exists()
+    assert calls == [(model.module, str(folder))] and (folder / "own.bin").exists()
     assert list(read_tensors(folder)) == ["1.weight", "1.bias"]
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
-        flip(next(folder.glob("model/*.safetensors")))
+        flip(next(folder.glob("modeling/*.safetensors")))
     accelerator.wait_for_everyone()
     with pytest.raises(CheckpointDamagedError):
         accelerator.load_state(folder)

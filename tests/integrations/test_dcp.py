@@ -150,6 +150,9 @@ def test_a_checkpoint_of_live_objects_loads_into_state_dicts(tmp_path):
     dcp.load(state := {"app": AppState(job), "step": 0}, checkpoint_id=tmp_path)
     assert_same(values_of(job.model, job.optimizer), plain_values(2))
     assert state["step"] == 2
+    CheckpointIO().save_checkpoint(tmp_path, saved.state)
+    dcp.load({"model": (model := Layers(2))}, checkpoint_id=tmp_path)
+    assert_same(values_of(model), values_of(saved.model))
 
 
 def test_mismatches_and_damage(tmp_path):

@@ -45,8 +45,9 @@ class Module(lightning.LightningModule):
         self.values = values_of(self.model, self.optimizers(use_pl_optimizer=False))
 
 
-def strategy_of(library, name):
-    return getattr(library, name)(**{"process_group_backend": "gloo"} if name != "SingleDeviceStrategy" else {})
+def strategy_of(library, name, **options):
+    sizes = {"data_parallel_size": torch.distributed.get_world_size(), "tensor_parallel_size": 1}
+    return getattr(library, name)(**options | (sizes if name == "ModelParallelStrategy" else {}))
 
 
 def fit(folder, name, epochs=4, resume=None, dies_at=None, stock=False, save_last="link"):
@@ -106,7 +107,7 @@ def test_fsdp1_is_refused(library, strategies):
 def with_fabric(path, name, stop, resume=False, dies=False, stock=False):
     library = lightning.fabric.strategies if stock else fabric_adapter
     options = {"parallelize_fn": lambda model, mesh: sharded(model, mesh["data_parallel"])} if "Model" in name else {}
-    strategy = getattr(library, name)(**options, **{} if stock else {"use_async": True})
+    strategy = strategy_of(library, name, **options, **{} if stock else {"use_async": True})
     fabric = lightning.Fabric(accelerator="cpu", devices=torch.distributed.get_world_size(), strategy=strategy)
     fabric.launch()
     model = fabric.setup_module(Layers())

@@ -119,7 +119,7 @@ def test_an_adapter_is_saved_without_its_base(tmp_path):
     expected = train(tmp_path, model=with_adapter)[0]
     opened = peft.PeftModel.from_pretrained(llama(), tmp_path / "checkpoint-8")
     assert_same(dict(opened.state_dict()), expected["weights"])
-    assert "embed_tokens" not in (tmp_path / "checkpoint-8/model/model.safetensors.index.json").read_text()
+    assert "embed_tokens" not in (tmp_path / "checkpoint-8/modeling/model.safetensors.index.json").read_text()
     assert_same(train(tmp_path, str(tmp_path / "checkpoint-4"), model=with_adapter)[0], expected)
 
 
