@@ -14,7 +14,9 @@ from torch import nn
 from booster.checkpoint_io import CheckpointError, CheckpointIO, PerRank
 from booster.checkpoint_io.api.arguments import Async, no_effect, overlaps
 from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
+from booster.checkpoint_io.formats.contents import RankInfo
 from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.storage.resolve import PathLike, resolve
 from booster.integrations import accelerate_loaders, folders
 from booster.integrations.engine import after_save, is_ours, require, save_objects
@@ -93,10 +95,13 @@ class Accelerator(accelerate.Accelerator):
         folder = resolve(output_dir)
         if isinstance(folder, Path):  # Scripts and hooks add files of their own.
             folder.mkdir(parents=True, exist_ok=True)
+        positions = {
+            name: each for name, each in self._positions().items() if accelerate_loaders.needs_position(each.value)
+        }
         save_objects(
             self.checkpoint_io.session,
             folder,
-            self._state() | self._positions(),
+            self._state() | positions,
             self.use_async,
             metadata={
                 "accelerate": {"step": self.step, "orders": list(map(accelerate_loaders.order_of, self._dataloaders))}
@@ -124,6 +129,7 @@ class Accelerator(accelerate.Accelerator):
         earlier = [
             path for number, path in folders.numbered(self._automatic_folder(), _PREFIX).items() if number <= iteration
         ]
+        self._unusable = [path for path in self._unusable if path != earlier[-1]]
         finished = [path for path in earlier[:-1] if _is_finished(path) and path not in self._unusable]
         folders.prune([*finished, earlier[-1]], self.project_configuration.total_limit, ())
 
@@ -159,11 +165,14 @@ class Accelerator(accelerate.Accelerator):
         for hook in self._load_model_state_pre_hook.values():
             hook([] if self._shards_models() else list(self._models), str(folder))
         state, positions = self._state(), self._positions()
-        if positions and Manifest.exists(folder) and Manifest.read(folder).content["world_size"] != self.num_processes:
-            positions = {}
-            warnings.warn(
-                f"{folder} is from another number of processes, so the loaders begin their epoch again.", stacklevel=3
-            )
+        if positions and Manifest.exists(folder):
+            reader = RunReader(folder, RankInfo())
+            positions = {name: each for name, each in positions.items() if name in reader.items}
+            if positions and reader.world_size != self.num_processes:
+                positions = {}
+                warnings.warn(
+                    f"{folder} is from another number of processes, so loaders begin their epoch again.", stacklevel=3
+                )
         strict = options.get("strict", True)
         metadata = load_checkpoint(
             self.checkpoint_io.session, folder, state | positions, strict=strict, verify_first=True

@@ -67,6 +67,11 @@ def order_of(loader: Any) -> dict[str, Any]:
     return order
 
 
+def needs_position(loader: Any) -> bool:
+    """A stateful loader that loads a finished epoch would draw an order for it, and so change the next one's."""
+    return not isinstance(_sampler_of(loader), _Replaying) or bool(order_of(loader)["within"])
+
+
 def restore_order(loader: Any, order: dict[str, Any]) -> None:
     """Call it after the global generator is restored."""
     loader.set_epoch(order["epoch"])

@@ -62,8 +62,9 @@ def choose(
     for path, ours, diverged in sorted(candidates, key=lambda each: each[2]):
         if problem := _problem_of_ours(session, path) if ours else _problem_of_stock(session, path, check_stock):
             problems[path] = problem
-            warnings.warn(f"Skipping the checkpoint {path}: {problem}", stacklevel=3)
             continue
+        for skipped, problem in problems.items():
+            warnings.warn(f"Skipping the checkpoint {skipped}: {problem}", stacklevel=3)
         if diverged:
             warnings.warn(f"No finite checkpoint is intact. Resuming from {path}, with NaN weights.", stacklevel=3)
         elif candidates[0][2]:
@@ -71,7 +72,7 @@ def choose(
         return path, list(problems)
     if problems:
         raise CheckpointDamagedError(
-            f"None of the checkpoints in {where} is intact. Restore them, or to start over, move them away."
+            f"{where} has no intact checkpoint. Restore one, or to start over, move these away:"
             + "".join(f"\n  - {problem}" for problem in list(problems.values())[:10])
         )
     return None, []

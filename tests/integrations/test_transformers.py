@@ -45,6 +45,7 @@ def train(folder, resume=None, dies_at=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.train(resume)
+    assert trainer.is_deepspeed_enabled == ("deepspeed" in options)
     messages = " ".join(str(each.message) for each in caught)
     return values_of(trainer.model, None if "deepspeed" in options else trainer.optimizer), messages
 
