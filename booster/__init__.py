@@ -19,7 +19,18 @@ if TYPE_CHECKING:
         PerRank,
         read_tensors,
     )
-    from booster.colossalai_names import HybridAdam, LazyInitContext
+    from booster.colossalai_names import (
+        CosineAnnealingWarmupLR,
+        DPPluginBase,
+        GeneralCheckpointIO,
+        HybridAdam,
+        LazyInitContext,
+        LinearWarmupLR,
+        disable_existing_loggers,
+        get_accelerator,
+        get_current_device,
+        get_dist_logger,
+    )
     from booster.coordinator import DistCoordinator
     from booster.launchers import launch, launch_from_openmpi, launch_from_slurm, launch_from_torch
 else:
@@ -38,7 +49,18 @@ else:
                 "PerRank",
                 "read_tensors",
             ),
-            "booster.colossalai_names": ("HybridAdam", "LazyInitContext"),
+            "booster.colossalai_names": (
+                "CosineAnnealingWarmupLR",
+                "DPPluginBase",
+                "GeneralCheckpointIO",
+                "HybridAdam",
+                "LazyInitContext",
+                "LinearWarmupLR",
+                "disable_existing_loggers",
+                "get_accelerator",
+                "get_current_device",
+                "get_dist_logger",
+            ),
             "booster.coordinator": ("DistCoordinator",),
             "booster.launchers": ("launch", "launch_from_openmpi", "launch_from_slurm", "launch_from_torch"),
         },
@@ -55,10 +77,18 @@ __all__ = [
     "CheckpointMissingError",
     "CheckpointReport",
     "CheckpointTimeoutError",
+    "CosineAnnealingWarmupLR",
+    "DPPluginBase",
     "DistCoordinator",
+    "GeneralCheckpointIO",
     "HybridAdam",
     "LazyInitContext",
+    "LinearWarmupLR",
     "PerRank",
+    "disable_existing_loggers",
+    "get_accelerator",
+    "get_current_device",
+    "get_dist_logger",
     "launch",
     "launch_from_openmpi",
     "launch_from_slurm",

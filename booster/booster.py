@@ -213,6 +213,27 @@ class Booster:
         """Save the adapter, and the modules that train beside it, into a folder that peft loads."""
         self.checkpoint_io.save_lora_as_pretrained(model, checkpoint, use_safetensors, storage_options=storage_options)
 
+    def save_pretrained(
+        self,
+        model: nn.Module,
+        folder: PathLike,
+        *,
+        dtype: torch.dtype | str | None = None,
+        processor: Any = None,
+        merge_lora: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        """Export a transformers model with the keys, tensors and side files that its own `save_pretrained` writes.
+
+        Args:
+            dtype: store floating-point weights as this type.
+            processor: a tokenizer or processor, whose files go beside the weights.
+            merge_lora: for a peft model, write the base model with the adapter added to it. The live one is unchanged.
+        """
+        self.checkpoint_io.save_pretrained(
+            model, folder, dtype=dtype, processor=processor, merge_lora=merge_lora, storage_options=storage_options
+        )
+
     def save_model(
         self,
         model: nn.Module,

@@ -5,15 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from booster.checkpoint_io.errors import CheckpointError, printable
-from booster.cli.arguments import check_convert_options, parse_arguments, parse_storage_options
+from booster.cli.arguments import check_average_options, check_output_options, parse_arguments, parse_storage_options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     try:
         storage_options = parse_storage_options(getattr(args, "storage_options", []))
-        if args.command == "convert":
-            check_convert_options(args)
+        if args.command in ("convert", "average"):
+            check_output_options(args)
+        if args.command == "average":
+            check_average_options(args)
         from booster.cli import commands, display  # These import torch, so they wait until the arguments are valid.
 
         with display.progress_bar(args.command) as progress:

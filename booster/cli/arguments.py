@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import PurePosixPath
 from typing import Any
@@ -47,6 +49,25 @@ def _size(text: str) -> int:
     return max(1, int(float(match[1]) * unit))
 
 
+def _weights(text: str) -> list[float]:
+    with suppress(ValueError):
+        weights = [float(each) for each in text.split(",")]
+        if min(weights) > 0 and math.isfinite(sum(weights)):
+            return weights
+    raise argparse.ArgumentTypeError(f"{text!r} is not a list of positive numbers such as 1,1,2")
+
+
+def _add_output_options(command: argparse.ArgumentParser, *, part_help: str) -> None:
+    command.add_argument(
+        "--to", choices=["booster", "hf", "torch"], help="by default torch for a .pt, .pth or .bin, and else booster"
+    )
+    command.add_argument("--shard-size", type=_size, help="the most in one file: 5GB, 500MiB, or a number of MiB")
+    command.add_argument("--dtype", help="hf: the type of the floating-point weights, such as bf16")
+    command.add_argument("--config", help="hf: config.json or its folder, if it is not beside the weights")
+    command.add_argument("--part", help=part_help)
+    command.add_argument("--overwrite", action="store_true", help="replace a checkpoint at the target")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("booster", description="Work with checkpoints of any format.", epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=LIBRARY_VERSION)
@@ -55,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, *paths: str) -> argparse.ArgumentParser:
         each = subparsers.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         for path in paths:
-            each.add_argument(path)
+            each.add_argument(path, nargs="+" if path == "sources" else None)
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         if paths:
             each.add_argument("--trust-pickle", action="store_true", help="let the files run code when they are read")
@@ -74,14 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     diff = command("diff", "show which tensors differ, and by how much", "first", "second")
     diff.add_argument("--atol", type=float, default=0.0, help="pass over differences up to this, and those of dtype")
     convert = command("convert", "write a checkpoint in another format", "source", "target")
-    convert.add_argument(
-        "--to", choices=["booster", "hf", "torch"], help="by default torch for a .pt, .pth or .bin, and else booster"
-    )
-    convert.add_argument("--shard-size", type=_size, help="the most in one file: 5GB, 500MiB, or a number of MiB")
-    convert.add_argument("--dtype", help="hf: the type of the floating-point weights, such as bf16")
-    convert.add_argument("--config", help="hf: config.json or its folder, if it is not beside the weights")
-    convert.add_argument("--part", help="hf: which model, if there are several")
-    convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint at the target")
+    _add_output_options(convert, part_help="hf: which model, if there are several")
+    average = command("average", "write the mean of several checkpoints' weights", "sources")
+    average.add_argument("-o", "--output", dest="target", required=True, help="where to write the average")
+    average.add_argument("--weights", type=_weights, help="how much each source counts, such as 1,1,2")
+    _add_output_options(average, part_help="which model, if there are several")
     command("plugins", "list the plugins, their options, and which are available here")
     return parser
 
@@ -96,13 +114,22 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def check_convert_options(args: argparse.Namespace) -> None:
+def check_output_options(args: argparse.Namespace) -> None:
     """Choose the format if it is not given, and refuse the options that do not apply to it."""
     url = ParsedUrl.parse(args.target, {})
     suffix = PurePosixPath(url[1] if url else args.target).suffix
     args.to = args.to or ("torch" if suffix in TORCH_SUFFIXES else "booster")
-    unused = {"hf": [], "booster": ["dtype", "config", "part"], "torch": ["dtype", "config", "part", "shard_size"]}
+    only_hf = ["dtype", "config", "part"] if args.command == "convert" else ["dtype", "config"]
+    unused = {"hf": [], "booster": only_hf, "torch": [*only_hf, "shard_size"]}
     if given := next((name for name in unused[args.to] if getattr(args, name) is not None), None):
         raise CheckpointError(
             f"--{given.replace('_', '-')} does not apply to --to {args.to}. Leave it out, or use --to hf."
         )
+
+
+def check_average_options(args: argparse.Namespace) -> None:
+    count = len(args.sources)
+    if count < 2:
+        raise CheckpointError("An average takes two or more checkpoints. Name each, as in runs/a/step-*.")
+    if args.weights is not None and len(args.weights) != count:
+        raise CheckpointError(f"--weights has {len(args.weights)} numbers for {count} checkpoints. Give one for each.")

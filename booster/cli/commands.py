@@ -7,7 +7,7 @@ from typing import Any
 from booster.checkpoint_io import CheckpointDamagedError, CheckpointError, CheckpointMissingError
 from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, choose_dtype
 from booster.checkpoint_io.core.dtypes import dtype_name
-from booster.checkpoint_io.formats.contents import SavedItem
+from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.safe_pickle import trusting_pickles
 from booster.checkpoint_io.load.races import explaining_changes
@@ -16,6 +16,7 @@ from booster.checkpoint_io.run.retention import RetentionPolicy
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import resolve_all
+from booster.checkpoint_io.tools.average import average_weights
 from booster.checkpoint_io.tools.convert import to_booster, to_huggingface, to_torch
 from booster.checkpoint_io.tools.diff import differences
 from booster.checkpoint_io.tools.read import open_any
@@ -30,11 +31,13 @@ _PATH_ARGUMENTS = ("path", "first", "second", "source", "target", "config")
 
 def run(args: Namespace, storage_options: dict[str, Any], progress: Progress) -> Outcome:
     paths = {name: text for name in _PATH_ARGUMENTS if (text := getattr(args, name, None)) is not None}
-    vars(args).update(zip(paths, resolve_all(list(paths.values()), storage_options), strict=True))
-    commands = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "plugins": plugins}
+    locations = resolve_all([*paths.values(), *getattr(args, "sources", ())], storage_options)
+    vars(args).update(zip(paths, locations, strict=False), sources=locations[len(paths) :])
+    commands = {each.__name__: each for each in (inspect, verify, diff, convert, average, plugins)}
+    read_paths = [getattr(args, name) for name in sorted(paths.keys() - {"target", "config"})]
     with trusting_pickles(getattr(args, "trust_pickle", False)), ExitStack() as watches:
-        for name in sorted(paths.keys() - {"target", "config"}):
-            watches.enter_context(explaining_changes(getattr(args, name)))
+        for path in (*read_paths, *args.sources):
+            watches.enter_context(explaining_changes(path))
         return commands[args.command](args, progress)
 
 
@@ -110,27 +113,49 @@ def diff(args: Namespace, progress: Progress) -> Outcome:
     return {"same": not found, "differences": found}, int(bool(found))
 
 
-def convert(args: Namespace, progress: Progress) -> Outcome:
-    source, target, form = args.source, args.target, args.to
+def _check_target(args: Namespace, sources: list[Location]) -> None:
+    target = args.target
     if target.suffix == ".safetensors":
         raise CheckpointError(
-            f"--to {form} does not write one safetensors file. Name a folder, with --to hf for weights."
+            f"--to {args.to} does not write one safetensors file. Name a folder, with --to hf for weights."
         )
-    if source.resolve() == target.resolve():
+    if any(source.resolve() == target.resolve() for source in sources):
         raise CheckpointError("The target is the source. Choose another path.")
     if (target.is_file() or (target.is_dir() and fs.listdir(target))) and not args.overwrite:
         raise CheckpointError(f"{target} exists. Choose another path, or pass --overwrite.")
-    contents, shard_bytes = _open(source), args.shard_size or DEFAULT_SHARD_MIB << 20
-    if form == "hf":
-        stored = contents.choose("model", args.part, "--part").tensor_set
-        to_huggingface(stored, target, args.config, choose_dtype(args.dtype), shard_bytes, progress)
-        return {"target": str(target), "format": form, "keys": ["model"], "left_out": []}, 0
-    keys = (
-        to_torch(contents, target, progress) if form == "torch" else to_booster(contents, target, shard_bytes, progress)
-    )
+
+
+def _write(contents: CheckpointContents, part: str | None, args: Namespace, progress: Progress) -> list[str]:
+    """Write the target in the format that was asked for. Returns the keys of what it holds."""
+    shard_bytes = args.shard_size or DEFAULT_SHARD_MIB << 20
+    if args.to == "torch":
+        return to_torch(contents, args.target, progress)
+    if args.to == "booster":
+        return to_booster(contents, args.target, shard_bytes, progress)
+    stored = contents.choose("model", part, "--part").tensor_set
+    to_huggingface(stored, args.target, args.config, choose_dtype(args.dtype), shard_bytes, progress)
+    return ["model"]
+
+
+def convert(args: Namespace, progress: Progress) -> Outcome:
+    _check_target(args, [args.source])
+    contents = _open(args.source)
+    keys = _write(contents, args.part, args, progress)
     others = [name for name, item in contents.items.items() if item.kind in ("object", "per_rank")]
-    left_out = [name for name in others if name not in contents.metadata]
-    return {"target": str(target), "format": form, "keys": keys, "left_out": left_out}, 0
+    left_out = [name for name in others if name not in contents.metadata and args.to != "hf"]
+    return {"target": str(args.target), "format": args.to, "keys": keys, "left_out": left_out}, 0
+
+
+def average(args: Namespace, progress: Progress) -> Outcome:
+    _check_target(args, args.sources)
+    weights = args.weights or [1.0] * len(args.sources)
+    shares = [weight / sum(weights) for weight in weights]
+    models = [_open(path).choose("model", args.part, "--part").tensor_set for path in args.sources]
+    mean = average_weights(models, shares)
+    contents = CheckpointContents(mean.path, "an average", mean.identity, {"model": SavedItem("model", mean)})
+    _write(contents, None, args, progress)
+    sources = [{"path": str(path), "share": share} for path, share in zip(args.sources, shares, strict=True)]
+    return {"target": str(args.target), "format": args.to, "sources": sources}, 0
 
 
 def plugins(args: Namespace, progress: Progress) -> Outcome:

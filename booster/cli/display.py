@@ -38,7 +38,14 @@ def show(command: str, result: Result, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(encode(result, "the result"), indent=1))
     else:
-        printers = {"inspect": inspect, "verify": verify, "diff": diff, "convert": convert, "plugins": plugins}
+        printers = {
+            "inspect": inspect,
+            "verify": verify,
+            "diff": diff,
+            "convert": convert,
+            "average": average,
+            "plugins": plugins,
+        }
         printers[command](Console(markup=False, highlight=False, emoji=False, soft_wrap=True), _as_text(result))
 
 
@@ -133,6 +140,11 @@ def convert(console: Console, result: Result) -> None:
     console.print(f"Wrote {result['target']} ({result['format']}): {', '.join(result['keys'])}.")
     if result["left_out"]:
         console.print(f"Left out, as neither model, optimizer nor scheduler: {', '.join(result['left_out'])}.")
+
+
+def average(console: Console, result: Result) -> None:
+    console.print(f"Wrote {result['target']} ({result['format']}), the average of:")
+    _table(console, ["share", "checkpoint"], ([f"{row['share']:.4g}", row["path"]] for row in result["sources"]))
 
 
 def plugins(console: Console, result: Result) -> None:

@@ -13,6 +13,7 @@ from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, Async
 from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import save_checkpoint
+from booster.checkpoint_io.api.save_pretrained import save_pretrained
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
@@ -90,6 +91,18 @@ class CheckpointIO:
     ) -> None:
         with self.session.saving("save_lora_as_pretrained", checkpoint, options=storage_options) as (context, request):
             add_adapter(request, context.open_model(model), context.path, torch_format=use_safetensors is False)
+
+    def save_pretrained(
+        self,
+        model: nn.Module,
+        folder: PathLike,
+        *,
+        dtype: torch.dtype | str | None = None,
+        processor: Any = None,
+        merge_lora: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        save_pretrained(self.session, model, folder, dtype, processor, merge_lora, storage_options)
 
     def load_model(
         self,

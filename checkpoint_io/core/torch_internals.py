@@ -121,6 +121,11 @@ def parameter_tables(root: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters for module in root.modules()]
 
 
+def module_members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The tables of a module's own parameters, buffers and children, with the entries that are None."""
+    return module._parameters, module._buffers, module._modules
+
+
 def module_versions(state_dict: Any) -> dict[str, Any]:
     """The versions of the modules, by which their loading code knows an old checkpoint."""
     return dict(getattr(state_dict, "_metadata", {}))

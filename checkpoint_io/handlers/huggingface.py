@@ -1,4 +1,7 @@
-"""What checkpoints need to know of transformers models, private names included. It never imports transformers first."""
+"""What checkpoints need to know of transformers models, private names included.
+
+Saves and loads never import transformers first: without it, no model can be one of its own.
+"""
 
 import copy
 import fnmatch
@@ -8,7 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +31,18 @@ from booster.checkpoint_io.storage.remote import Location
 _COMPANIONS = (
     "config.json",
     "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
+    "*processor_config.json",
+    "*tokenizer*",
+    "*_tokens*.json",
+    "*chat_template*",
+    "*.jinja",
     "vocab.*",
     "merges.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
 )
+"""A folder may also hold a run's data and scripts, so only files of these kinds are copied from it."""
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -83,9 +93,11 @@ def prepare_generation_config(model: Any, folder: Location) -> Callable[[], None
     return lambda: vars(settings).update({key: value for key, value in vars(saved).items() if key not in own})
 
 
-def side_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
-    """The files that `from_pretrained` needs beside the weights."""
+def side_files(model: Any, dtype: torch.dtype | None, *, untie: bool = False) -> dict[str, bytes]:
+    """The files that `from_pretrained` needs beside the weights. With `untie`, the config declares no tied weights."""
     config = copy.deepcopy(model.config)
+    for each in (config, config.get_text_config()) if untie else ():
+        each.tie_word_embeddings = False
     config.architectures = [user_class(model).__name__]
     config.dtype = dtype_name(dtype or model.dtype)
     vars(config).pop("transformers_weights", None)  # It names the file that the model was loaded from.
@@ -113,6 +125,15 @@ def restored_ties(model: Any) -> set[str]:
     if not hasattr(model, "all_tied_weights_keys") and model.config.tie_word_embeddings:
         return set(model._tied_weights_keys or ())
     return {*ties, *ties.values()}
+
+
+def tied_copies(model: Any) -> set[str]:
+    """The names of tied weights that `save_pretrained` leaves out, because `from_pretrained` fills them from others."""
+    return set(model.all_tied_weights_keys) if hasattr(model, "all_tied_weights_keys") else restored_ties(model)
+
+
+def never_saved(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
 
 
 def may_be_missing(model: Any, name: str) -> bool:
@@ -177,9 +198,70 @@ def _converted(
     }
 
 
+def to_file_layout(model: Any, whole: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Give some of a model's tensors the names and shapes that `save_pretrained` would. It undoes `translate`.
+
+    `whole` has all the model's tensors, for their shapes: those of the live parameters may be a shard's.
+    """
+    if not _is_transformers_5():
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+
+    with _users_classes(model):
+        stand_in = copy.copy(model)
+        stand_in.get_parameter = whole.__getitem__
+        return dict(revert_weight_conversion(stand_in, tensors))
+
+
+def adopt_file_layout(model: Any, names: Collection[str]) -> None:
+    """Make a model that was built from its config save as it would if `from_pretrained` had read these names."""
+    if not _is_transformers_5():
+        return
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    transforms = get_model_conversion_mapping(model, add_legacy=False)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    for name in sorted(names, key=dot_natural_key):
+        rename_source_key(name, renamings, converters)
+    if used := [transform for transform in transforms if transform.was_used()]:
+        model._weight_conversions = used
+
+
+def processor_files(processor: Any) -> dict[str, bytes]:
+    """What a tokenizer or a processor saves, by each file's path within the folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
 def read_companions(folder: Location) -> dict[str, bytes]:
-    """The config and tokenizer files beside a transformers model's weights."""
-    if not (folder / "config.json").is_file():
-        return {}
-    files = [folder / name for pattern in _COMPANIONS for name in fnmatch.filter(fs.listdir(folder), pattern)]
-    return {file.name: fs.read_bytes(file, 1 << 28) for file in files if file.is_file()}
+    """The files beside a transformers model's weights that serve it, its tokenizer and its processor."""
+    return _read_companions(folder, _COMPANIONS) if (folder / "config.json").is_file() else {}
+
+
+def _read_companions(folder: Location, patterns: Collection[str]) -> dict[str, bytes]:
+    names, files = fs.listdir(folder), {}
+    patterns = [*patterns, *_files_named_by_configs(folder, names)]
+    for name in sorted({name for pattern in patterns for name in fnmatch.filter(names, pattern)}):
+        if (folder / name).is_file():
+            files[name] = fs.read_bytes(folder / name, 1 << 28)
+        elif (folder / name).is_dir():  # Further chat templates and tokenizers have folders of their own.
+            inner = _read_companions(folder / name, _COMPANIONS)
+            files |= {f"{name}/{inner_name}": data for inner_name, data in inner.items()}
+    return files
+
+
+def _files_named_by_configs(folder: Location, names: list[str]) -> Iterator[str]:
+    """Patterns for the code of custom classes, and for the vocabulary files that the tokenizer's class declares."""
+    for name in fnmatch.filter(names, "*config.json"):
+        with suppress(CheckpointError, ImportError):  # A file is still copied if it cannot be understood.
+            settings = read_object(folder / name)
+            if settings.get("auto_map"):
+                yield "*.py"
+            if class_name := settings.get("tokenizer_class"):
+                import transformers
+
+                yield from getattr(getattr(transformers, str(class_name), None), "vocab_files_names", {}).values()

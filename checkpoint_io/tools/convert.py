@@ -1,12 +1,8 @@
 """Converting a checkpoint. Tensors pass through a file beside the result, so that memory stays bounded."""
 
-import errno
 import json
 import re
-import tempfile
 from contextlib import AbstractContextManager
-from itertools import accumulate
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,7 +11,7 @@ import torch
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.dtypes import dtype_name
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.checksummed_json import Content, read_object
+from booster.checkpoint_io.formats.checksummed_json import Content, parsing, read_object
 from booster.checkpoint_io.formats.contents import CheckpointContents, SavedItem, distinguishing_words
 from booster.checkpoint_io.formats.filenames import METADATA, RNG, FileNames, SaveTarget, item_name
 from booster.checkpoint_io.formats.stored import StoredTensor, StoredTensorSet, read_into
@@ -24,15 +20,16 @@ from booster.checkpoint_io.formats.whole_run import describe_run
 from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.base import ConvertibleHandler
 from booster.checkpoint_io.handlers.context import Context
-from booster.checkpoint_io.handlers.model import check_range, export_weights
+from booster.checkpoint_io.handlers.model import export_weights
+from booster.checkpoint_io.handlers.pretrained import cast_set, refuse_adapter_folder, to_pretrained
 from booster.checkpoint_io.handlers.registry import HANDLERS
+from booster.checkpoint_io.handlers.scratch import scratch_pieces
+from booster.checkpoint_io.handlers.spread_tensors import SpreadTensors
 from booster.checkpoint_io.layouts.layout import PlainLayouts
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
-from booster.checkpoint_io.storage import fs, posix
-from booster.checkpoint_io.storage.direct_io import align
-from booster.checkpoint_io.storage.mmap_file import MmapBacking, MmapFile
 from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.tools.architecture import equal_ties, find_architecture, follow_weights_in
 from booster.checkpoint_io.tools.verify import Progress
 
 
@@ -40,33 +37,13 @@ def _saving(path: Location) -> AbstractContextManager[tuple[Context, SaveRequest
     return Session(PlainLayouts(), float("inf"), progress_bar=False).saving("convert", path)
 
 
-def _scratch_file(target: Location, size: int) -> MmapFile:
-    if (local := fs.local_path(target)) is not None:
-        try:
-            return MmapFile(local.parent, size)
-        except OSError as error:
-            if error.errno not in posix.REFUSED_BY_MOUNTS | {errno.ENODEV}:
-                raise
-    return MmapFile(Path(tempfile.gettempdir()), size)
-
-
-def _stage(
-    tensors: dict[str, StoredTensor], target: Location, progress: Progress, dtype: torch.dtype | None = None
-) -> list[Piece]:
-    *starts, size = accumulate((align(tensor.nbytes) for tensor in tensors.values()), initial=0)
+def _stage(tensors: dict[str, StoredTensor], target: Location, progress: Progress) -> list[Piece]:
     progress(0, sum(tensor.nbytes for tensor in tensors.values()))
-    file, pieces = _scratch_file(target, size), []
-    for (name, tensor), start in zip(tensors.items(), starts, strict=True):
-        view = file.view(start, tensor.dtype, tensor.shape)
-        pieces.append(
-            Piece(name, tensor.shape, (0,) * len(tensor.shape), view, on_disk=MmapBacking(file, lambda: None))
-        )
-        read_into(tensor, pieces[-1])
-        if dtype is not None:
-            check_range(pieces[-1:], dtype)
-            file.release()
+    pieces = scratch_pieces(tensors, target)
+    for name, tensor in tensors.items():
+        read_into(tensor, pieces[name])
         progress(tensor.nbytes, 0)
-    return pieces
+    return list(pieces.values())
 
 
 def _convertible_items(contents: CheckpointContents) -> dict[str, tuple[ConvertibleHandler, SavedItem]]:
@@ -116,21 +93,36 @@ def to_huggingface(
     config = config / "config.json" if config.is_dir() else config
     if not config.is_file():
         raise CheckpointError(f"transformers needs the model's config, and there is no {config}. Pass --config.")
-    tensors, content = export_weights(stored, alias_tied=False)
+    tensors, content = export_weights(stored, alias_tied=True)
+    aliases = content["aliases"]
+    with parsing(stored.path):
+        named = tensors | {alias: tensors[original] for alias, original in aliases.items()}
     settings = {
         key: value for key, value in read_object(config).items() if key not in ("torch_dtype", "transformers_weights")
     }
     floats = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
     settings["dtype"] = dtype_name(dtype or next(floats, torch.float32))
+    model = find_architecture(settings, named, config)
+    if model is not None:
+        settings["architectures"] = [type(model).__name__]
+        aliases |= equal_ties(model, tensors)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in aliases}
+        aliases = {alias: aliases.get(original, original) for alias, original in aliases.items()}
+        if config.parent != stored.path.parent:
+            follow_weights_in(config.parent, model)
+    elif stored.kind is None:  # Nothing tells which ties `from_pretrained` restores, so each name gets its tensor.
+        tensors, aliases = named, {}
 
-    with _saving(target) as (_, request):
-        files = {**huggingface.read_companions(config.parent), "config.json": json.dumps(settings, indent=2).encode()}
+    with _saving(target) as (context, request):
+        refuse_adapter_folder(target)
+        files = huggingface.read_companions(stored.path.parent) | huggingface.read_companions(config.parent)
+        files["config.json"] = json.dumps(settings, indent=2).encode()
         request.documents = {target / name: data for name, data in files.items()}
-        place, pieces = (
-            SaveTarget.sharded(target, FileNames("model"), shard_bytes),
-            _stage(tensors, target, progress, dtype),
-        )
-        request.sets.append(TensorSet(place, pieces, content, whole=True, float_dtype=dtype))
+        place, pieces = SaveTarget.sharded(target, FileNames("model"), shard_bytes), _stage(tensors, target, progress)
+        if model is not None:
+            spread = SpreadTensors(context.comm, pieces, aliases, place)
+            pieces, aliases, _ = to_pretrained(model, spread, huggingface.tied_copies(model))
+        request.sets.append(cast_set(TensorSet(place, pieces, content | {"aliases": aliases}, whole=True), dtype))
 
 
 def to_torch(contents: CheckpointContents, target: Location, progress: Progress) -> list[str]:

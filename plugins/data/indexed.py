@@ -61,6 +61,17 @@ class _SamplerFace:
     def __init__(self, loader: "IndexedLoader", sampler: Any) -> None:
         vars(self).update(_loader=loader, _sampler=sampler)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` asks for this, so a script's check of the sampler's class holds."""
+        return self._sampler.__class__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SamplerFace, (None, None), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._sampler, name, value)
 

@@ -1,0 +1,92 @@
+"""Finding the transformers model that stored weights belong to, so that it can say how they are exported."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from booster.checkpoint_io.errors import CheckpointError, join_truncated
+from booster.checkpoint_io.formats.contents import RankInfo
+from booster.checkpoint_io.formats.stored import StoredTensor, read_box
+from booster.checkpoint_io.handlers import huggingface
+from booster.checkpoint_io.load.discovery import find_tensors
+from booster.checkpoint_io.storage.remote import Location
+from booster.checkpoint_io.tools.verify import slices_of
+
+Stored = dict[str, StoredTensor]
+
+
+def find_architecture(settings: dict[str, Any], tensors: Stored, config: Location) -> Any:
+    """The model, on the meta device, whose `state_dict` the tensors are. `settings` is what its `config` holds.
+
+    Returns None if the tensors are to keep their names: they are in transformers' file layout already, or the model has
+    code of its own, to which transformers applies no conversion. In any other such case, it warns.
+    """
+    if settings.get("auto_map"):
+        return None
+    try:
+        models = _candidates(settings)
+        problem = f"transformers has no model for {config}"
+        for number, model in enumerate(models):
+            shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+            translated = huggingface.translate(model, tensors, shapes)
+            if not (wrong := _missing_or_misshapen(model, shapes, translated)):
+                is_converted = any(tensors.get(name) is not tensor for name, tensor in translated.items())
+                return None if is_converted else model
+            if number == 0:
+                problem = f"for a {type(model).__name__}, these are missing or misshapen: {join_truncated(wrong, 4)}"
+    except Exception as error:  # transformers may be absent or too old, and raises many kinds of error for a config.
+        problem = f"transformers cannot build the model of {config} ({type(error).__name__}: {error})"
+    warnings.warn(
+        f"The weights keep their stored names, which may not be those that other tools look for: {problem}. Check "
+        "--config and the version of transformers.",
+        stacklevel=1,
+    )
+    return None
+
+
+def _candidates(settings: dict[str, Any]) -> Iterator[Any]:
+    """The model that the config names, and then the others of its type, as the weights may have another head."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
+    names = list(settings.get("architectures") or ())
+    for table in (table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")):
+        found = table.get(config.model_type, ())
+        names += [found] if isinstance(found, str) else found
+    for name in dict.fromkeys(names):
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            with torch.device("meta"):
+                model = kind(copy.deepcopy(config))
+            yield model
+
+
+def _missing_or_misshapen(model: Any, shapes: dict[str, tuple[int, ...]], tensors: Stored) -> list[str]:
+    copies = huggingface.tied_copies(model)
+    missing = [name for name in shapes if name not in tensors and name not in copies]
+    misshapen = [name for name, shape in shapes.items() if name in tensors and tensors[name].shape != shape]
+    return [name for name in missing if not huggingface.may_be_missing(model, name)] + misshapen
+
+
+def equal_ties(model: Any, tensors: Stored) -> dict[str, str]:
+    """The names that the model ties to another and that were stored apart, with the same values, each with that one."""
+    first: dict[torch.Tensor, str] = {}
+    aliases = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in tensors and (original := first.setdefault(parameter, name)) != name:
+            ours, theirs = tensors[name], tensors[original]
+            if all(read_box(ours, box).equal(read_box(theirs, box)) for box in slices_of(ours)):
+                aliases[name] = original
+    return aliases
+
+
+def follow_weights_in(folder: Location, model: Any) -> None:
+    """Have the model save under the names of the weights in a folder, if it has any, as if it were loaded from them."""
+    with suppress(CheckpointError):
+        stored = find_tensors(folder, "model", None, RankInfo())
+        huggingface.adopt_file_layout(model, stored.tensors)
