@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         CheckpointTimeoutError,
         PerRank,
         read_tensors,
+        save_pretrained,
     )
     from booster.colossalai_names import (
         CosineAnnealingWarmupLR,
@@ -48,6 +49,7 @@ else:
                 "CheckpointTimeoutError",
                 "PerRank",
                 "read_tensors",
+                "save_pretrained",
             ),
             "booster.colossalai_names": (
                 "CosineAnnealingWarmupLR",
@@ -94,4 +96,5 @@ __all__ = [
     "launch_from_slurm",
     "launch_from_torch",
     "read_tensors",
+    "save_pretrained",
 ]

@@ -6,6 +6,7 @@ from booster.checkpoint_io.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from booster.checkpoint_io.api.checkpoint_io import CheckpointIO
+    from booster.checkpoint_io.api.standalone import save_pretrained
     from booster.checkpoint_io.core.monitor import CheckpointReport
     from booster.checkpoint_io.errors import (
         CheckpointDamagedError,
@@ -24,6 +25,7 @@ else:
         __name__,
         {
             "booster.checkpoint_io.api.checkpoint_io": ("CheckpointIO",),
+            "booster.checkpoint_io.api.standalone": ("save_pretrained",),
             "booster.checkpoint_io.core.monitor": ("CheckpointReport",),
             "booster.checkpoint_io.errors": (
                 "CheckpointDamagedError",
@@ -55,4 +57,5 @@ __all__ = [
     "PerRank",
     "Piece",
     "read_tensors",
+    "save_pretrained",
 ]
