@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import resource
 import warnings
 from abc import ABC
@@ -80,7 +81,7 @@ class LinearWarmupLR(LRScheduler):
         if self.last_epoch < self.warmup_steps:
             factor = (self.last_epoch + 1) / (self.warmup_steps + 1)
         else:  # ColossalAI's goes below 0 after the end, which would climb the loss.
-            factor = max(0, self.total_steps - self.last_epoch) / (self.total_steps - self.warmup_steps or 1)
+            factor = max(0, self.total_steps - self.last_epoch) / max(1, self.total_steps - self.warmup_steps)
         return [factor * rate for rate in self.base_lrs]
 
 
@@ -107,8 +108,8 @@ class CosineAnnealingWarmupLR(LRScheduler):
 
 
 def _check_steps(total_steps: int, warmup_steps: int) -> None:
-    if not 0 <= warmup_steps <= total_steps:
-        raise ValueError(f"warmup_steps must be from 0 to total_steps, which is {total_steps}, not {warmup_steps}.")
+    if min(total_steps, warmup_steps) < 0:
+        raise ValueError(f"total_steps and warmup_steps must be 0 or more, not {total_steps} and {warmup_steps}.")
 
 
 class DPPluginBase(Plugin, ABC):
@@ -122,7 +123,11 @@ class DPPluginBase(Plugin, ABC):
 
 
 class GeneralCheckpointIO(CheckpointIO):
-    """Saves and loads objects that were never boosted. Unlike with ColossalAI's, every rank must make each call."""
+    """Saves and loads on the calling rank alone, as ColossalAI's does. Use the Booster's methods for sharded state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.session.ranks = (distributed.rank(),) if dist.is_initialized() else None
 
     def synchronize(self) -> None:
         self.wait()
@@ -166,8 +171,8 @@ class DistributedLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
     """A logger whose methods take `ranks`, the ranks that are to log the message. By default, all do."""
 
     def log(self, level: int, msg: object, *args: Any, ranks: Collection[int] | None = None, **kwargs: Any) -> None:
-        if args and isinstance(args[0], list) and "%" not in str(msg):  # Scripts also pass the ranks by position.
-            ranks, args = args[0], args[1:]
+        if len(args) == 1 and isinstance(args[0], list) and not re.search("%[rs]", str(msg)):
+            ranks, args = args[0], ()  # Scripts also pass the ranks by position.
         if ranks is None or distributed.rank() in ranks:
             super().log(level, msg, *args, **kwargs)
 

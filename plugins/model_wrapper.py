@@ -135,8 +135,7 @@ class ModelWrapper(nn.Module, Boosted):
 
 def _refuse_saving(method: str, why: str, /, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(
-        f"{method}() would write a broken model: {why}. Use booster.save_model(model, folder, shard=True), whose "
-        "folder opens in from_pretrained, or booster.save_lora_as_pretrained()."
+        f"{method}() would write a broken model: {why}. Call booster.save_pretrained(model, folder) on every rank."
     )
 
 

@@ -1,7 +1,10 @@
 """Tiny transformers models of any architecture. This works under transformers 4 too."""
 
+import json
+
 import torch
 import transformers
+from safetensors.torch import load_file
 
 _SMALL = {
     32: "hidden_size d_model n_embd embed_dim out_hidden_size projection_dim mm_hidden_size",
@@ -35,3 +38,15 @@ def tiny(name, seed=0, **settings):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
     return model.eval()
+
+
+def contents(folder):
+    """What another tool finds in an export, however the weights are divided among files."""
+    found = {"weights": {}}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        name = path.relative_to(folder).as_posix()
+        if path.suffix == ".safetensors":
+            found["weights"] |= load_file(path)
+        elif not name.endswith(".index.json"):
+            found[name] = json.loads(path.read_text()) if path.suffix == ".json" else path.read_bytes()
+    return found

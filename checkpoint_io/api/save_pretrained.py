@@ -10,14 +10,13 @@ from torch import nn
 from booster.checkpoint_io.api import arguments
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
-from booster.checkpoint_io.formats.filenames import FileNames, SaveTarget
 from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.derivation import Derivation
 from booster.checkpoint_io.handlers.lora import add_adapter
 from booster.checkpoint_io.handlers.lora_merge import has_adapters, plan_merge
-from booster.checkpoint_io.handlers.pretrained import cast_set, refuse_adapter_folder, to_pretrained
+from booster.checkpoint_io.handlers.pretrained import cast_set, export_target, refuse_adapter_folder, to_pretrained
 from booster.checkpoint_io.handlers.spread_tensors import SpreadTensors
 from booster.checkpoint_io.layouts.layout import ModelLayout
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
@@ -47,9 +46,9 @@ def save_pretrained(
             request.documents |= {context.path / name: data for name, data in files.items()}
         if _is_peft_model(layout.module) and not merge_lora:
             add_adapter(request, layout, context.path, torch_format=False)
+            request.sets = [cast_set(each, stored_dtype) for each in request.sets]
         else:
             _add_model(context, request, layout, stored_dtype, merge_lora)
-        request.sets = [cast_set(each, stored_dtype) for each in request.sets]
 
 
 def _is_peft_model(module: nn.Module) -> bool:
@@ -83,25 +82,28 @@ def _add_model(
     context: Context, request: SaveRequest, layout: ModelLayout, dtype: torch.dtype | None, merge_lora: bool
 ) -> None:
     comm, model = context.comm, _exportable_model(layout.module, merge_lora)
-    target = SaveTarget.sharded(context.path, FileNames("model"), arguments.DEFAULT_SHARD_MIB << 20)
     if comm.is_coordinator:
         refuse_adapter_folder(context.path)
     if comm.is_coordinator and layout.extra:
         warnings.warn(f"Only Booster will load the extra state {join_truncated(layout.extra, 4)}.", stacklevel=1)
     layout.before_save()
-    tensors = SpreadTensors(comm, layout.pieces(), layout.aliases, target)
+    tensors = SpreadTensors(comm, layout.pieces(), layout.aliases, context.path)
     trainable = {name for name, tensor in layout.tensors.items() if tensor.requires_grad}
     tied_copies, untie = huggingface.tied_copies(model), False
     if merge_lora:
         merge = plan_merge(layout.module, model, tensors.meta)
         merge, aliases = _keep_ties(merge, tensors)
-        tensors, trainable = SpreadTensors(comm, tensors.derive(merge), aliases, target), merge.derived_from(trainable)
+        tensors = SpreadTensors(comm, tensors.derive(merge), aliases, context.path)
+        trainable = merge.derived_from(trainable)
         # An adapter on one of two tied weights makes them differ, so `from_pretrained` must not tie them again.
         untie = not (tied_copies & tensors.meta.keys()) <= {*aliases, *aliases.values()}
 
     pieces, aliases, derivation = to_pretrained(model, tensors, set() if untie else tied_copies)
     content = {"aliases": aliases, "extra": encode(layout.extra, "the model's state_dict()")}
-    request.sets.append(TensorSet(target, pieces, content, whole=True, trainable=derivation.derived_from(trainable)))
+    target = export_target(context.path, tensors.meta, dtype, arguments.DEFAULT_SHARD_MIB << 20)
+    weights = TensorSet(target, pieces, content, whole=True, trainable=derivation.derived_from(trainable))
+    uncast = derivation.derived_from(huggingface.kept_in_fp32(model, tensors.meta, dtype))
+    request.sets.append(cast_set(weights, dtype, uncast))
     if comm.is_coordinator:
         files = huggingface.side_files(model, dtype or layout.float_dtype, untie=untie)
         request.documents |= {context.path / name: data for name, data in files.items()}

@@ -38,6 +38,7 @@ _COMPANIONS = (
     "*.jinja",
     "vocab.*",
     "merges.txt",
+    "tekken.json",
     "*.model",
     "*.spm",
     "*.tiktoken",
@@ -99,7 +100,8 @@ def side_files(model: Any, dtype: torch.dtype | None, *, untie: bool = False) ->
     for each in (config, config.get_text_config()) if untie else ():
         each.tie_word_embeddings = False
     config.architectures = [user_class(model).__name__]
-    config.dtype = dtype_name(dtype or model.dtype)
+    # Older versions of transformers have another name for the type.
+    setattr(config, "torch_dtype" if "torch_dtype" in vars(config) else "dtype", dtype_name(dtype or model.dtype))
     vars(config).pop("transformers_weights", None)  # It names the file that the model was loaded from.
     files = {}
     if getattr(model, "_auto_class", None):
@@ -134,6 +136,16 @@ def tied_copies(model: Any) -> set[str]:
 
 def never_saved(model: Any) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
+
+
+def kept_in_fp32(model: Any, names: Collection[str], dtype: torch.dtype | None) -> set[str]:
+    """The weights that `from_pretrained` does not round to a half-precision `dtype`, such as some routers' biases."""
+    patterns: list[str] = []
+    if dtype == torch.float16:
+        patterns += model._keep_in_fp32_modules or ()
+    if dtype in (torch.float16, torch.bfloat16):
+        patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return {name for name in names if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)}
 
 
 def may_be_missing(model: Any, name: str) -> bool:

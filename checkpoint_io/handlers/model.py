@@ -25,7 +25,7 @@ from booster.checkpoint_io.save.request import ContentMerger, SaveRequest, Tenso
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 
-_INCIDENTAL_CONFIG = {"dtype", "transformers_version", "use_cache"}
+_INCIDENTAL_CONFIG = {"dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
 class ModelHandler(ConvertibleHandler):

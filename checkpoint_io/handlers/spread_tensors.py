@@ -10,12 +10,13 @@ from booster.checkpoint_io.core.dtypes import DTYPES
 from booster.checkpoint_io.core.geometry import Box
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.filenames import SaveTarget
+from booster.checkpoint_io.formats.filenames import FileNames, SaveTarget
 from booster.checkpoint_io.handlers.derivation import Computation, Derivation, Tensors
 from booster.checkpoint_io.handlers.scratch import release, scratch_pieces
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.save.plan_exchange import digest, exchange_plan
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
+from booster.checkpoint_io.storage.remote import Location
 
 _OWNERS_AT_ONCE = 32
 """Each rank sends to one owner after another. This limit keeps the wait of the last well within the timeout."""
@@ -26,13 +27,14 @@ _TAG = 0
 class SpreadTensors:
     """Every rank creates it with the pieces that it holds, and makes the same calls."""
 
-    def __init__(self, comm: Communicator, pieces: list[Piece], aliases: dict[str, str], target: SaveTarget) -> None:
-        self._comm, self._target, self._aliases = comm, target, aliases
+    def __init__(self, comm: Communicator, pieces: list[Piece], aliases: dict[str, str], folder: Location) -> None:
+        """`folder` is where the results will be saved."""
+        self._comm, self._folder, self._aliases = comm, folder, aliases
         self._pieces: dict[str, dict[Box, Piece]] = defaultdict(dict)
         for piece in pieces:
             self._pieces[piece.name][piece.box] = piece
         # The plan of a save checks that the pieces cover each tensor, and tells all ranks who holds which.
-        request = SaveRequest([TensorSet(target, pieces, whole=True)])
+        request = SaveRequest([TensorSet(SaveTarget.sharded(folder, FileNames("model")), pieces, whole=True)])
         self._tilings, (plan,) = exchange_plan(comm, request, request.pieces(), {}).global_plan
         self._tiling = {tensor.name: tensor.tiling for tensor in plan.tensors}
         self._holder = {tensor.name: rank for tensor, rank in zip(plan.tensors, plan.choices, strict=True)}
@@ -55,7 +57,7 @@ class SpreadTensors:
             largest = max(computation.inputs, key=lambda name: self.meta[name].nbytes)
             queues[self._holder[self._original(largest)]].append(computation)
         own = {name: meta for each in queues.get(self._comm.rank, ()) for name, meta in each.outputs.items()}
-        results = scratch_pieces(own, self._target.folder)
+        results = scratch_pieces(own, self._folder)
         for turn in zip_longest(*queues.values()):
             due = [(owner, each) for owner, each in zip(queues, turn, strict=True) if each is not None]
             for start in range(0, len(due), _OWNERS_AT_ONCE):

@@ -45,6 +45,8 @@ class TensorSet:
     """Whether each tensor is assembled in one file, as model weights are, or stays in pieces."""
     float_dtype: torch.dtype | None = None
     """The type to store floating-point tensors as."""
+    uncast: Collection[str] = ()
+    """The names of the tensors that keep their own type all the same."""
     to_state_dict: Callable[[Content, dict[str, torch.Tensor]], Any] = lambda content, tensors: tensors
     """Builds the object that a single file in torch's format holds."""
     optimizer_updated: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -60,7 +62,8 @@ class TensorSet:
             raise CheckpointError(f"Two tensors would be stored as '{name}'. Rename one.")
         items = []
         for piece in self.pieces:
-            dtype = self.float_dtype if self.float_dtype and piece.view.is_floating_point() else piece.view.dtype
+            is_cast = piece.view.is_floating_point() and piece.name not in self.uncast
+            dtype = self.float_dtype if self.float_dtype and is_cast else piece.view.dtype
             if dtype not in DTYPE_NAMES:
                 raise CheckpointError(f"'{piece.name}' is {dtype}, which safetensors cannot hold. Convert it.")
             if piece.authoritative:

@@ -1,10 +1,13 @@
 """Finding the transformers model that stored weights belong to, so that it can say how they are exported."""
 
 import copy
+import json
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,11 +22,18 @@ from booster.checkpoint_io.tools.verify import slices_of
 Stored = dict[str, StoredTensor]
 
 
-def find_architecture(settings: dict[str, Any], tensors: Stored, config: Location) -> Any:
-    """The model, on the meta device, whose `state_dict` the tensors are. `settings` is what its `config` holds.
+class Architecture(NamedTuple):
+    model: Any
+    """The model, on the meta device."""
+    is_file_layout: bool
+    """Whether the tensors differ from its `state_dict` in the way that transformers' own files do."""
 
-    Returns None if the tensors are to keep their names: they are in transformers' file layout already, or the model has
-    code of its own, to which transformers applies no conversion. In any other such case, it warns.
+
+def find_architecture(settings: dict[str, Any], tensors: Stored, config: Location) -> Architecture | None:
+    """The model that the tensors belong to. `settings` is what its `config` holds.
+
+    Returns None if the model has code of its own, to which transformers applies no conversion. If no model fits for any
+    other reason, it also warns.
     """
     if settings.get("auto_map"):
         return None
@@ -35,7 +45,7 @@ def find_architecture(settings: dict[str, Any], tensors: Stored, config: Locatio
             translated = huggingface.translate(model, tensors, shapes)
             if not (wrong := _missing_or_misshapen(model, shapes, translated)):
                 is_converted = any(tensors.get(name) is not tensor for name, tensor in translated.items())
-                return None if is_converted else model
+                return Architecture(model, is_converted)
             if number == 0:
                 problem = f"for a {type(model).__name__}, these are missing or misshapen: {join_truncated(wrong, 4)}"
     except Exception as error:  # transformers may be absent or too old, and raises many kinds of error for a config.
@@ -53,7 +63,9 @@ def _candidates(settings: dict[str, Any]) -> Iterator[Any]:
     import transformers
     from transformers.models.auto import modeling_auto
 
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(settings))
+    with tempfile.TemporaryDirectory() as folder:  # transformers decodes infinite values only as it reads a file.
+        (path := Path(folder, "config.json")).write_text(json.dumps(settings))
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_json_file(path)
     names = list(settings.get("architectures") or ())
     for table in (table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")):
         found = table.get(config.model_type, ())

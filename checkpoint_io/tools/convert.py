@@ -21,7 +21,7 @@ from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.base import ConvertibleHandler
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.model import export_weights
-from booster.checkpoint_io.handlers.pretrained import cast_set, refuse_adapter_folder, to_pretrained
+from booster.checkpoint_io.handlers.pretrained import cast_set, export_target, refuse_adapter_folder, to_pretrained
 from booster.checkpoint_io.handlers.registry import HANDLERS
 from booster.checkpoint_io.handlers.scratch import scratch_pieces
 from booster.checkpoint_io.handlers.spread_tensors import SpreadTensors
@@ -97,12 +97,11 @@ def to_huggingface(
     aliases = content["aliases"]
     with parsing(stored.path):
         named = tensors | {alias: tensors[original] for alias, original in aliases.items()}
-    settings = {
-        key: value for key, value in read_object(config).items() if key not in ("torch_dtype", "transformers_weights")
-    }
     floats = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
-    settings["dtype"] = dtype_name(dtype or next(floats, torch.float32))
-    model = find_architecture(settings, named, config)
+    settings = _export_settings(config, dtype or next(floats, torch.float32))
+    found = find_architecture(settings, named, config)
+    uncast = huggingface.kept_in_fp32(found.model, named, dtype) if found else set()
+    model = None if found is None or found.is_file_layout else found.model
     if model is not None:
         settings["architectures"] = [type(model).__name__]
         aliases |= equal_ties(model, tensors)
@@ -118,11 +117,21 @@ def to_huggingface(
         files = huggingface.read_companions(stored.path.parent) | huggingface.read_companions(config.parent)
         files["config.json"] = json.dumps(settings, indent=2).encode()
         request.documents = {target / name: data for name, data in files.items()}
-        place, pieces = SaveTarget.sharded(target, FileNames("model"), shard_bytes), _stage(tensors, target, progress)
+        pieces = _stage(tensors, target, progress)
         if model is not None:
-            spread = SpreadTensors(context.comm, pieces, aliases, place)
-            pieces, aliases, _ = to_pretrained(model, spread, huggingface.tied_copies(model))
-        request.sets.append(cast_set(TensorSet(place, pieces, content | {"aliases": aliases}, whole=True), dtype))
+            spread = SpreadTensors(context.comm, pieces, aliases, target)
+            pieces, aliases, derivation = to_pretrained(model, spread, huggingface.tied_copies(model))
+            uncast = derivation.derived_from(uncast)
+        place = export_target(target, tensors, dtype, shard_bytes)
+        weights = TensorSet(place, pieces, content | {"aliases": aliases}, whole=True)
+        request.sets.append(cast_set(weights, dtype, uncast))
+
+
+def _export_settings(config: Location, dtype: torch.dtype) -> dict[str, Any]:
+    """What a config holds, with the type of the exported weights under whichever names it has for that."""
+    settings = {key: value for key, value in read_object(config).items() if key != "transformers_weights"}
+    keys = sorted(settings.keys() & {"dtype", "torch_dtype"}) or ["dtype"]
+    return settings | dict.fromkeys(keys, dtype_name(dtype))
 
 
 def to_torch(contents: CheckpointContents, target: Location, progress: Progress) -> list[str]:
