@@ -37,19 +37,27 @@ def find_architecture(settings: dict[str, Any], tensors: Stored, config: Locatio
     """
     if settings.get("auto_map"):
         return None
+    named = settings.get("architectures") or ()
+    fitting: dict[Architecture, tuple[int, bool, bool]] = {}
+    problem = f"transformers has no model for {config}"
     try:
-        models = _candidates(settings)
-        problem = f"transformers has no model for {config}"
-        for number, model in enumerate(models):
+        for number, model in enumerate(_candidates(settings)):
             shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
             translated = huggingface.translate(model, tensors, shapes)
-            if not (wrong := _missing_or_misshapen(model, shapes, translated)):
-                is_converted = any(tensors.get(name) is not tensor for name, tensor in translated.items())
-                return Architecture(model, is_converted)
-            if number == 0:
-                problem = f"for a {type(model).__name__}, these are missing or misshapen: {join_truncated(wrong, 4)}"
+            if wrong := _missing_or_misshapen(model, shapes, translated):
+                if number == 0:
+                    problem = f"a {type(model).__name__} finds these missing or misshapen: {join_truncated(wrong, 4)}"
+                continue
+            found = Architecture(model, any(tensors.get(name) is not each for name, each in translated.items()))
+            is_named, unused = type(model).__name__ in named, len(translated.keys() - shapes.keys())
+            if is_named and not (found.is_file_layout and unused):
+                return found
+            # A base model also fits the weights of a model with a head, so the one that uses most of them is taken.
+            fitting[found] = (unused, not is_named, found.is_file_layout)
     except Exception as error:  # transformers may be absent or too old, and raises many kinds of error for a config.
         problem = f"transformers cannot build the model of {config} ({type(error).__name__}: {error})"
+    if fitting:
+        return min(fitting, key=fitting.__getitem__)
     warnings.warn(
         f"The weights keep their stored names, which may not be those that other tools look for: {problem}. Check "
         "--config and the version of transformers.",

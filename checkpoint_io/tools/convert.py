@@ -102,8 +102,9 @@ def to_huggingface(
     found = find_architecture(settings, named, config)
     uncast = huggingface.kept_in_fp32(found.model, named, dtype) if found else set()
     model = None if found is None or found.is_file_layout else found.model
+    if found is not None and (model is not None or not settings.get("architectures")):
+        settings["architectures"] = [type(found.model).__name__]
     if model is not None:
-        settings["architectures"] = [type(model).__name__]
         aliases |= equal_ties(model, tensors)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in aliases}
         aliases = {alias: aliases.get(original, original) for alias, original in aliases.items()}

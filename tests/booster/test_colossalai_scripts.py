@@ -1,7 +1,10 @@
 """What ColossalAI scripts use, without ColossalAI. tests/colossalai has the comparisons with the real one."""
 
+import copy
 import inspect
+import logging
 import os
+import pickle
 import warnings
 from pathlib import Path
 
@@ -10,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, MixedPrecision
+from torch.utils.data import DistributedSampler
 
 import booster
-from booster import Booster, DistCoordinator, HybridAdam, LazyInitContext, plugins
+from booster import Booster, CheckpointError, DistCoordinator, HybridAdam, LazyInitContext, plugins
 from booster.plugins import colossalai_options
 from tests.colossalai import script
 from tests.ranks import run
@@ -83,6 +87,99 @@ def test_hybrid_adam_is_adamw_and_lazy_models_are_real():
         assert not nn.Linear(2, 2).weight.is_meta
     ours = start("single", lambda groups: HybridAdam(model_params=groups, lr=1e-2, adamw_mode=True)).train(2)
     assert_same(values_of(ours.model), values_of(start(None).train(2).model))
+
+
+def rates(scheduler, steps):
+    found = []
+    for _ in range(steps):
+        found.append(scheduler.optimizer.param_groups[0]["lr"])
+        scheduler.optimizer.step(), scheduler.step()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [
+        (booster.LinearWarmupLR, {}, [1 / 3, 2 / 3, 1, 2 / 3, 1 / 3, 0, 0]),
+        (booster.CosineAnnealingWarmupLR, {"eta_min": 0.2}, [0.5, 1, 1, 0.8, 0.4, 0.2]),
+    ],
+)
+def test_schedulers_warm_up_and_resume(tmp_path, kind, options, expected):
+    first, second = (kind(torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0), 5, 2, **options) for _ in range(2))
+    before = rates(first, 3)
+    Booster("cpu").save_lr_scheduler(first, tmp_path / "scheduler")
+    Booster("cpu").load_lr_scheduler(second, tmp_path / "scheduler")
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    assert before + rates(second, len(expected) - 3) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="0 or more"):
+        kind(first.optimizer, 5, -1)
+
+
+def test_the_accelerator_and_the_base_of_data_parallel_plugins():
+    accelerator = booster.get_accelerator()
+    assert accelerator.get_current_device() == booster.get_current_device() == Booster().device
+    assert accelerator.name == Booster().device.type and accelerator.max_memory_allocated() >= 0
+    accelerator.synchronize(), accelerator.empty_cache()
+    names = ("ddp", "zero2", "zero3", "gemini", "hybrid", "moe")
+    assert [name for name in names if not isinstance(plugins.get_plugin(name), booster.DPPluginBase)] == [*names[-2:]]
+
+
+def logs(folder):
+    chatty = logging.getLogger("chatty")
+    chatty.setLevel(logging.DEBUG)
+    logger = booster.get_dist_logger()
+    booster.disable_existing_loggers()
+    assert chatty.level == logging.WARNING and booster.get_dist_logger() is logger
+    logger.log_to_file(folder)
+    logger.info("all"), logger.info("first", ranks=[0]), logger.warning("50% second", [1]), logger.debug("none")
+    return [line.partition(": ")[2] for line in (folder / f"rank_{rank()}.log").read_text().splitlines()]
+
+
+def test_the_logger_takes_ranks(tmp_path):
+    assert run(2, logs, tmp_path) == [["all", "first"], ["all", "50% second"]]
+
+
+def on_one_rank(folder):
+    files, model = booster.GeneralCheckpointIO(), nn.Linear(2, 2)
+    if rank() == 1:
+        files.save_model(model, folder / "model", shard=True, use_async=True)
+        files.synchronize()
+    dist.barrier()
+    files.load_model(model, folder / "model")
+    with pytest.raises(CheckpointError, match="XXX"):
+        files.save_model(start("zero3").model, folder / f"sharded {rank()}")
+    return values_of(model)
+
+
+def test_general_checkpoint_io_needs_no_other_rank(tmp_path):
+    assert_same(*run(2, on_one_rank, tmp_path))
+
+
+class StatefulSampler(DistributedSampler):
+    """A sampler that skips what a resumed run has seen, as ColossalAI's applications have."""
+
+    start_index = 0
+
+    def __iter__(self):
+        return iter(list(super().__iter__())[self.start_index :])
+
+    def __len__(self):
+        return self.num_samples - self.start_index
+
+    def set_start_index(self, start_index):
+        self.start_index = start_index
+
+
+def own_sampler():
+    loader = plugins.TorchDDPPlugin().prepare_dataloader(range(8), 1, distributed_sampler_cls=StatefulSampler)
+    for sampler in (loader.sampler, copy.copy(loader.sampler), pickle.loads(pickle.dumps(loader)).sampler):
+        assert isinstance(sampler, StatefulSampler)
+    loader.sampler.set_start_index(start_index=2)
+    return [int(batch) for batch in loader]
+
+
+def test_a_loaders_sampler_is_of_the_given_class():
+    assert run(2, own_sampler) == [[4, 6], [5, 7]]
 
 
 def by_grad(plugin):
