@@ -21,8 +21,8 @@ test-slow: $(VENV)/.ready $(VENV)/azurite
 
 test-all: test test-slow
 
-test-colossalai: $(COLOSSALAI)/.ready
-	$(COLOSSALAI)/bin/pytest tests/colossalai/suite.py $(ARGS)
+test-colossalai: $(VENV)/.ready $(COLOSSALAI)/.ready
+	MAIN_PYTHON=$(BIN)/python $(COLOSSALAI)/bin/pytest tests/colossalai/suite.py $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from booster.checkpoint_io.core.torch_internals import module_members
+from booster.checkpoint_io.core.torch_internals import RECOMPUTED_PREFIX, module_members
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.derivation import Computation, Derivation, Tensors, whole_slice
@@ -17,7 +17,7 @@ from booster.checkpoint_io.layouts.layout import canonical_fqn
 
 def plan_merge(root: nn.Module, base: nn.Module, tensors: Tensors) -> Derivation:
     """How the base model's tensors derive from the `tensors` of `root`, which is that model or peft's wrapper of it."""
-    prefix = next(canonical_fqn(f"{name}.") if name else "" for name, each in root.named_modules() if each is base)
+    prefix = next(_stored_name(f"{name}.") if name else "" for name, each in root.named_modules() if each is base)
     layers = dict(_adapted_layers(base, prefix))
     inputs: dict[str, Tensors] = {path: {} for path in layers}
     slices = {}
@@ -32,7 +32,17 @@ def plan_merge(root: nn.Module, base: nn.Module, tensors: Tensors) -> Derivation
         if inputs[path]:
             merge = partial(_merge, layer, path, path.removeprefix(prefix))
             computations.append(Computation(tuple(inputs[path]), merge(inputs[path]), merge))
+        elif next(layer.parameters(), None) is not None:
+            raise CheckpointError(
+                f"The model's state_dict() has no weights under '{path[:-1]}', so its adapter cannot be merged. Remove "
+                "the wrapper or hook that renames them, or leave merge_lora off."
+            )
     return Derivation(slices, computations)
+
+
+def _stored_name(path: str) -> str:
+    """A module's path without the marks of wrappers, which a `state_dict` does not have."""
+    return canonical_fqn(path).replace(RECOMPUTED_PREFIX, "")
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -48,7 +58,7 @@ def _adapted_layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Mo
     """The outermost of peft's modules, under each of their names."""
     paths: tuple[str, ...] = ()
     for name, child in module.named_modules(remove_duplicate=False):
-        path = canonical_fqn(f"{prefix}{name}.")
+        path = _stored_name(f"{prefix}{name}.")
         if not path.startswith(paths) and _is_adapted(child):
             paths = (path,)  # Modules come depth first, so only the latest layer can contain the next ones.
             yield path, child
@@ -70,7 +80,7 @@ def _merge(layer: nn.Module, path: str, new_path: str, tensors: Tensors) -> Tens
     # The copy's state also has the buffers that the model does not save, which are the live ones.
     unsaved = set(layer.buffers())
     state = merged.state_dict(prefix=new_path, keep_vars=True)
-    return {name: tensor.detach() for name, tensor in state.items() if tensor not in unsaved}
+    return {_stored_name(name): tensor.detach() for name, tensor in state.items() if tensor not in unsaved}
 
 
 def _replicate(module: nn.Module, path: str, tensors: Tensors) -> Any:
@@ -87,5 +97,5 @@ def _replicate(module: nn.Module, path: str, tensors: Tensors) -> Any:
     for name, buffer in buffers.items():
         own_buffers[name] = tensors.get(path + name, buffer)
     for name, child in children.items():
-        own_children[name] = None if child is None else _replicate(child, canonical_fqn(f"{path}{name}."), tensors)
+        own_children[name] = None if child is None else _replicate(child, _stored_name(f"{path}{name}."), tensors)
     return replica

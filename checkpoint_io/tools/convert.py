@@ -97,6 +97,11 @@ def to_huggingface(
     aliases = content["aliases"]
     with parsing(stored.path):
         named = tensors | {alias: tensors[original] for alias, original in aliases.items()}
+    if any(".base_layer." in name for name in tensors):
+        raise CheckpointError(
+            f"{stored.path} has adapters among its layers, under names that from_pretrained does not know. Load it "
+            "into the peft model, and call booster.save_pretrained(), with merge_lora=True for a whole model."
+        )
     floats = (tensor.dtype for tensor in tensors.values() if tensor.dtype.is_floating_point)
     settings = _export_settings(config, dtype or next(floats, torch.float32))
     found = find_architecture(settings, named, config)

@@ -89,14 +89,6 @@ def test_hybrid_adam_is_adamw_and_lazy_models_are_real():
     assert_same(values_of(ours.model), values_of(start(None).train(2).model))
 
 
-def rates(scheduler, steps):
-    found = []
-    for _ in range(steps):
-        found.append(scheduler.optimizer.param_groups[0]["lr"])
-        scheduler.optimizer.step(), scheduler.step()
-    return found
-
-
 @pytest.mark.parametrize(
     ("kind", "options", "expected"),
     [
@@ -106,11 +98,11 @@ def rates(scheduler, steps):
 )
 def test_schedulers_warm_up_and_resume(tmp_path, kind, options, expected):
     first, second = (kind(torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0), 5, 2, **options) for _ in range(2))
-    before = rates(first, 3)
+    before = script.rates(first, 3)
     Booster("cpu").save_lr_scheduler(first, tmp_path / "scheduler")
     Booster("cpu").load_lr_scheduler(second, tmp_path / "scheduler")
     second.optimizer.load_state_dict(first.optimizer.state_dict())
-    assert before + rates(second, len(expected) - 3) == pytest.approx(expected)
+    assert before + script.rates(second, len(expected) - 3) == pytest.approx(expected)
     with pytest.raises(ValueError, match="0 or more"):
         kind(first.optimizer, 5, -1)
 
@@ -146,7 +138,7 @@ def on_one_rank(folder):
         files.synchronize()
     dist.barrier()
     files.load_model(model, folder / "model")
-    with pytest.raises(CheckpointError, match="XXX"):
+    with pytest.raises(CheckpointError, match="leave gaps"):
         files.save_model(start("zero3").model, folder / f"sharded {rank()}")
     return values_of(model)
 

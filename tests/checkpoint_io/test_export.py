@@ -10,6 +10,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 from booster import Booster, CheckpointError, read_tensors, save_pretrained
@@ -226,7 +227,7 @@ def merge(plugin, kind, folder, **settings):
     ("kind", "plugin"),
     [
         *((kind, "single") for kind in ADAPTERS),
-        *(("lora", plugin) for plugin in ("ddp", "zero3", DEEPSPEED[1], DEEPSPEED[2], "gemini")),
+        *(("lora", plugin) for plugin in ("ddp", "zero3", DEEPSPEED[1], DEEPSPEED[2], "gemini", "hybrid:pp_size=2")),
         *((kind, "zero3") for kind in ("dora", "experts")),
     ],
 )
@@ -246,6 +247,17 @@ def test_a_merge_unties_only_weights_that_come_to_differ(tmp_path, kind, stays_t
     merged = open_strictly(tmp_path / "merged")
     assert merged.config.tie_word_embeddings == stays_tied
     assert_same(merged(TOKENS).logits, with_adapter(kind, tie_word_embeddings=True)(TOKENS).logits, 1e-5)
+
+
+def test_a_merge_sees_through_wrappers_and_convert_refuses_adapters(tmp_path, capsys):
+    model = with_adapter("lora")
+    logits, layers = model(TOKENS).logits, model.get_base_model().model.layers
+    layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1])
+    save_pretrained(model, tmp_path / "merged", merge_lora=True)
+    assert_same(open_strictly(tmp_path / "merged")(TOKENS).logits, logits, 1e-5)
+    Booster("cpu").save_checkpoint(tmp_path / "step", {"model": model})
+    convert(tmp_path / "step", tmp_path / "converted", "--config", tmp_path / "merged", status=2)
+    assert "merge_lora=True" in capsys.readouterr().err
 
 
 def misuse(folder):
@@ -269,7 +281,7 @@ def misuse(folder):
             booster.save_pretrained(each, folder / "out", **options)
     with pytest.raises(CheckpointError, match="holds an adapter"):
         booster.save_pretrained(adapted, folder / "adapter", merge_lora=True)
-    with pytest.raises(CheckpointError, match="XXX"):
+    with pytest.raises(CheckpointError, match="is a file, where a folder is needed"):
         booster.save_pretrained(model, folder / "adapter/adapter_config.json")
     dist.barrier()
     assert not list(folder.glob("out/*"))

@@ -69,6 +69,14 @@ def train(booster, model, optimizer, scheduler, steps, share=(0, 1)):
         optimizer.zero_grad()
 
 
+def rates(scheduler, steps):
+    found = []
+    for _ in range(steps):
+        found.append(scheduler.optimizer.param_groups[0]["lr"])
+        scheduler.optimizer.step(), scheduler.step()
+    return found
+
+
 def save(save_dir, booster, model, optimizer, lr_scheduler, epoch, step, coordinator):
     save_dir = os.path.join(save_dir, f"epoch-{epoch}_step-{step}")
     os.makedirs(os.path.join(save_dir, "modeling"), exist_ok=True)

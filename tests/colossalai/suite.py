@@ -1,14 +1,20 @@
 """Against the real ColossalAI, which needs an environment of its own: `make test-colossalai`."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from colossalai.nn import lr_scheduler
 
+import booster as package
 from booster import Booster, CheckpointDamagedError, CheckpointManager, read_tensors
 from tests import ranks
-from tests.colossalai import script
+from tests.architectures import contents, tiny
+from tests.colossalai import exports, script
 from tests.ranks import run
 from tests.training import assert_same, flip, rank
 
@@ -104,6 +110,55 @@ def test_the_bridge_resumes_exactly_past_damage(tmp_path, plugin):
     run(3, whole_folder, tmp_path / "resumed/step-000000004", tmp_path / "moved")
     opened = type(script.make_model(0)).from_pretrained(tmp_path / "straight/step-000000004/modeling")
     assert_same(dict(opened.state_dict()), weights)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Exports from the main environment, whose transformers has other names and shapes in memory."""
+    folder = tmp_path_factory.mktemp("exports")
+    python = os.environ.get("MAIN_PYTHON", Path(__file__).parents[2] / ".venv/bin/python")
+    subprocess.run([python, "-m", exports.__name__, folder], check=True)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["live", "converted"])
+@pytest.mark.parametrize("name", exports.NAMES)
+def test_transformers_4_opens_the_exports_of_transformers_5(exported, name, way):
+    assert transformers.__version__.startswith("4.")
+    model, report = getattr(transformers, name).from_pretrained(exported / name / way, output_loading_info=True)
+    assert not any(report.values()), report
+    assert_same(exports.outputs(model), torch.load(exported / name / "outputs.pt"), 1e-4)
+
+
+def export_through_the_bridge(folder):
+    booster = Booster("cpu", plugin=script.make_plugin(script.library("colossalai"), "tensor"))
+    booster.save_pretrained(script.set_up(booster, seed=0)[0], folder)
+
+
+def test_exports_under_transformers_4(tmp_path):
+    models = {name: tiny(name) for name in ("MixtralForCausalLM", "GPT2LMHeadModel")}
+    for name, model in models.items():
+        package.save_pretrained(model, tmp_path / name, dtype="bf16")
+        model.bfloat16().save_pretrained(tmp_path / "theirs")
+        assert_same(contents(tmp_path / name), contents(tmp_path / "theirs"))
+    run(2, export_through_the_bridge, tmp_path / "bridge")
+    script.make_model(0).save_pretrained(tmp_path / "theirs")
+    assert_same(contents(tmp_path / "bridge"), contents(tmp_path / "theirs"))
+
+
+@pytest.mark.parametrize("saved_at", [2, 5, 40])
+@pytest.mark.parametrize("name", ["LinearWarmupLR", "CosineAnnealingWarmupLR"])
+def test_the_schedulers_follow_theirs_and_go_on_from_their_files(tmp_path, name, saved_at):
+    theirs, ours, resumed = (
+        getattr(library, name)(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0), 1000, warmup_steps=5)
+        for library in (lr_scheduler, package, package)
+    )
+    assert script.rates(ours, saved_at) == pytest.approx(script.rates(theirs, saved_at), abs=1e-5)
+    torch.save(theirs.state_dict(), tmp_path / "lr_scheduler")
+    Booster("cpu").load_lr_scheduler(resumed, tmp_path / "lr_scheduler")
+    resumed.optimizer.load_state_dict(theirs.optimizer.state_dict())
+    expected = pytest.approx(script.rates(theirs, 1000 - saved_at), abs=1e-5)
+    assert script.rates(ours, 1000 - saved_at) == expected and script.rates(resumed, 1000 - saved_at) == expected
 
 
 def test_the_benchmark_has_it_as_a_peer(tmp_path):
