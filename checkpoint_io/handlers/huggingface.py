@@ -103,6 +103,8 @@ def side_files(model: Any, dtype: torch.dtype | None, *, untie: bool = False) ->
     # Older versions of transformers have another name for the type.
     setattr(config, "torch_dtype" if "torch_dtype" in vars(config) else "dtype", dtype_name(dtype or model.dtype))
     vars(config).pop("transformers_weights", None)  # It names the file that the model was loaded from.
+    if "_attn_implementation_autoset" in vars(config):  # Version 4 would take the choice of attention as made.
+        config._attn_implementation_autoset = False
     files = {}
     if getattr(model, "_auto_class", None):
         from transformers.dynamic_module_utils import custom_object_save
@@ -225,20 +227,38 @@ def to_file_layout(model: Any, whole: dict[str, torch.Tensor], tensors: dict[str
         return dict(revert_weight_conversion(stand_in, tensors))
 
 
-def adopt_file_layout(model: Any, names: Collection[str]) -> None:
-    """Make a model that was built from its config save as it would if `from_pretrained` had read these names."""
-    if not _is_transformers_5():
-        return
+def _conversions_tried_on(model: Any, names: Collection[str]) -> list[Any]:
+    """A model's conversions, each of which knows by `was_used()` whether it applies to any of these stored names."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-    transforms = get_model_conversion_mapping(model, add_legacy=False)
+    with _users_classes(model):
+        transforms: list[Any] = get_model_conversion_mapping(model, add_legacy=False)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     for name in sorted(names, key=dot_natural_key):
         rename_source_key(name, renamings, converters)
-    if used := [transform for transform in transforms if transform.was_used()]:
-        model._weight_conversions = used
+    return transforms
+
+
+def adopt_file_layout(model: Any, names: Collection[str]) -> None:
+    """Make a model that was built from its config save as it would if `from_pretrained` had read these names."""
+    if _is_transformers_5():
+        model._weight_conversions = [each for each in _conversions_tried_on(model, names) if each.was_used()]
+
+
+def adopt_prefixes(model: Any, names: Collection[str]) -> None:
+    """Make a model that was built from its config save under the prefixes that it has just been loaded from.
+
+    transformers restores one, such as `vision_model.` in LLaVA, only if it knows that the original files had it.
+    """
+    if not is_pretrained(model) or not _is_transformers_5() or hasattr(model, "_weight_conversions"):
+        return
+    from transformers.core_model_loading import PrefixChange
+
+    kept = [each for each in _conversions_tried_on(model, names) if each.was_used() or type(each) is not PrefixChange]
+    if PrefixChange in map(type, kept):
+        model._weight_conversions = kept
 
 
 def processor_files(processor: Any) -> dict[str, bytes]:

@@ -80,6 +80,10 @@ def prepare_model_load(
     _refuse_mismatches(stored, match, pieces, with_code, strict)
     fills = [(match.found[piece.name][0], piece) for piece in pieces]
     adopt_settings = huggingface.prepare_generation_config(layout.module, stored.path.parent)
+    if not stored.tensors.keys() <= match.tensors.keys():
+        adopt_settings = partial(
+            _both, adopt_settings, partial(huggingface.adopt_prefixes, layout.module, stored.tensors)
+        )
     nbytes = match.nbytes
 
     if with_code:

@@ -109,4 +109,6 @@ def follow_weights_in(folder: Location, model: Any) -> None:
     """Have the model save under the names of the weights in a folder, if it has any, as if it were loaded from them."""
     with suppress(CheckpointError):
         stored = find_tensors(folder, "model", None, RankInfo())
-        huggingface.adopt_file_layout(model, stored.tensors)
+        is_training_checkpoint = stored.kind is not None and stored.tensors.keys() <= model.state_dict().keys()
+        if not is_training_checkpoint:
+            huggingface.adopt_file_layout(model, stored.tensors)

@@ -10,6 +10,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
@@ -119,6 +120,38 @@ def export_sharded(plugin, name, folder):
 def test_tensors_that_are_joined_or_transposed_from_shards(tmp_path, name, plugin):
     run(3, export_sharded, plugin, name, tmp_path / "ours")
     assert_same(contents(tmp_path / "ours"), by_transformers(tiny(name), tmp_path / "theirs"))
+
+
+def fill_and_export(folder):
+    booster = Booster("cpu", plugin="zero3")
+    model = booster.boost(tiny(LLAVA, seed=1))[0]
+    booster.load_model(model, folder / "base")
+    booster.save_pretrained(model, folder / "filled")
+    booster.save_checkpoint(folder / "step", {"model": model})
+
+
+def test_a_prefix_of_the_original_files_comes_back(tmp_path):
+    weights = by_transformers(tiny(LLAVA), tmp_path / "base")["weights"]
+    weights = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
+    save_file(weights, tmp_path / "base/model.safetensors", {"format": "pt"})
+    save_pretrained(getattr(transformers, LLAVA).from_pretrained(tmp_path / "base"), tmp_path / "opened")
+    run(2, fill_and_export, tmp_path)
+    convert(tmp_path / "step", tmp_path / "converted", "--config", tmp_path / "base")
+    for folder in ("opened", "filled", "converted"):
+        assert_same(contents(tmp_path / folder)["weights"], weights, where=folder)
+
+
+def test_convert_follows_a_base_model_with_fused_experts_but_not_a_training_checkpoint(tmp_path):
+    model = tiny(MIXTRAL)
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    for name in ("step", "other step"):
+        Booster("cpu").save_model(model, tmp_path / name, shard=True)
+    for base, names in (
+        ("fused", model.state_dict()),
+        ("other step", by_transformers(model, tmp_path / "theirs")["weights"]),
+    ):
+        convert(tmp_path / "step", tmp_path / "out", "--config", tmp_path / base, "--overwrite")
+        assert contents(tmp_path / "out")["weights"].keys() == names.keys()
 
 
 def test_a_large_model_gets_shards_which_replace_a_single_file(tmp_path, monkeypatch):

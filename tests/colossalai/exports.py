@@ -1,13 +1,13 @@
-"""Run under transformers 5, this writes exports into a folder, with the outputs that transformers 4 must give."""
+"""Run under transformers 5, this changes and exports the models in a folder, and notes the outputs that they give."""
 
 import sys
 from pathlib import Path
 
 import torch
+import transformers
 
 from booster import Booster
 from booster.cli import main
-from tests.architectures import tiny
 
 NAMES = [
     "LlamaForCausalLM",
@@ -15,7 +15,8 @@ NAMES = [
     "GPTNeoXForCausalLM",
     "MixtralForCausalLM",
     "Qwen2MoeForCausalLM",
-    "Qwen3MoeForCausalLM",
+    "PhimoeForCausalLM",
+    "DeepseekV3ForCausalLM",
     "OlmoeForCausalLM",
     "LlavaForConditionalGeneration",
     "BertForMaskedLM",
@@ -30,10 +31,14 @@ def outputs(model):
 
 
 def export(name, folder):
-    booster, model = Booster("cpu"), tiny(name)
+    booster, model = Booster("cpu"), getattr(transformers, name).from_pretrained(folder / "base")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
     booster.save_pretrained(model, folder / "live")
     booster.save_checkpoint(folder / "step", {"model": model})
-    assert main(["convert", str(folder / "step"), str(folder / "converted"), "--to=hf", "--shard-size=20KB"]) == 0
+    options = ["--to=hf", "--shard-size=20KB", f"--config={folder / 'base'}"]
+    assert main(["convert", str(folder / "step"), str(folder / "converted"), *options]) == 0
     torch.save(outputs(model), folder / "outputs.pt")
 
 

@@ -114,8 +114,10 @@ def test_the_bridge_resumes_exactly_past_damage(tmp_path, plugin):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """Exports from the main environment, whose transformers has other names and shapes in memory."""
+    """Models of transformers 4, after training under version 5, which has other names and shapes in memory."""
     folder = tmp_path_factory.mktemp("exports")
+    for name in exports.NAMES:
+        tiny(name).save_pretrained(folder / name / "base")
     python = os.environ.get("MAIN_PYTHON", Path(__file__).parents[2] / ".venv/bin/python")
     subprocess.run([python, "-m", exports.__name__, folder], check=True)
     return folder
@@ -127,6 +129,7 @@ def test_transformers_4_opens_the_exports_of_transformers_5(exported, name, way)
     assert transformers.__version__.startswith("4.")
     model, report = getattr(transformers, name).from_pretrained(exported / name / way, output_loading_info=True)
     assert not any(report.values()), report
+    assert contents(exported / name / way)["weights"].keys() == contents(exported / name / "base")["weights"].keys()
     assert_same(exports.outputs(model), torch.load(exported / name / "outputs.pt"), 1e-4)
 
 
