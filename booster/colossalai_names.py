@@ -170,7 +170,8 @@ def get_accelerator() -> Accelerator:
 class DistributedLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
     """A logger whose methods take `ranks`, the ranks that are to log the message. By default, all do."""
 
-    def log(self, level: int, msg: object, *args: Any, ranks: Collection[int] | None = None, **kwargs: Any) -> None:
+    def log(self, level: int, msg: object, *args: Any, **kwargs: Any) -> None:
+        ranks = kwargs.pop("ranks", None)
         if len(args) == 1 and isinstance(args[0], list) and not re.search("%[rs]", str(msg)):
             ranks, args = args[0], ()  # Scripts also pass the ranks by position.
         if ranks is None or distributed.rank() in ranks:

@@ -122,7 +122,7 @@ def data(metrics):
     assert 3 < names["loss"] < 4 and len(names["predictions"]) == 2 * len(names["batch"]["labels"])
 
 
-def training(weighted, ema, lora, large):
+def training(weighted, ema, lora, export, large):
     before = script("ddp")["model"].lm_head.weight
     assert not done(weighted, script("ddp"))["model"].lm_head.weight.equal(before)
     names = done(ema, script(), copy=copy)
@@ -130,6 +130,8 @@ def training(weighted, ema, lora, large):
     torch.testing.assert_close(averaged - first, 0.001 * (last - first), atol=1e-8, rtol=0.1)
     done(lora, script())
     assert all("lora_" in name for name in read_tensors("adapter/adapter_model.safetensors"))
+    names = done(export, script("zero3"), tokenizer=None)
+    assert names["AutoModelForCausalLM"].from_pretrained("export").dtype == torch.bfloat16
     names = script()
     names["booster"].save_model(names["model"], "folder", shard=True)
     loaded = done(large, names, folder="folder")["model"]

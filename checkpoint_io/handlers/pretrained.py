@@ -48,7 +48,7 @@ def _ties_to_leave_out(tensors: Tensors, tied_copies: Collection[str]) -> dict[s
     names: dict[torch.Tensor, list[str]] = defaultdict(list)
     for name in sorted(tensors):
         names[tensors[name]].append(name)
-    aliases = {}
+    aliases: dict[str, str] = {}
     for tied in names.values():
         kept = [name for name in tied if name not in tied_copies] or tied[-1:]
         aliases |= {name: kept[0] for name in tied if name not in kept}

@@ -9,14 +9,35 @@ import torch
 from booster.checkpoint_io.core.dtypes import dtype_name
 from booster.checkpoint_io.core.geometry import Box
 from booster.checkpoint_io.errors import CheckpointError, CheckpointMismatchError, join_truncated
-from booster.checkpoint_io.formats.stored import FunctionReader, StoredPiece, StoredTensor, StoredTensorSet, read_box
+from booster.checkpoint_io.formats.stored import (
+    FunctionReader,
+    ReadItem,
+    StoredPiece,
+    StoredTensor,
+    StoredTensorSet,
+    read_box,
+    read_into,
+)
 from booster.checkpoint_io.handlers.model import export_weights
+from booster.checkpoint_io.layouts.pieces import Piece
+from booster.checkpoint_io.storage.io_workers import IOWorker
 from booster.checkpoint_io.tools.verify import slices_of
 
 Stored = dict[str, StoredTensor]
 
-_averaging = threading.Lock()
-"""Readers have several threads. Taking turns keeps one slice in memory, and torch has threads of its own."""
+_SLICE = 1 << 21
+"""The elements that are averaged at once."""
+
+
+class _Workspace:
+    """Memory for one slice, which the reading threads use in turn. New memory for each would fragment the heap."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._memory = torch.empty(3, _SLICE, dtype=torch.complex128, device="cpu")
+
+    def tensor(self, number: int, dtype: torch.dtype, box: Box) -> torch.Tensor:
+        return self._memory[number].view(dtype)[: box.numel].view(box.shape)
 
 
 def average_weights(models: Sequence[StoredTensorSet], shares: Sequence[float]) -> StoredTensorSet:
@@ -33,13 +54,13 @@ def average_weights(models: Sequence[StoredTensorSet], shares: Sequence[float]) 
                 "model. If one is an export and one a training checkpoint, first convert the latter with --to hf."
             )
     first_names: dict[tuple[StoredTensor, ...], str] = {}
-    averaged, aliases = {}, {}
+    averaged, aliases, workspace = {}, {}, _Workspace()
     for name in named[-1]:
         parts = tuple(tensors[name] for tensors in named)
         if (original := first_names.setdefault(parts, name)) != name:  # They are tied in every checkpoint.
             aliases[name] = original
         else:
-            averaged[name] = _Mean(name, parts, shares, models).tensor
+            averaged[name] = _Mean(name, parts, shares, models, workspace).tensor
     content = {"aliases": aliases, "extra": exports[-1][1]["extra"]}
     return StoredTensorSet(models[-1].path, "average", averaged, "model", content)
 
@@ -64,30 +85,39 @@ def _mismatches(first: Stored, second: Stored) -> list[str]:
     return [*problems, join_truncated(unlike, 4)] if unlike else problems
 
 
-class _Mean:
+class _Mean(FunctionReader):
     """One tensor of the average, in the widest of its parts' types."""
 
     def __init__(
-        self, name: str, parts: Sequence[StoredTensor], shares: Sequence[float], models: Sequence[StoredTensorSet]
+        self,
+        name: str,
+        parts: Sequence[StoredTensor],
+        shares: Sequence[float],
+        models: Sequence[StoredTensorSet],
+        workspace: _Workspace,
     ) -> None:
-        self._name, self._parts, self._shares, self._models = name, parts, shares, models
+        self._name, self._parts, self._shares, self._models, self._workspace = name, parts, shares, models, workspace
         self._dtype = reduce(torch.promote_types, {part.dtype for part in parts})
-        self._boxes = {str(number): box for number, box in enumerate(slices_of(parts[0]))}
-        reader = FunctionReader(self._read)
-        pieces = [StoredPiece(box, reader, key) for key, box in self._boxes.items()]
+        boxes = {str(number): box for number, box in enumerate(slices_of(parts[0], _SLICE))}
+        compute = self._mean if _can_average(self._dtype) else self._common_value
+        super().__init__(lambda key: compute(boxes[key]))
+        pieces = [StoredPiece(box, self, key) for key, box in boxes.items()]
         self.tensor = StoredTensor(self._dtype, parts[0].shape, pieces)
 
-    def _read(self, key: str) -> torch.Tensor:
-        with _averaging:
-            return (self._mean if _can_average(self._dtype) else self._common_value)(self._boxes[key])
+    def _copy(self, read: ReadItem, worker: IOWorker) -> None:
+        with self._workspace.lock:
+            super()._copy(read, worker)
 
     def _mean(self, box: Box) -> torch.Tensor:
-        total = torch.zeros(box.shape, dtype=torch.promote_types(self._dtype, torch.float64), device="cpu")
+        wide = torch.promote_types(self._dtype, torch.float64)
+        total, widened = self._workspace.tensor(0, wide, box).zero_(), self._workspace.tensor(1, wide, box)
         for part, share in zip(self._parts, self._shares, strict=True):
-            total.add_(read_box(part, box), alpha=share)
+            values = self._workspace.tensor(2, part.dtype, box)
+            read_into(part, Piece(self._name, part.shape, box.offset, values))
+            total.add_(widened.copy_(values), alpha=share)
         if not total.sum().isfinite():
             self._refuse_divergence(box, ~total.isfinite())
-        return total.to(self._dtype)
+        return self._workspace.tensor(2, self._dtype, box).copy_(total)
 
     def _refuse_divergence(self, box: Box, not_finite: torch.Tensor) -> None:
         """An infinity that all checkpoints have, as in an attention mask, is no sign of a failed run."""

@@ -26,10 +26,10 @@ Progress = Callable[[int, int], None]
 _SLICE = 1 << 22
 
 
-def slices_of(tensor: StoredTensor) -> Iterator[Box]:
+def slices_of(tensor: StoredTensor, elements: int = _SLICE) -> Iterator[Box]:
     whole = Box.whole(tensor.shape)
-    for start in range(0, whole.numel, _SLICE):
-        yield from range_boxes(whole, start, min(whole.numel, start + _SLICE))
+    for start in range(0, whole.numel, elements):
+        yield from range_boxes(whole, start, min(whole.numel, start + elements))
 
 
 class Verification:
