@@ -26,7 +26,7 @@ from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.version import TYPED_FORMAT
 
-_INCIDENTAL_CONFIG = {"dtype", "transformers_version", "use_cache"}
+_INCIDENTAL_CONFIG = {"dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
 class ModelHandler(ConvertibleHandler):
