@@ -14,6 +14,7 @@ from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, Async
 from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
+from booster.checkpoint_io.handlers.load_options import KeyMapping, OnShapeMismatch
 from booster.checkpoint_io.handlers.model_load import IncompatibleKeys
 from booster.checkpoint_io.handlers.source_archive import SourceFiles
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
@@ -282,6 +283,8 @@ class Booster:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> IncompatibleKeys:
@@ -289,6 +292,10 @@ class Booster:
 
         Keys and shapes are checked before anything changes. With `strict=False`, missing and unexpected keys are
         returned instead of raised. `num_threads` is the number of reads that a rank keeps in flight.
+
+        `key_mapping` renames the checkpoint's keys: it maps regular expressions to replacements, of which the first
+        that matches counts, or is a function. None drops a key. With `on_shape_mismatch`, a tensor of another shape
+        keeps its values ("skip"), or is filled where the shapes overlap ("partial").
         """
         return self.checkpoint_io.load_model(
             model,
@@ -297,6 +304,8 @@ class Booster:
             low_cpu_mem_mode,
             num_threads,
             prefix=prefix,
+            key_mapping=key_mapping,
+            on_shape_mismatch=on_shape_mismatch,
             trust_pickle=trust_pickle,
             storage_options=storage_options,
         )
@@ -335,16 +344,26 @@ class Booster:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
+        keep_lr: bool = False,
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        """Load state and group settings, whatever plugin and world size saved them. Build any scheduler first."""
+        """Load state and group settings, whatever plugin and world size saved them. Build any scheduler first.
+
+        `key_mapping` and `on_shape_mismatch` are as for `load_model`; new rows get moments of zero. With `keep_lr`, the
+        script's learning rate replaces the saved one, and a schedule goes on from its saved position.
+        """
         self.checkpoint_io.load_optimizer(
             optimizer,
             checkpoint,
             low_cpu_mem_mode,
             num_threads,
             prefix=prefix,
+            key_mapping=key_mapping,
+            on_shape_mismatch=on_shape_mismatch,
+            keep_lr=keep_lr,
             trust_pickle=trust_pickle,
             storage_options=storage_options,
         )
@@ -360,12 +379,13 @@ class Booster:
         lr_scheduler: Any,
         checkpoint: PathLike,
         *,
+        keep_lr: bool = False,
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         """Load a scheduler's position. The current learning rates come with the optimizer."""
         self.checkpoint_io.load_lr_scheduler(
-            lr_scheduler, checkpoint, trust_pickle=trust_pickle, storage_options=storage_options
+            lr_scheduler, checkpoint, keep_lr=keep_lr, trust_pickle=trust_pickle, storage_options=storage_options
         )
 
     def save_checkpoint(
@@ -402,6 +422,9 @@ class Booster:
         *,
         strict: bool = True,
         restore_rng: bool = True,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
+        keep_lr: bool = False,
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> dict[str, Any]:
@@ -409,13 +432,17 @@ class Booster:
 
         `strict=False` skips objects that the checkpoint lacks, with a warning, and missing or unexpected weights.
         Other libraries' checkpoints load too. `trust_pickle=True`, here and in the other loads, lets their files run
-        code if they hold objects that their format does not ordinarily have.
+        code if they hold objects that their format does not ordinarily have. `key_mapping`, `on_shape_mismatch` and
+        `keep_lr` are as for `load_model` and `load_optimizer`.
         """
         return self.checkpoint_io.load_checkpoint(
             path,
             state,
             strict=strict,
             restore_rng=restore_rng,
+            key_mapping=key_mapping,
+            on_shape_mismatch=on_shape_mismatch,
+            keep_lr=keep_lr,
             trust_pickle=trust_pickle,
             storage_options=storage_options,
         )

@@ -81,3 +81,5 @@ def restore_order(loader: Any, order: dict[str, Any]) -> None:
         sampler.replay = (state, torch.get_rng_state()) if order["within"] else None
         if sampler.generator is not None:
             sampler.generator.set_state(state)
+    if loader.use_stateful_dataloader and not needs_position(loader):
+        loader.load_state_dict({})  # This drops the iterator that `prepare` has made for the first epoch.

@@ -1,6 +1,7 @@
 """CheckpointIO: the one engine behind every plugin's saves and loads."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
 from booster.checkpoint_io.distributed.group import ranks_of
 from booster.checkpoint_io.handlers.context import Context
+from booster.checkpoint_io.handlers.load_options import KeyMapping, LoadOptions, OnShapeMismatch
 from booster.checkpoint_io.handlers.lora import add_adapter
 from booster.checkpoint_io.handlers.model import add_model
 from booster.checkpoint_io.handlers.model_load import IncompatibleKeys, prepare_model_load
@@ -113,13 +115,16 @@ class CheckpointIO:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> IncompatibleKeys:
         def prepare(context: Context) -> tuple[list[LoadRequest], IncompatibleKeys]:
-            layout = context.open_model(model)
+            layout, options = context.open_model(model), LoadOptions(key_mapping, on_shape_mismatch)
             stored = find_tensors(context.path, "model", prefix, context.rank_info)
-            request, skipped = prepare_model_load(layout, stored, context.comm, strict=strict)
+            request, skipped = prepare_model_load(layout, stored, context.comm, options, strict=strict)
+            options.warn_of_unused_patterns()
             return [request], skipped
 
         return self.session.load(
@@ -161,13 +166,18 @@ class CheckpointIO:
         num_threads: int | None = None,
         *,
         prefix: str | None = None,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
+        keep_lr: bool = False,
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         def prepare(context: Context) -> tuple[list[LoadRequest], None]:
-            layout = context.open_optimizer(optimizer)
+            layout, options = context.open_optimizer(optimizer), LoadOptions(key_mapping, on_shape_mismatch, keep_lr)
             stored = find_tensors(context.path, "optimizer", prefix, context.rank_info)
-            return [prepare_optimizer_load(layout, stored)], None
+            request = prepare_optimizer_load(layout, stored, options)
+            options.warn_of_unused_patterns()
+            return [request], None
 
         self.session.load(
             "load_optimizer",
@@ -193,11 +203,14 @@ class CheckpointIO:
         lr_scheduler: Any,
         checkpoint: PathLike,
         *,
+        keep_lr: bool = False,
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         def prepare(context: Context) -> tuple[list[LoadRequest], None]:
-            return [prepare_scheduler_load(lr_scheduler, *find_scheduler(context.path, context.rank_info))], None
+            return [
+                prepare_scheduler_load(lr_scheduler, *find_scheduler(context.path, context.rank_info), keep_lr)
+            ], None
 
         self.session.load("load_lr_scheduler", checkpoint, prepare, trust_pickle=trust_pickle, options=storage_options)
 
@@ -220,6 +233,9 @@ class CheckpointIO:
         *,
         strict: bool = True,
         restore_rng: bool = True,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
+        keep_lr: bool = False,
         trust_pickle: bool = False,
         storage_options: StorageOptions = None,
     ) -> dict[str, Any]:
@@ -231,6 +247,7 @@ class CheckpointIO:
             restore_rng=restore_rng,
             trust_pickle=trust_pickle,
             options=storage_options,
+            load_options=partial(LoadOptions, key_mapping, on_shape_mismatch, keep_lr),
         )
 
     def add_checkpoint_callbacks(

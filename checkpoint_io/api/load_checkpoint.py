@@ -1,7 +1,7 @@
 """Loading a whole run into the objects of a `state`, from one of Booster's checkpoints or another library's."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.base import StateItem
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.flatten import FlatState
+from booster.checkpoint_io.handlers.load_options import LoadOptions
 from booster.checkpoint_io.handlers.model import ModelHandler
 from booster.checkpoint_io.handlers.objects import ObjectHandler, PerRankHandler
 from booster.checkpoint_io.handlers.plain_tensors import absent_tensors, pack_for_loading
@@ -40,12 +41,15 @@ def load_checkpoint(
     verify_first: bool = False,
     trust_pickle: bool = False,
     options: StorageOptions = None,
+    load_options: Callable[[], LoadOptions] = LoadOptions,
 ) -> dict[str, Any]:
-    """Returns the metadata."""
+    """Returns the metadata. The `load_options` are made within the load, so that all ranks hear of a bad one."""
 
     def prepare(context: Context) -> tuple[list[LoadRequest], dict[str, Any]]:
         root, flat = checkpoint_root(context.path), FlatState(state)
         context.open(flat.objects())
+        context.load_options = load_options()
+        _warn_of_other_schedulers(context, flat)
         reader = RunReader(root, context.rank_info) if Manifest.exists(root) else None
         if reader is not None and holds_tree(reader):
             tree = state_tree.read(reader)
@@ -60,6 +64,8 @@ def load_checkpoint(
         else:
             raise missing_error(root, f"whole-run checkpoint ({MANIFEST})")
 
+        context.load_options.warn_of_unused_patterns()
+
         def after_load() -> None:
             session.last_loaded = checkpoint_root(context.given_path)
             session.callbacks.run("after_load", context.comm, session.last_loaded, metadata)
@@ -69,6 +75,16 @@ def load_checkpoint(
     return session.load(
         "load_checkpoint", path, prepare, verify_first=verify_first, trust_pickle=trust_pickle, options=options
     )
+
+
+def _warn_of_other_schedulers(context: Context, state: FlatState) -> None:
+    for item in state.items if context.load_options.keep_lr else ():
+        if isinstance(item.handler, ObjectHandler) and hasattr(item.value, "optimizer"):
+            warnings.warn(
+                f"keep_lr has no effect on {item.label}, which is no scheduler of torch's. If it sets the learning "
+                "rate, give it the new one after the load.",
+                stacklevel=1,
+            )
 
 
 def _prepare_own(

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.contents import RankInfo
+from booster.checkpoint_io.handlers.load_options import LoadOptions
 from booster.checkpoint_io.handlers.survey import survey
 from booster.checkpoint_io.layouts import deepspeed_internals
 from booster.checkpoint_io.layouts.layout import Layouts, ModelLayout, OptimizerLayout, PlainLayouts
@@ -46,6 +47,7 @@ class Context(ExitStack):
         self.given_path = given_path or path
         """The path that the user gave. It differs from `path` while a load reads the disks of all hosts as one."""
         self.rank_info = RankInfo(comm.rank, comm.size, comm.on_progress)
+        self.load_options = LoadOptions()
         self._earlier_models, self._is_save = earlier_models, is_save
         self._opened: dict[int, Any] = {}
         self.callback(self._opened.clear)

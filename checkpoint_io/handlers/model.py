@@ -50,12 +50,14 @@ class ModelHandler(ConvertibleHandler):
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
         layout = context.model_layout(item.value)
-        return prepare_model_load(layout, self.open(reader, item.name).tensor_set, context.comm, strict=strict)[0]
+        stored = self.open(reader, item.name).tensor_set
+        return prepare_model_load(layout, stored, context.comm, context.load_options, strict=strict)[0]
 
     def load_foreign(
         self, context: Context, contents: CheckpointContents, saved: SavedItem, item: StateItem, *, strict: bool
     ) -> LoadRequest:
-        return prepare_model_load(context.model_layout(item.value), saved.tensor_set, context.comm, strict=strict)[0]
+        layout = context.model_layout(item.value)
+        return prepare_model_load(layout, saved.tensor_set, context.comm, context.load_options, strict=strict)[0]
 
     def export(self, saved: SavedItem) -> Export:
         return Export(*export_weights(saved.tensor_set, alias_tied=True))

@@ -18,6 +18,7 @@ from booster.checkpoint_io.formats.checksummed_json import parsing
 from booster.checkpoint_io.formats.json_codec import decode
 from booster.checkpoint_io.formats.stored import Fill, StoredTensor, StoredTensorSet, read_box
 from booster.checkpoint_io.handlers import huggingface
+from booster.checkpoint_io.handlers.load_options import LoadOptions, common_fills
 from booster.checkpoint_io.handlers.loading_code import load_through_module, prefixes_with_code
 from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn, without_wrappers
 from booster.checkpoint_io.layouts.pieces import Piece
@@ -34,19 +35,19 @@ class IncompatibleKeys(NamedTuple):
 class _Match:
     """A checkpoint's entries beside a model's, by name."""
 
-    def __init__(self, layout: ModelLayout, stored: StoredTensorSet) -> None:
+    def __init__(self, layout: ModelLayout, stored: StoredTensorSet, options: LoadOptions) -> None:
         self.shapes, module = layout.shapes(), layout.module
         self.names = {name: [name] for name in self.shapes}
         """All the names of each of the model's tensors."""
         for alias, original in layout.aliases.items():
             self.names[original].append(alias)
-        elsewhere, everything = layout.ownership.elsewhere, _renamed(layout, stored)
+        elsewhere, everything = layout.ownership.elsewhere, _renamed(layout, stored, options)
         self.tensors = tensors = {name: tensor for name, tensor in everything.items() if name not in elsewhere}
         for name, tied in self.names.items():
             tensors |= {each: tensors[each].as_shape(self.shapes[name]) for each in tied if each in tensors}
         with parsing(stored.path):
             self.extra = dict(decode(stored.content.get("extra", {})))
-        self.extra = {name: value for name, value in self.extra.items() if name not in elsewhere}
+        self.extra = {new: self.extra[name] for name, new in options.rename(self.extra).items() if new not in elsewhere}
         self.found = {name: [tensors[each] for each in tied if each in tensors] for name, tied in self.names.items()}
         self.used = {tensor for candidates in self.found.values() for tensor in candidates}
         of_other_stages = {everything[name] for name in everything.keys() & elsewhere}
@@ -70,40 +71,80 @@ class _Match:
             if tensor.shape != self.shapes[name]
         }
 
+    def set_aside(self, names: list[str]) -> dict[str, StoredTensor]:
+        """Take these tensors of the wrong shape out of the match, as if neither side had them."""
+        aside = {name: self.found[name][0] for name in names}
+        for name in names:
+            self.found[name] = []
+            del self.misshapen[name]
+            for each in self.names[name]:
+                self.tensors.pop(each, None)
+        return aside
+
 
 def prepare_model_load(
-    layout: ModelLayout, stored: StoredTensorSet, comm: Communicator, *, strict: bool
+    layout: ModelLayout, stored: StoredTensorSet, comm: Communicator, options: LoadOptions, *, strict: bool
 ) -> tuple[LoadRequest, IncompatibleKeys]:
-    match = _Match(layout, stored)
+    match = _Match(layout, stored, options)
     resized_buffers = [name for name in match.misshapen if not isinstance(layout.tensors[name], nn.Parameter)]
     unmatched = [*match.absent, *match.unused, *resized_buffers]
     with_code = prefixes_with_code(layout.module, unmatched) if layout.allows_loading_code else ()
+    # A buffer of a module with loading code is left to that code, which may resize it.
+    adaptable = [name for name in match.misshapen if not (name in resized_buffers and name.startswith(with_code))]
+    reshaped = match.set_aside(adaptable if options.on_shape_mismatch != "raise" else [])
     pieces = [piece for piece in layout.pieces() if match.found[piece.name] and piece.name not in match.misshapen]
     _refuse_mismatches(stored, match, pieces, with_code, strict)
     fills = [(match.found[piece.name][0], piece) for piece in pieces]
+    partly = {name: each for name, each in reshaped.items() if options.fills_partly(each.shape, match.shapes[name])}
+    partial_fills = _partial_fills(layout, partly, stored)
+    left_out = [name for name in reshaped if name not in partly]
+    _report_reshaped(comm, stored, left_out, list(partly))
     adopt_settings = huggingface.prepare_generation_config(layout.module, stored.path.parent)
-    if not stored.tensors.keys() <= match.tensors.keys():
+    if options.key_mapping is None and not reshaped and not stored.tensors.keys() <= match.tensors.keys():
         adopt_settings = partial(
             _both, adopt_settings, partial(huggingface.adopt_prefixes, layout.module, stored.tensors)
         )
     nbytes = match.nbytes
 
     if with_code:
-        skipped = IncompatibleKeys([], [])
+        skipped = IncompatibleKeys(left_out, [])
         load = partial(_run_loading_code, layout, stored, comm, match, skipped, strict)
         verified = fills + _whole_tensors(
             [each for name, each in match.tensors.items() if name in match.unused or name in match.misshapen]
         )
-        return LoadRequest(stored.identity, [], partial(_both, load, adopt_settings), nbytes, verified), skipped
+        if partly:
+            load = partial(_both, partial(layout.after_load, set(partly), None), load)
+        return LoadRequest(
+            stored.identity, partial_fills, partial(_both, load, adopt_settings), nbytes, verified
+        ), skipped
 
-    skipped = IncompatibleKeys(match.absent, match.unused)
+    skipped = IncompatibleKeys(match.absent + left_out, match.unused)
     if match.shapes and not match.used:
         warnings.warn(f"No key of {stored.path} matches the model, so nothing was loaded.", stacklevel=2)
     _log_skipped(comm, stored, skipped)
-    loaded = {name for name, candidates in match.found.items() if candidates}
+    loaded = {name for name, candidates in match.found.items() if candidates} | partly.keys()
     extra = {name: value for name, value in match.extra.items() if name in layout.extra}
     finish = partial(_both, partial(layout.after_load, loaded, extra), adopt_settings)
-    return LoadRequest(stored.identity, fills, finish, nbytes), skipped
+    return LoadRequest(stored.identity, fills + partial_fills, finish, nbytes), skipped
+
+
+def _partial_fills(layout: ModelLayout, tensors: dict[str, StoredTensor], stored: StoredTensorSet) -> list[Fill]:
+    fills = []
+    for name, tensor in tensors.items():
+        pieces = layout.pieces_of(name, layout.tensors[name])
+        if any(piece.view.numel() and piece.view.amax().isnan() for piece in pieces):
+            problem = f"'{name}' has no values yet, and the checkpoint fills only a part of it"
+            raise mismatched(stored.path, "model", [problem], "Initialise a model from the meta device first.")
+        fills += common_fills(tensor, pieces)
+    return fills
+
+
+def _report_reshaped(comm: Communicator, stored: StoredTensorSet, left_out: list[str], partly: list[str]) -> None:
+    for names, outcome in ((left_out, "keep their present values"), (partly, "are filled where the shapes overlap")):
+        if names and comm.is_coordinator:
+            warnings.warn(
+                f"These have other shapes in {stored.path}, and {outcome}: {join_truncated(names)}.", stacklevel=1
+            )
 
 
 def _both(first: Callable[[], None], second: Callable[[], None]) -> None:
@@ -111,12 +152,13 @@ def _both(first: Callable[[], None], second: Callable[[], None]) -> None:
     second()
 
 
-def _renamed(layout: ModelLayout, stored: StoredTensorSet) -> dict[str, StoredTensor]:
-    """The stored tensors, under the model's names where a wrapper or transformers has changed those."""
+def _renamed(layout: ModelLayout, stored: StoredTensorSet, options: LoadOptions) -> dict[str, StoredTensor]:
+    """The stored tensors, under the model's names where the user, a wrapper or transformers has changed those."""
     wanted = {*layout.tensors, *layout.aliases, *layout.ownership.elsewhere}
     with parsing(stored.path):
         tensors = {canonical_fqn(name): tensor for name, tensor in stored.tensors.items()}
         tensors |= {alias: tensors[original] for alias, original in stored.content.get("aliases", {}).items()}
+    tensors = {new: tensors[name] for name, new in options.rename(tensors).items()}
     if wanted.isdisjoint(tensors):  # One side may have the prefix of DistributedDataParallel or AveragedModel.
         prefix = "module." if all(name.startswith("module.") for name in wanted) else ""
         names = without_wrappers(list(tensors))
@@ -152,6 +194,7 @@ def _refuse_mismatches(
         problems.append(f"not in the model: {join_truncated(unused)}")
     if problems:
         hint = " strict=False passes over missing and unexpected keys." if strict and (absent or unused) else ""
+        hint += " on_shape_mismatch='skip' or 'partial' allows other shapes." if misshapen else ""
         raise mismatched(stored.path, "model", problems, f"Build the model as it was when saved.{hint}")
 
 

@@ -40,12 +40,13 @@ class OptimizerHandler(ConvertibleHandler):
         return SavedItem(self.kind, reader.open_tensors(item_target(reader.root / name, self.kind)))
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
-        return prepare_optimizer_load(context.optimizer_layout(item.value), self.open(reader, item.name).tensor_set)
+        stored = self.open(reader, item.name).tensor_set
+        return prepare_optimizer_load(context.optimizer_layout(item.value), stored, context.load_options)
 
     def load_foreign(
         self, context: Context, contents: CheckpointContents, saved: SavedItem, item: StateItem, *, strict: bool
     ) -> LoadRequest:
-        return prepare_optimizer_load(context.optimizer_layout(item.value), saved.tensor_set)
+        return prepare_optimizer_load(context.optimizer_layout(item.value), saved.tensor_set, context.load_options)
 
     def export(self, saved: SavedItem) -> Export:
         return Export(saved.tensor_set.tensors, saved.tensor_set.content)

@@ -36,7 +36,7 @@ def match_imported_state(layout: OptimizerLayout, stored: StoredTensorSet) -> St
                 tensor = tensors[stored_name] = tensors[stored_name].as_shape(tuple(live.shape))
                 if key in _MOMENTS:
                     shape, dtype = shape or list(tensor.shape), dtype or dtype_name(tensor.dtype)
-                if tensor.shape == live.shape:
+                if tensor.shape == live.shape or list(tensor.shape) == shape:
                     state[key] = {"elementwise": stored_name}
         parameters[name] = {**_shape_and_dtype(live, shape, dtype), "state": state}
     # DeepSpeed leaves out frozen parameters, and the groups that have no others.

@@ -7,32 +7,34 @@ from typing import Any
 import torch
 
 from booster.checkpoint_io.core.dtypes import parse_dtype
-from booster.checkpoint_io.core.geometry import Box
+from booster.checkpoint_io.core.geometry import Box, Shape
 from booster.checkpoint_io.core.torch_internals import is_dtensor, run_load_hooks
 from booster.checkpoint_io.errors import CheckpointMismatchError, join_truncated, mismatched
-from booster.checkpoint_io.formats.checksummed_json import Content, parsing
+from booster.checkpoint_io.formats.checksummed_json import Content, compact_json, parsing
 from booster.checkpoint_io.formats.json_codec import decode
 from booster.checkpoint_io.formats.optimizer_state_dict import IMPLEMENTATION_FLAGS, format_shard_key
 from booster.checkpoint_io.formats.stored import Fill, StoredTensorSet
+from booster.checkpoint_io.handlers.load_options import LoadOptions, common_fills, zero_outside
 from booster.checkpoint_io.handlers.optimizer_import import match_imported_state
-from booster.checkpoint_io.handlers.optimizer_match import match_groups, under_present_names
+from booster.checkpoint_io.handlers.optimizer_match import match_groups, under_present_names, with_key_mapping
 from booster.checkpoint_io.layouts.layout import OptimizerLayout, box_key
-from booster.checkpoint_io.layouts.pieces import tensor_pieces
+from booster.checkpoint_io.layouts.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.load.pipeline import LoadRequest
 
 
-def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet) -> LoadRequest:
+def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions) -> LoadRequest:
     if "groups" not in stored.content:
         raise CheckpointMismatchError(f"{stored.path} holds no optimizer that Booster or torch saved. Check the path.")
     with parsing(stored.path):
+        stored = with_key_mapping(stored, options)
         stored = match_imported_state(layout, stored) if stored.content.get("imported") else stored
         stored = under_present_names(layout, stored)
         optimizer, content = layout.optimizer, stored.content
-        settings = [dict(decode(group.get("settings")) or {}) for group in match_groups(layout, stored)]
+        settings = [dict(decode(group.get("settings")) or {}) for group in match_groups(layout, stored, options)]
         _check_class(optimizer, stored, list(filter(None, settings)))
         shared, extra = dict(decode(content["shared"])), dict(decode(content["extra"]))
         wrapper_state = decode(content.get("wrapper"))
-        builder = _StateBuilder(layout, stored)
+        builder = _StateBuilder(layout, stored, options)
         states = {
             name: builder.build(name, group)
             for names, group in zip(layout.groups, layout.param_groups, strict=True)
@@ -43,7 +45,17 @@ def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet) -> 
         problem = f"this state depends on how its parameter was sharded: {join_truncated(builder.not_reshardable)}"
         raise mismatched(stored.path, "optimizer", [problem], "Resume with the plugin and world size that saved it.")
 
+    if builder.reset:
+        warnings.warn(
+            f"These have other shapes in {stored.path}, and their optimizer state starts anew: {join_truncated(builder.reset)}.",
+            stacklevel=1,
+        )
+    if options.keep_lr:
+        settings = list(map(_with_own_lr, layout.param_groups, settings))
+
     def apply() -> None:
+        for shape, pieces in builder.grown:
+            zero_outside(shape, pieces)
         if extra:
             optimizer.load_state_dict({**optimizer.state_dict(), **extra})
         for group, saved in zip(layout.param_groups, settings, strict=True):
@@ -72,6 +84,14 @@ def _check_class(optimizer: torch.optim.Optimizer, stored: StoredTensorSet, sett
         warnings.warn(f"{stored.path} was saved by {theirs}; its state and settings now go into {ours}.", stacklevel=2)
 
 
+def _with_own_lr(group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """Saved settings with the script's rates. Under a scheduler, the rate has come as far from its new initial one."""
+    settings = {key: value for key, value in saved.items() if key != "lr" and not key.endswith("_lr")}
+    if saved.get("initial_lr") and "initial_lr" in group:
+        settings["lr"] = float(saved["lr"]) * (float(group["initial_lr"]) / float(saved["initial_lr"]))
+    return settings
+
+
 def _update_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
     for key, value in saved.items():
         present = group.get(key)
@@ -90,17 +110,32 @@ def _keeps_step_in_a_tensor(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).step.__module__.startswith("torch.optim.") and not counts_in_ints
 
 
+def _is_number(spec: Content) -> bool:
+    """Whether a state value, such as a step count, is embedded in the index, and so has no shape to change."""
+    return "value" in spec and '"$stored"' not in compact_json(spec)
+
+
 class _StateBuilder:
     """Allocates state as the index describes it, and notes what must be read into it."""
 
-    def __init__(self, layout: OptimizerLayout, stored: StoredTensorSet) -> None:
-        self._layout, self._stored = layout, stored
+    def __init__(self, layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions) -> None:
+        self._layout, self._stored, self._options = layout, stored, options
+        self.grown: list[tuple[Shape, list[Piece]]] = []
+        """State that is filled only in part, with its saved shape."""
+        self.reset: list[str] = []
+        """The parameters whose saved state does not fit their new shape."""
         self.fills: list[Fill] = []
         self.not_reshardable: list[str] = []
 
     def build(self, name: str, group: dict[str, Any]) -> dict[str, Any]:
         fields = self._stored.content["parameters"][name]
         parameter = self._layout.parameters[name]
+
+        if fields["shape"] != list(parameter.shape) and fields["state"]:
+            is_elementwise = all("elementwise" in spec or _is_number(spec) for spec in fields["state"].values())
+            if not (is_elementwise and self._options.fills_partly(fields["shape"], parameter.shape)):
+                self.reset.append(name)
+                return {}
 
         def dtype_for(saved: torch.dtype) -> torch.dtype:
             """State keeps its type, unless it had the parameter's and the parameter's has changed."""
@@ -126,12 +161,15 @@ class _StateBuilder:
         self, name: str, key: str, stored_name: str, dtype_for: Callable[[torch.dtype], torch.dtype]
     ) -> Any:
         tensor = self._stored.tensors[stored_name]
-        if tensor.shape != self._layout.parameters[name].shape:
+        if list(tensor.shape) != self._stored.content["parameters"][name]["shape"]:
             raise ValueError(f"'{stored_name}' does not have its parameter's shape")
         value = self._layout.allocate(name, key, dtype_for(tensor.dtype))
-        self.fills += [
-            (tensor, piece) for piece in self._layout.elementwise_pieces(name, key, value, stored_name) or ()
-        ]
+        pieces = self._layout.elementwise_pieces(name, key, value, stored_name) or []
+        if tensor.shape == self._layout.parameters[name].shape:
+            self.fills += [(tensor, piece) for piece in pieces]
+        else:
+            self.fills += common_fills(tensor, pieces)
+            self.grown.append((tensor.shape, pieces))
         return value
 
     def _global(self, name: str, spec: Content) -> torch.Tensor:

@@ -1,12 +1,15 @@
 """Matching a saved optimizer's parameters and groups to those of a live one."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
 from booster.checkpoint_io.errors import join_truncated, mismatched
 from booster.checkpoint_io.formats.checksummed_json import Content
+from booster.checkpoint_io.formats.optimizer_state_dict import POSITION
 from booster.checkpoint_io.formats.stored import StoredTensorSet
+from booster.checkpoint_io.handlers.load_options import LoadOptions
 from booster.checkpoint_io.layouts.layout import OptimizerLayout, without_wrappers
 
 
@@ -23,14 +26,32 @@ def under_present_names(layout: OptimizerLayout, stored: StoredTensorSet) -> Sto
     return stored
 
 
+def with_key_mapping(stored: StoredTensorSet, options: LoadOptions) -> StoredTensorSet:
+    """The mapping sees a parameter's name within its model. Those that are known by position stay as they are."""
+    if options.key_mapping is None:
+        return stored
+    by_prefix: dict[str, list[str]] = {}
+    for name in stored.content["parameters"]:
+        prefix = re.match(r"(model\d+:|other:|position:)?", name)[0]  # type: ignore[index]
+        by_prefix.setdefault(prefix, []).append(name.removeprefix(prefix))
+    names = {}
+    for prefix, own in by_prefix.items():
+        renamed = dict(zip(own, own, strict=True)) if prefix in ("other:", POSITION) else options.rename(own)
+        names |= {prefix + old: prefix + new for old, new in renamed.items()}
+    return _renamed(stored, names)
+
+
 def _renamed(stored: StoredTensorSet, names: Mapping[str, str]) -> StoredTensorSet:
+    """It drops the parameters that `names` lacks."""
     content = stored.content
-    groups = [{**group, "params": [names[name] for name in group["params"]]} for group in content["groups"]]
-    parameters = {names[name]: fields for name, fields in content["parameters"].items()}
+    groups = [
+        {**group, "params": [names[name] for name in group["params"] if name in names]} for group in content["groups"]
+    ]
+    parameters = {names[name]: fields for name, fields in content["parameters"].items() if name in names}
     return replace(stored, content={**content, "groups": groups, "parameters": parameters})
 
 
-def match_groups(layout: OptimizerLayout, stored: StoredTensorSet) -> list[Content]:
+def match_groups(layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions) -> list[Content]:
     """For each of the optimizer's groups, the saved group with the same parameters. An empty one may have none."""
     groups, parameters = stored.content["groups"], stored.content["parameters"]
     saved, present = parameters.keys() - layout.ownership.elsewhere, set(layout.parameters)
@@ -47,6 +68,7 @@ def match_groups(layout: OptimizerLayout, stored: StoredTensorSet) -> list[Conte
         f"'{name}' is {parameters[name]['shape']} in the checkpoint and {list(parameter.shape)} here"
         for name, parameter in layout.parameters.items()
         if name in parameters and parameters[name]["shape"] != list(parameter.shape)
+        if options.on_shape_mismatch == "raise"
     ]:
         problems.append(f"wrong shape: {join_truncated(misshapen)}")
     free = {number: saved.intersection(group["params"]) for number, group in enumerate(groups)}

@@ -41,16 +41,17 @@ class SchedulerHandler(ConvertibleHandler):
         return SavedItem(self.kind, value=state)
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
-        path = reader.root / item.name
+        path, keep_lr = reader.root / item.name, context.load_options.keep_lr
         if was_wrapped(item, reader):
             state = read_tree(ObjectHandler().open(reader, item.name).value)
-            return prepare_scheduler_load(item.value, path, item.name, None, state)
-        return prepare_scheduler_load(item.value, path, *read_scheduler(path, reader.manifest.read_json(path)))
+            return prepare_scheduler_load(item.value, path, item.name, None, state, keep_lr)
+        return prepare_scheduler_load(item.value, path, *read_scheduler(path, reader.manifest.read_json(path)), keep_lr)
 
     def load_foreign(
         self, context: Context, contents: CheckpointContents, saved: SavedItem, item: StateItem, *, strict: bool
     ) -> LoadRequest:
-        return prepare_scheduler_load(item.value, contents.path, contents.identity, None, read_tree(saved.value))
+        state, keep_lr = read_tree(saved.value), context.load_options.keep_lr
+        return prepare_scheduler_load(item.value, contents.path, contents.identity, None, state, keep_lr)
 
     def export(self, saved: SavedItem) -> Export:
         return Export(None, {"state": read_tree(saved.value)})
@@ -106,8 +107,22 @@ def _settings(state: dict[str, Any]) -> set[str]:
     return {key for key in map(str, state) if not key.startswith("_") and key != "verbose"}
 
 
+def _with_own_lr(present: Any, saved: Any) -> Any:
+    """A saved state with the rates that the script has given its scheduler, and any schedulers within it."""
+    if isinstance(present, list) and isinstance(saved, list) and len(present) == len(saved):
+        return list(map(_with_own_lr, present, saved))
+    if not isinstance(present, dict) or not isinstance(saved, dict):
+        return saved
+    state = {key: _with_own_lr(present.get(key), value) for key, value in saved.items()}
+    state |= {key: value for key, value in present.items() if str(key).endswith("_lrs") or key == "eta_min"}
+    if "_last_lr" in saved and "base_lrs" in saved and "base_lrs" in present:
+        rates = zip(saved["_last_lr"], saved["base_lrs"], present["base_lrs"], strict=True)
+        state["_last_lr"] = [last * (new / old) if old else new for last, old, new in rates]
+    return state
+
+
 def prepare_scheduler_load(
-    scheduler: Any, path: Location, identity: str, saved_class: str | None, state: Any
+    scheduler: Any, path: Location, identity: str, saved_class: str | None, state: Any, keep_lr: bool
 ) -> LoadRequest:
     scheduler = unwrap_scheduler(scheduler)
     present, name = _state_of(scheduler), type(scheduler).__name__
@@ -124,5 +139,7 @@ def prepare_scheduler_load(
     elif "base_lrs" in state.keys() & present.keys() and len(state["base_lrs"]) != len(present["base_lrs"]):
         problem = f"it has {len(state['base_lrs'])} parameter groups, not {len(present['base_lrs'])}"
     else:
-        return LoadRequest(identity, apply=lambda: _restore(scheduler, state))
+        return LoadRequest(
+            identity, apply=lambda: _restore(scheduler, _with_own_lr(present, state) if keep_lr else state)
+        )
     raise mismatched(path, "scheduler", [problem], "Build the scheduler as it was when saved.")

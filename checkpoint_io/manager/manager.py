@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from types import TracebackType
 from typing import Any, ClassVar, Protocol
@@ -26,6 +27,7 @@ from booster.checkpoint_io.errors import (
     join_truncated,
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
+from booster.checkpoint_io.handlers.load_options import KeyMapping, LoadOptions, OnShapeMismatch
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.manager.resume import Resumption
@@ -192,12 +194,20 @@ class CheckpointManager:
             if release is not None:
                 release()
 
-    def resume(self, *, step: int | None = None, strict: bool = True) -> int:
+    def resume(
+        self,
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        key_mapping: KeyMapping = None,
+        on_shape_mismatch: OnShapeMismatch = "raise",
+        keep_lr: bool = False,
+    ) -> int:
         """Load the most recently committed checkpoint that is intact, and return its step; 0 if there are none.
 
         A checkpoint is verified before anything is loaded from it. Damaged ones are skipped with a warning; if all
         are, or one does not fit the state, this raises rather than start over. One whose weights were not finite is
-        loaded only if there is no other. `strict` is as for `load_checkpoint`.
+        loaded only if there is no other. The options after `step` are as for `load_checkpoint`.
 
         With `step`, the run goes back to that checkpoint. Those after it stay until they are pruned or saved again, but
         no later `resume()` chooses them.
@@ -212,7 +222,10 @@ class CheckpointManager:
             directory.scan(comm)
 
         def load(path: Location) -> None:
-            self.metadata = load_checkpoint(self._session, path, self._state, strict=strict, verify_first=True)
+            options = partial(LoadOptions, key_mapping, on_shape_mismatch, keep_lr)
+            self.metadata = load_checkpoint(
+                self._session, path, self._state, strict=strict, verify_first=True, load_options=options
+            )
 
         resumption = Resumption(comm, self._directories, load)
         checkpoint = resumption.newest() if step is None else resumption.at_step(step)
