@@ -18,7 +18,7 @@ RUNS = {
     "small": ["checkpoint", *CORE, "--small-tensors=20000", "--no-warm", "--plugins", "ddp", "zero3"],
     "large": ["checkpoint", *CORE, "--gigabytes=12", "--no-warm", "--plugins=zero3", "--rounds=1"],
     "bucket": ["bucket", "--gigabytes=0.6", "--plugins=zero3"],
-    **{name: [name] for name in ("reshard", "background", "frozen", "scaling", "startup", "step", "offload")},
+    **{name: [name] for name in ("reshard", "background", "hosts", "frozen", "scaling", "startup", "step", "offload")},
 }
 ENVIRONMENTS = {"large": {"MALLOC_MMAP_THRESHOLD_": "131072"}}  # else glibc's heap doubles while the state is built
 

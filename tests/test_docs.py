@@ -63,7 +63,12 @@ def done(code, names, **more):
     return names
 
 
-def checkpoints(whole, going_back, parts, reports):
+def checkpoints(whole, going_back, parts, changing, reports):
+    old = script()
+    Booster("cpu", plugin="ddp").save_checkpoint("runs/base", {key: old[key] for key in ("model", "optimizer")})
+    old["model"].resize_token_embeddings(40, mean_resizing=False)
+    grown = done(changing, old, optimizer=torch.optim.AdamW(old["model"].parameters(), 0.5))
+    assert grown["optimizer"].param_groups[0]["lr"] == 0.5
     names = script("zero3")
     names |= {"state": {"dataloader": names["loader"]}}
     assert done(going_back, names)["step"] == 100
@@ -99,6 +104,23 @@ def hybrid(loop, policy):
     Booster("cpu").load_model(plain, "model")
     result = booster.execute_pipeline(iter([tokens]), model, lambda outputs, _: outputs.square().mean())
     torch.testing.assert_close(result["loss"], plain(tokens).square().mean())
+
+
+def integrations(trainer, accelerate, with_lightning, fabric, dcp, own):
+    import lightning
+    from transformers import TrainingArguments
+
+    from tests.integrations.test_lightning import DATA, Module
+
+    args = TrainingArguments("runs/trainer", use_cpu=True, report_to=[], num_train_epochs=1)
+    done(trainer, names := script(), args=args, dataset=names["loader"].dataset, resume=None)
+    assert Path("runs/trainer/checkpoint-1/checkpoint.json").exists()
+    assert done(accelerate, script())["accelerator"].checkpoint_io.wait().operation == "load"
+    names = done(with_lightning, {}, lightning=lightning, Module=Module, loader=torch.utils.data.DataLoader(DATA))
+    assert names["module"].note == "saved"
+    assert done(fabric, script(), lightning=lightning)["state"]["step"] == 100
+    assert done(dcp, script())["state"]["step"] == 100
+    assert done(own, script())["run"].steps() == [1]
 
 
 def migrating(code):

@@ -47,7 +47,8 @@ def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet, opt
 
     if builder.reset:
         warnings.warn(
-            f"These have other shapes in {stored.path}, and their optimizer state starts anew: {join_truncated(builder.reset)}.",
+            f"These have other shapes in {stored.path}, and their optimizer state starts anew: "
+            f"{join_truncated(builder.reset)}.",
             stacklevel=1,
         )
     if options.keep_lr:

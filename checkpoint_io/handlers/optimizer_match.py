@@ -34,7 +34,7 @@ def with_key_mapping(stored: StoredTensorSet, options: LoadOptions) -> StoredTen
     for name in stored.content["parameters"]:
         prefix = re.match(r"(model\d+:|other:|position:)?", name)[0]  # type: ignore[index]
         by_prefix.setdefault(prefix, []).append(name.removeprefix(prefix))
-    names = {}
+    names: dict[str, str] = {}
     for prefix, own in by_prefix.items():
         renamed = dict(zip(own, own, strict=True)) if prefix in ("other:", POSITION) else options.rename(own)
         names |= {prefix + old: prefix + new for old, new in renamed.items()}

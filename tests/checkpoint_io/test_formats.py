@@ -15,9 +15,10 @@ import pytest
 import torch
 from torch import nn
 
-from booster import Booster, CheckpointManager, PerRank
+from booster import Booster, CheckpointManager, PerRank, dcp
 from booster.checkpoint_io.save import index_builder
 from booster.checkpoint_io.version import FORMAT_VERSION
+from booster.integrations.engine import save_objects, shared_session
 from tests.checkpoint_io.test_values import described
 from tests.checkpoint_io.test_whole_run import Box
 from tests.ranks import run
@@ -95,6 +96,33 @@ def read(folder, plugin):
 @pytest.mark.parametrize(("plugin", "ranks"), [("zero3", 2), ("single", 1)])
 def test_every_format_version_opens(version, plugin, ranks):
     run(ranks, read, FORMATS / f"v{version}", plugin)
+
+
+def host_objects(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    return {"model": model, "optimizer": torch.optim.AdamW(model[1].parameters())}
+
+
+def write_as_hosts_do(folder):
+    state = host_objects(0)
+    state["model"](torch.ones(2)).sum().backward()
+    state["optimizer"].step()
+    dcp.save(state | {"step": 7}, checkpoint_id=folder / "tree")
+    save_objects(shared_session(), folder / "top", state, False, at_top=["model"], without_frozen=["model"])
+    (folder / "expected.json").write_text(json.dumps(plain_values(state)))
+
+
+def test_what_format_3_has_for_other_libraries_loops():
+    folder = FORMATS / "v3-hosts"
+    expected = json.loads((folder / "expected.json").read_text())
+    dcp.load(state := host_objects(1) | {"step": 0}, checkpoint_id=folder / "tree")
+    assert (plain_values(state), state["step"]) == (expected, 7)
+    Booster("cpu").load_checkpoint(folder / "tree", state := host_objects(1))
+    assert plain_values(state) == expected
+    Booster("cpu").load_checkpoint(folder / "top", state := host_objects(1))
+    frozen = {name: value for name, value in plain_values(host_objects(1)).items() if name.startswith("0.")}
+    assert plain_values(state) == expected | frozen
 
 
 if __name__ == "__main__":
