@@ -4,7 +4,6 @@ Any other name, such as `FileSystemWriter`, is torch's own.
 """
 
 import io
-import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -34,9 +33,10 @@ from booster.checkpoint_io.handlers.tree_load import TreeLoad, saved_tree
 from booster.checkpoint_io.layouts import deepspeed_internals as deepspeed
 from booster.checkpoint_io.layouts.layout import PlainLayouts
 from booster.checkpoint_io.load.pipeline import LoadRequest
+from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, resolve
-from booster.integrations.engine import is_ours, shared_session, single_process_session
+from booster.integrations.engine import shared_session, single_process_session
 
 __all__ = ["async_save", "load", "save"]
 
@@ -113,6 +113,9 @@ def _save(
         may_overwrite = getattr(writer, "overwrite", True) or not context.comm.is_coordinator
         if not may_overwrite and (Manifest.exists(path) or (path / _TORCH_INDEX).is_file()):
             raise CheckpointError(f"{path} already holds a checkpoint, and the writer has overwrite=False.")
+        if context.comm.is_coordinator and (path / _TORCH_INDEX).is_file():
+            replaced = (path / name for name in fs.listdir(path) if name.endswith(".distcp"))
+            request.obsolete += [path / _TORCH_INDEX, *replaced]
         items |= add_tree(
             context, request, _with_bytes({key: _state_of(key, each) for key, each in state_dict.items()})
         )
@@ -147,13 +150,8 @@ def load(
 
 
 def _is_torchs(path: Location) -> bool:
-    has_index, has_ours = (path / _TORCH_INDEX).is_file(), is_ours(path)
-    if has_index and has_ours:
-        warnings.warn(
-            f"{path} holds a checkpoint of Booster's and one of torch's, and Booster's is loaded. Remove the other.",
-            stacklevel=3,
-        )
-    return has_index and not has_ours
+    """Booster's saves remove torch's index, so where there is one, it is the newer checkpoint."""
+    return (path / _TORCH_INDEX).is_file()
 
 
 def _prepare_load(state_dict: dict[str, Any], context: Context, *, strict: bool) -> tuple[list[LoadRequest], None]:

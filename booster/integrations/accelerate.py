@@ -26,6 +26,7 @@ __all__ = ["Accelerator"]
 require("accelerate", "1.16", "2")
 
 _PREFIX = "checkpoint_"
+_STOCK_FILE = "optimizer.bin"
 
 
 class Accelerator(accelerate.Accelerator):
@@ -65,7 +66,16 @@ class Accelerator(accelerate.Accelerator):
         models = [self._wrappers.get(id(model), model) for model in self._models]
         state = _named("model", models) | _named("optimizer", self._optimizers)
         state |= _named("lr_scheduler", self._schedulers) | _named("custom", self._custom_objects)
+        if not self._shards_models() and (loose := self._loose_parameters()):
+            state["parameters"] = loose
         return state | ({} if self.scaler is None else {"scaler": self.scaler})
+
+    def _loose_parameters(self) -> list[nn.Parameter]:
+        """Those that an optimizer trains and no prepared or registered model has, such as a learned temperature."""
+        modules = [each for each in (*self._models, *self._custom_objects) if isinstance(each, nn.Module)]
+        known = {parameter for module in modules for parameter in module.parameters()}
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return [parameter for group in groups for parameter in group["params"] if parameter not in known]
 
     def _positions(self) -> dict[str, PerRank]:
         loaders = _named("loader_position", self._dataloaders)
@@ -106,7 +116,8 @@ class Accelerator(accelerate.Accelerator):
             metadata={
                 "accelerate": {"step": self.step, "orders": list(map(accelerate_loaders.order_of, self._dataloaders))}
             },
-            without_frozen=self._run_save_hooks(str(folder)),
+            kept_frozen=dict.fromkeys(self._run_save_hooks(str(folder)), ()),
+            stock_file=_STOCK_FILE,
         )
         if settings.automatic_checkpoint_naming and self.is_main_process:
             after_save(partial(self._prune, self.save_iteration))
@@ -136,7 +147,7 @@ class Accelerator(accelerate.Accelerator):
     def load_state(self, input_dir: PathLike | None = None, load_kwargs: Any = None, **options: Any) -> None:
         self.checkpoint_io.wait()
         folder = self._choose_checkpoint() if input_dir is None else resolve(input_dir)
-        if is_ours(folder):
+        if is_ours(folder, _STOCK_FILE):
             self._load_ours(folder, options)
         else:
             super().load_state(str(folder), load_kwargs, **options)
@@ -154,6 +165,7 @@ class Accelerator(accelerate.Accelerator):
             lambda: list(folders.numbered(where, _PREFIX).values())[::-1],
             _problem_of_stock,
             where,
+            stock_file=_STOCK_FILE,
         )
         if path is None:
             raise FileNotFoundError(f"{where} holds no checkpoint to load.")

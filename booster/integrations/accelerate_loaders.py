@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
@@ -10,23 +10,39 @@ from accelerate.state import GradientState
 from torch.utils.data import RandomSampler
 
 
+class _Loaded(NamedTuple):
+    """What a load has left for the loader's next loop."""
+
+    loader: Any
+    order: dict[str, Any]
+    global_state: torch.Tensor
+
+
 class _Replaying(RandomSampler):
     """A random sampler that remembers how its epoch began, and can begin that epoch again."""
 
     epoch_start: torch.Tensor | None = None
     """The state from which the latest order was drawn."""
-    replay: tuple[torch.Tensor, torch.Tensor] | None = None
-    """After a load in the middle of an epoch: that epoch's start, and the loaded state of the global generator."""
+    loaded: _Loaded | None = None
 
     def __iter__(self) -> Iterator[int]:
-        generator, replay, self.replay = self.generator or torch.default_generator, self.replay, None
-        if replay is not None:
-            generator.set_state(replay[0])
+        loaded, self.loaded, running = self.loaded, None, _running_loader(self)
+        is_copy = loaded is not None and running not in (None, loaded.loader)
+        if loaded is not None and not loaded.order["within"] and is_copy and not len(running):
+            # The script skips all of the epoch that had just ended, which must not use up the next one's order.
+            _set_state(self.generator, loaded.order)
+            torch.set_rng_state(loaded.global_state)
+            return
+        replays = loaded is not None and loaded.order["within"]
+        generator = self.generator or torch.default_generator
+        if loaded is not None and replays:
+            _set_state(generator, loaded.order)
+            loaded.loader.iteration += is_copy  # The copy counts the epoch for itself alone.
         self.epoch_start = generator.get_state()
         indices = super().__iter__()
         first = list(islice(indices, 1))  # This draws the order.
-        if replay is not None:  # Beginning a loop has drawn from it, which the saved run did earlier.
-            torch.set_rng_state(replay[1])
+        if loaded is not None and replays:  # Beginning a loop has drawn from it, which the saved run did earlier.
+            torch.set_rng_state(loaded.global_state)
         yield from first
         yield from indices
 
@@ -50,19 +66,23 @@ def watch(loader: Any) -> None:
         sampler.__class__ = replaying
 
 
+def _running_loader(sampler: Any) -> Any:
+    """The loader whose loop is drawing from a sampler, or None. It may be a copy that `skip_first_batches` has made."""
+    loops = (each for each in GradientState().dataloader_references if each is not None)
+    return next((each for each in loops if _sampler_of(each) is sampler), None)
+
+
 def order_of(loader: Any) -> dict[str, Any]:
     """After an epoch's last batch, this is the order of the next epoch."""
     sampler = _sampler_of(loader)
-    # The loop may be over the copy that `skip_first_batches` makes.
-    loops = (each for each in GradientState().dataloader_references if each is not None)
-    running = next((each for each in loops if _sampler_of(each) is sampler), None)
+    if isinstance(sampler, _Replaying) and sampler.loaded is not None:
+        return sampler.loaded.order
+    running = _running_loader(sampler)
     within = running is not None and not running.end_of_dataloader
     order = {"epoch": loader.iteration if running is None else running.iteration + (not within), "within": within}
     if isinstance(sampler, _Replaying):
         now = None if sampler.generator is None else sampler.generator.get_state()
         state = sampler.epoch_start if within else now
-        if sampler.replay is not None:
-            state, order["within"] = sampler.replay[0], True
         order["generator"] = None if state is None else state.numpy().tobytes().hex()
     return order
 
@@ -76,10 +96,13 @@ def restore_order(loader: Any, order: dict[str, Any]) -> None:
     """Call it after the global generator is restored."""
     loader.set_epoch(order["epoch"])
     sampler = _sampler_of(loader)
-    if isinstance(sampler, _Replaying) and order.get("generator"):
-        state = torch.frombuffer(bytearray.fromhex(order["generator"]), dtype=torch.uint8)
-        sampler.replay = (state, torch.get_rng_state()) if order["within"] else None
-        if sampler.generator is not None:
-            sampler.generator.set_state(state)
+    if isinstance(sampler, _Replaying):
+        sampler.loaded = _Loaded(loader, order, torch.get_rng_state())
+        _set_state(sampler.generator, order)
     if loader.use_stateful_dataloader and not needs_position(loader):
         loader.load_state_dict({})  # This drops the iterator that `prepare` has made for the first epoch.
+
+
+def _set_state(generator: torch.Generator | None, order: dict[str, Any]) -> None:
+    if generator is not None and order.get("generator"):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(order["generator"]), dtype=torch.uint8))

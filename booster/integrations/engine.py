@@ -1,7 +1,8 @@
 """What the adapters need of the checkpoint engine, beyond `CheckpointIO`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import add_items, saving_run
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.distributed.group import Ranks
+from booster.checkpoint_io.errors import CheckpointDamagedError
 from booster.checkpoint_io.formats.filenames import MANIFEST, RNG, item_name
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
@@ -56,8 +58,13 @@ def single_process_session() -> Session:
     return shared_session((dist.get_rank(),) if dist.is_initialized() else None)
 
 
-def is_ours(path: Location) -> bool:
-    """Whether Booster has begun to save there. Its random state marks a folder that has no manifest."""
+def is_ours(path: Location, stock_file: str | None = None) -> bool:
+    """Whether Booster has begun to save there. Its random state marks a folder that has no manifest.
+
+    `stock_file` names a file that only the host writes. If that is the newer, the host has saved over Booster.
+    """
+    if stock_file is not None and isinstance(path, Path) and (path / stock_file).is_file():
+        return (path / MANIFEST).is_file() and (path / MANIFEST).stat().st_mtime >= (path / stock_file).stat().st_mtime
     return Manifest.exists(path) or (path / RNG).exists()
 
 
@@ -78,13 +85,19 @@ def save_objects(
     metadata: Mapping[str, Any] | None = None,
     files: Callable[[], Mapping[str, bytes]] = dict,
     at_top: Iterable[str] = (),
-    without_frozen: Iterable[str] = (),
+    kept_frozen: Mapping[str, Collection[str]] | None = None,
+    stock_file: str | None = None,
 ) -> None:
-    """`save_checkpoint`, with further `files` from rank 0 in the same commit. The last two options name models."""
+    """`save_checkpoint`, with further `files` from rank 0 in the same commit.
+
+    `at_top` and `kept_frozen` name models, and are as in `StateItem`. A `stock_file` of a checkpoint that this one
+    replaces is removed, so that the host's own loader fails rather than mix the two.
+    """
     with saving_run(session, "save_checkpoint", path, metadata, use_async) as (context, request, items):
         flat = FlatState(state)
-        top, trimmed = (set(map(item_name, keys)) for keys in (at_top, without_frozen))
-        flat.items = [item._replace(at_top=item.name in top, omits_frozen=item.name in trimmed) for item in flat.items]
+        top, kept = set(map(item_name, at_top)), {item_name(key): names for key, names in (kept_frozen or {}).items()}
+        request.obsolete += [context.path / stock_file] if stock_file else []
+        flat.items = [item._replace(at_top=item.name in top, kept_frozen=kept.get(item.name)) for item in flat.items]
         items |= add_items(context, request, flat)
         if context.comm.is_coordinator:
             request.documents = {context.path / name: data for name, data in files().items()} | request.documents
@@ -130,13 +143,21 @@ def load_tree(
     return session.load("load_checkpoint", path, prepare)
 
 
-def verify(session: Session, path: PathLike) -> Manifest:
-    """Raise on all ranks if any file is missing or damaged. Each rank checks a share, into the page cache."""
+def verify(session: Session, path: PathLike, is_editable: Callable[[str], bool]) -> Manifest:
+    """Raise on all ranks if any file is missing or damaged. Each rank checks a share, into the page cache.
+
+    A change to a file whose name `is_editable` only warns.
+    """
 
     def prepare(context: Context) -> tuple[list[LoadRequest], Manifest]:
         comm, manifest = context.comm, _open(context).manifest
         for document in list(manifest.documents)[comm.rank :: comm.size]:
-            manifest.read_document(document)
+            try:
+                manifest.read_document(document)
+            except CheckpointDamagedError:
+                if document.parent != manifest.root or not document.is_file() or not is_editable(document.name):
+                    raise
+                warnings.warn(f"{document} has changed since it was saved.", stacklevel=1)
         for file, info in list(manifest.shards.items())[comm.rank :: comm.size]:
             run_jobs([SafetensorsFile(file, info).checks(ReadMode.VERIFY)], (), comm.on_progress)
         return [LoadRequest(manifest.save_id)], manifest

@@ -48,7 +48,13 @@ def truncated_file(folder: Path) -> str | None:
 
 
 def choose(
-    session: Session, list_newest_first: Callable[[], Sequence[Path]], check_stock: StockCheck, where: Path
+    session: Session,
+    list_newest_first: Callable[[], Sequence[Path]],
+    check_stock: StockCheck,
+    where: Path,
+    *,
+    stock_file: str | None = None,
+    is_editable: Callable[[str], bool] = lambda name: False,
 ) -> tuple[Path | None, list[Path]]:
     """The newest intact checkpoint, preferring finite weights, and the unusable ones before it. All ranks call it.
 
@@ -57,10 +63,13 @@ def choose(
     comm = session.connect("resume", f"resume({where})")
     with comm.sharing_errors():
         paths = list_newest_first() if comm.is_coordinator else ()
-        candidates = comm.broadcast([(path, is_ours(path), has_diverged(path)) for path in paths])
+        candidates = comm.broadcast([(path, is_ours(path, stock_file), has_diverged(path)) for path in paths])
     problems: dict[Path, str] = {}
     for path, ours, diverged in sorted(candidates, key=lambda each: each[2]):
-        if problem := _problem_of_ours(session, path) if ours else _problem_of_stock(session, path, check_stock):
+        problem = (
+            _problem_of_ours(session, path, is_editable) if ours else _problem_of_stock(session, path, check_stock)
+        )
+        if problem:
             problems[path] = problem
             continue
         for skipped, problem in problems.items():
@@ -78,9 +87,9 @@ def choose(
     return None, []
 
 
-def _problem_of_ours(session: Session, path: Path) -> str | None:
+def _problem_of_ours(session: Session, path: Path, is_editable: Callable[[str], bool]) -> str | None:
     try:
-        verify(session, path)
+        verify(session, path, is_editable)
     except (CheckpointDamagedError, CheckpointMissingError) as error:
         return str(error)
     return None

@@ -1,9 +1,11 @@
 """Strategies for Lightning's `Trainer` with Booster's checkpoints. Each `.ckpt` is then a folder."""
 
 import io
+import os
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +16,12 @@ from lightning.pytorch import strategies
 from booster.checkpoint_io import CheckpointError
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
+from booster.checkpoint_io.formats.contents import RankInfo
 from booster.checkpoint_io.formats.filenames import MANIFEST
 from booster.checkpoint_io.formats.json_codec import encode
+from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.handlers.tree_load import saved_tree
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve
 from booster.integrations import folders
@@ -37,6 +43,7 @@ require("lightning", "2.6", "2.7")
 
 T = TypeVar("T")
 
+_LEFT_OUT = "omitted_hyperparameters"
 _UNSUPPORTED = (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.XLAStrategy)
 
 
@@ -83,8 +90,13 @@ class CheckpointMixin(strategies.Strategy):
 
     def _remove(self, filepath: PathLike, successor: PathLike | None) -> None:
         path = resolve(filepath)
+        if path.is_symlink():
+            fs.remove(path)
+            return
         if successor is not None and folders.has_diverged(resolve(successor)) and not folders.has_diverged(path):
             return  # This may be the last one with finite weights.
+        if isinstance(path, Path) and isinstance(successor, Path):
+            _redirect_links(path, successor)
         if is_ours(path):
             fs.remove(path / MANIFEST)
         self.checkpoint_io.remove_checkpoint(filepath)
@@ -152,8 +164,13 @@ def load_from_checkpoint(cls: type[T], checkpoint_path: PathLike, **kwargs: Any)
     """`cls.load_from_checkpoint(...)`, which itself opens only single files. It needs no other rank."""
     source: Any = checkpoint_path
     if is_ours(resolve(checkpoint_path)):
-        source = io.BytesIO()
-        torch.save(load_tree(single_process_session(), checkpoint_path, {}, skip=["optimizer_states"]), source)
+        checkpoint = load_tree(single_process_session(), checkpoint_path, {}, skip=["optimizer_states"])
+        if lacking := [name for name in checkpoint.get(_LEFT_OUT, ()) if name not in kwargs]:
+            warnings.warn(
+                f"{checkpoint_path} lacks the hyperparameters {lacking}. Pass them, unless their defaults are right.",
+                stacklevel=2,
+            )
+        torch.save(checkpoint, source := io.BytesIO())
         source.seek(0)
         kwargs["weights_only"] = False  # These bytes were pickled just now, from values that need no trust.
     module: T = cls.load_from_checkpoint(source, **kwargs)  # type: ignore[attr-defined]
@@ -170,6 +187,7 @@ def _storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
                 encode(value, name, lambda *_: "")
             except CheckpointError:
                 del kept[key][name]
+                kept.setdefault(_LEFT_OUT, []).append(name)
                 warnings.warn(
                     f"The hyperparameter {name!r} cannot be stored without pickle, and is left out. Pass it to "
                     f"load_from_checkpoint, and call save_hyperparameters(ignore=[{name!r}]).",
@@ -178,9 +196,29 @@ def _storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def _redirect_links(removed: Path, successor: Path) -> None:
+    """Lightning makes "last-v1.ckpt" if "last.ckpt" is still valid, as it is until `removed` goes. Both stay usable."""
+    for link in removed.parent.glob(f"last*{removed.suffix}"):
+        if link.is_symlink() and link.resolve() == removed.resolve():
+            new = link.with_name(f".{link.name}.new")
+            new.unlink(missing_ok=True)
+            new.symlink_to(os.path.relpath(successor, link.parent))
+            new.replace(link)
+
+
+def _has_only_weights(path: Path) -> bool:
+    with suppress(CheckpointError):
+        return Manifest.exists(path) and "optimizer_states" not in saved_tree(RunReader(path, RankInfo()))
+    return False
+
+
 def _last_and_earlier(last: Path) -> list[Path]:
     """A kill can leave "last.ckpt" unfinished, or a link to an unfinished save. The others are then the fallback."""
-    others = [path for path in last.parent.glob(f"*{last.suffix}") if path.resolve() != last.resolve()]
+    others = [
+        path
+        for path in last.parent.glob(f"*{last.suffix}")
+        if path.resolve() != last.resolve() and not _has_only_weights(path)
+    ]
     saved = {
         path: file.stat().st_mtime for path in others if (file := path / MANIFEST if path.is_dir() else path).is_file()
     }

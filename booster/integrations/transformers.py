@@ -3,24 +3,30 @@
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import broadcast_object_list
 from transformers.integrations.peft import PeftAdapterMixin
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, _is_peft_model
 
 from booster.checkpoint_io import CheckpointIO
+from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
 from booster.checkpoint_io.api.save_checkpoint import check_state
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.formats.contents import RankInfo
-from booster.checkpoint_io.formats.filenames import item_name
+from booster.checkpoint_io.formats.filenames import METADATA, item_name
 from booster.checkpoint_io.formats.manifest import Manifest
+from booster.checkpoint_io.formats.safetensors_reader import SafetensorsFile
 from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.layouts.layout import canonical_fqn
 from booster.integrations import folders
 from booster.integrations.engine import after_save, is_ours, require, save_objects
 
@@ -29,6 +35,7 @@ __all__ = ["CheckpointMixin", "Trainer"]
 require("transformers", "5.27", "6")
 
 _PREFIX = f"{PREFIX_CHECKPOINT_DIR}-"
+_INDEX = "model.safetensors.index.json"
 _BYPASSED = ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler", "_save_rng_state", "_save_scaler")
 
 
@@ -44,7 +51,8 @@ class Trainer(transformers.Trainer):
         self._unusable: list[Path] = []
         self._processor_files: dict[str, bytes] | None = None
         self._is_scheduled_save = False
-        super().__init__(*args, **kwargs)
+        with _allowing_sharded_models([*args, *kwargs.values()]):
+            super().__init__(*args, **kwargs)
         if bypassed := [name for name in _BYPASSED if self._overriders(name)]:
             warnings.warn(
                 f"{type(self).__name__}.{bypassed[0]} has no effect on Booster's checkpoints. To save more, override "
@@ -59,6 +67,16 @@ class Trainer(transformers.Trainer):
         self._processor_files = None
         if resume_from_checkpoint:
             resume_from_checkpoint = str(self._choose_checkpoint(resume_from_checkpoint))
+        elif (
+            self.args.save_total_limit
+            and self.args.should_save
+            and (earlier := folders.numbered(Path(self.args.output_dir), _PREFIX))
+        ):
+            warnings.warn(
+                f"{self.args.output_dir} holds an earlier run, up to step {max(earlier)}, which save_total_limit will "
+                "prune. Pass resume_from_checkpoint=True, or choose another output_dir.",
+                stacklevel=2,
+            )
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -69,10 +87,22 @@ class Trainer(transformers.Trainer):
         where = Path(self.args.output_dir if wanted is True else wanted)
 
         def candidates() -> list[Path]:
-            return list(folders.numbered(where, _PREFIX).values())[::-1] if wanted is True else [where]
+            if wanted is True:
+                return list(folders.numbered(where, _PREFIX).values())[::-1]
+            # `get_last_checkpoint` gives the folder of a save that was killed, too. Those before it stand in.
+            beside = list(folders.numbered(where.parent, _PREFIX).values())[::-1]
+            return beside if beside[:1] == [where] and not _is_finished(where) else [where]
+
+        def is_editable(name: str) -> bool:
+            """People edit configs, and `save_pretrained` writes them again. Resuming reads only the state."""
+            return name not in (_INDEX, METADATA, "lr_scheduler", "scaler") and (
+                name != TRAINER_STATE_NAME or wanted is not True
+            )
 
         check = partial(_problem_of_stock, needs_optimizer=wanted is True and not self.args.save_only_model)
-        path, self._unusable = folders.choose(self.checkpoint_io.session, candidates, check, where)
+        path, self._unusable = folders.choose(
+            self.checkpoint_io.session, candidates, check, where, stock_file=OPTIMIZER_NAME, is_editable=is_editable
+        )
         if path is None:
             raise ValueError(f"No valid checkpoint found in output directory ({where})")
         if self.is_world_process_zero() and not _has_optimizer(path):
@@ -84,7 +114,7 @@ class Trainer(transformers.Trainer):
         return state | {"scaler": getattr(self.accelerator, "scaler", None)}
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        path = resume_from_checkpoint if resume_from_checkpoint and is_ours(Path(resume_from_checkpoint)) else None
+        path = resume_from_checkpoint if resume_from_checkpoint and _is_ours(resume_from_checkpoint) else None
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None if path else resume_from_checkpoint)
         state = self._training_state()
         if self.args.save_strategy != "no":
@@ -93,29 +123,29 @@ class Trainer(transformers.Trainer):
             saved = RunReader(Path(path), RankInfo()).items
             if "optimizer" in saved:
                 state = {name: value for name, value in state.items() if item_name(name) in saved}
-                self.checkpoint_io.load_checkpoint(path, state, restore_rng=False)
+                load_checkpoint(self.checkpoint_io.session, path, state, restore_rng=False, verify_side_files=False)
             else:
                 self._load_weights(path, self.model_wrapped)
         return prepared
 
     def _load_weights(self, checkpoint: str, model: torch.nn.Module) -> None:
         at_top = RunReader(Path(checkpoint), RankInfo()).items[item_name("model")].at_top
-        self.checkpoint_io.load_model(model, checkpoint if at_top else Path(checkpoint, item_name("model")))
+        self.checkpoint_io.load_model(model, Path(checkpoint, _INDEX if at_top else item_name("model")))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
-        if not is_ours(Path(resume_from_checkpoint)):
+        if not _is_ours(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif not self.is_in_train:  # Training loads the weights together with the optimizer.
             self._load_weights(resume_from_checkpoint, self.model_wrapped if model is None else model)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and is_ours(Path(checkpoint)):
+        if checkpoint is not None and _is_ours(checkpoint):
             self.checkpoint_io.load_checkpoint(checkpoint, {})
         else:
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        if is_ours(Path(self.state.best_model_checkpoint)):
+        if _is_ours(self.state.best_model_checkpoint):
             self._load_weights(self.state.best_model_checkpoint, self.model_wrapped)
         else:
             super()._load_best_model()
@@ -158,7 +188,8 @@ class Trainer(transformers.Trainer):
             metadata={"step": self.state.global_step},
             files=partial(self._side_files, with_processor=not writes_own),
             at_top=[] if writes_own else ["model"],
-            without_frozen=["model"] if has_adapter else [],
+            kept_frozen={"model": self._adapter_weights(base, folder)} if has_adapter else None,
+            stock_file=OPTIMIZER_NAME,
         )
 
         if self.args.should_save:
@@ -168,6 +199,13 @@ class Trainer(transformers.Trainer):
             self.checkpoint_io.wait()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(folder))
+
+    def _adapter_weights(self, model: Any, folder: Path) -> set[str]:
+        """The weights that are not the base model's, even if frozen: all adapters', and embeddings that peft saves."""
+        files = folder.glob("adapter_model.safetensors") if self.is_world_process_zero() else ()
+        (saved,) = broadcast_object_list([{name for file in files for name in SafetensorsFile(file).tensors()}])
+        names = (canonical_fqn(name) for name in model.state_dict())
+        return {name for name in names if name in saved or not model.peft_config.keys().isdisjoint(name.split("."))}
 
     def _update_state(self, run_dir: str) -> None:
         """Note the best checkpoint and the callbacks' states in `self.state`."""
@@ -214,7 +252,7 @@ class Trainer(transformers.Trainer):
         finished.sort(key=lambda path: (path / TRAINER_STATE_NAME).stat().st_mtime)
         folders.prune([*finished, newest], self.args.save_total_limit, [Path(best)] if best else [])
         for path in others:
-            if is_ours(path) and not Manifest.exists(path) and not (path / TRAINER_STATE_NAME).exists():
+            if _is_ours(path) and not Manifest.exists(path) and not (path / TRAINER_STATE_NAME).exists():
                 folders.remove(path)  # A save was killed there.
 
 
@@ -228,6 +266,25 @@ class CheckpointMixin:
         # Booster's Trainer goes last, so that all the overrides of the other bases still run, and call it.
         if not issubclass(cls, Trainer):
             cls.__bases__ = (*(base for base in cls.__bases__ if base is not transformers.Trainer), Trainer)
+
+
+@contextmanager
+def _allowing_sharded_models(arguments: list[Any]) -> Iterator[None]:
+    """transformers cannot save the optimizer of a model with a `DistributedConfig`, and so refuses it. Booster can."""
+    is_sharded = any(getattr(each, "is_distributed_loading_by_transformers", False) for each in arguments)
+    args = next((each for each in arguments if isinstance(each, transformers.TrainingArguments)), None)
+    if not is_sharded or args is None or args.save_only_model:
+        yield
+        return
+    args.save_only_model = True
+    try:
+        yield
+    finally:
+        args.save_only_model = False
+
+
+def _is_ours(checkpoint: str | Path) -> bool:
+    return is_ours(Path(checkpoint), OPTIMIZER_NAME)
 
 
 def _may_read(callback: Any) -> bool:
@@ -246,7 +303,7 @@ def _read_files(folder: str) -> dict[str, bytes]:
 
 
 def _is_finished(path: Path) -> bool:
-    return (path / TRAINER_STATE_NAME).is_file() and (Manifest.exists(path) or not is_ours(path))
+    return (path / TRAINER_STATE_NAME).is_file() and (Manifest.exists(path) or not _is_ours(path))
 
 
 def _has_optimizer(path: Path) -> bool:

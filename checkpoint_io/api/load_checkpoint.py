@@ -39,6 +39,7 @@ def load_checkpoint(
     strict: bool = True,
     restore_rng: bool = True,
     verify_first: bool = False,
+    verify_side_files: bool = True,
     trust_pickle: bool = False,
     options: StorageOptions = None,
     load_options: Callable[[], LoadOptions] = LoadOptions,
@@ -57,7 +58,7 @@ def load_checkpoint(
             requests = _prepare_foreign(context, tree, flat.items, strict)
         elif reader is not None:
             identity, metadata = reader.manifest.save_id, reader.read_metadata()
-            requests = _prepare_own(context, reader, flat, strict, restore_rng)
+            requests = _prepare_own(context, reader, flat, strict, restore_rng, verify_side_files)
         elif root == context.path and (contents := open_foreign(root, context.rank_info)) is not None:
             identity, metadata = contents.identity, dict(contents.metadata)
             requests = _prepare_foreign(context, contents, flat.items, strict)
@@ -88,7 +89,7 @@ def _warn_of_other_schedulers(context: Context, state: FlatState) -> None:
 
 
 def _prepare_own(
-    context: Context, reader: RunReader, state: FlatState, strict: bool, restore_rng: bool
+    context: Context, reader: RunReader, state: FlatState, strict: bool, restore_rng: bool, verify_side_files: bool
 ) -> list[LoadRequest]:
     items = [
         *state.items,
@@ -111,7 +112,7 @@ def _prepare_own(
             mismatches.append(str(error))
     if mismatches:
         raise CheckpointMismatchError("\n".join(mismatches))
-    if context.comm.is_coordinator and loads_everything:
+    if context.comm.is_coordinator and loads_everything and verify_side_files:
         reader.verify_side_files()
     scaler = context.layouts.runtime_info().loss_scaler
     if scaler is not None and reader.loss_scale is not None:

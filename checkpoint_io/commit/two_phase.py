@@ -95,7 +95,7 @@ class TwoPhaseCommit:
             return [temp_path(target.entry, self.save_id)]
         generations = (
             [file_names.shard(i + 1, number, generation, torch_format=target.torch_format) for i in range(number)]
-            for generation in count(1)
+            for generation in count(target.first_generation)
         )
         return [target.folder / name for name in next(filter(taken.isdisjoint, generations))]
 

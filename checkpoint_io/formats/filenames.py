@@ -83,6 +83,8 @@ class SaveTarget(NamedTuple):
     shard_bytes: int | None
     """None for a single file."""
     torch_format: bool = False
+    first_generation: int = 1
+    """transformers' `save_pretrained` removes the shards of generation 1 that it finds in its folder, and no others."""
 
     @property
     def folder(self) -> Location:

@@ -1,6 +1,7 @@
 """What a handler does for its kind of object: save it, load it, describe it without a model, and convert it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -28,7 +29,8 @@ class StateItem(NamedTuple):
     value: Any
     # The rest is for a model that another library's loop saves.
     at_top: bool = False
-    omits_frozen: bool = False
+    kept_frozen: Collection[str] | None = None
+    """If given, the only frozen weights to save."""
 
 
 class Handler(ABC):

@@ -37,10 +37,11 @@ class ModelHandler(ConvertibleHandler):
 
     def save(self, context: Context, request: SaveRequest, item: StateItem) -> Content:
         layout, folder = context.model_layout(item.value), context.path if item.at_top else context.path / item.name
-        if item.omits_frozen:
-            layout.omit_frozen()
-        add_model(request, layout, item_target(folder, self.kind), None, coordinator=context.comm.is_coordinator)
-        if item.at_top or item.omits_frozen:
+        if item.kept_frozen is not None:
+            layout.omit_frozen(item.kept_frozen)
+        target = item_target(folder, self.kind)._replace(first_generation=2 if item.at_top else 1)
+        add_model(request, layout, target, None, coordinator=context.comm.is_coordinator)
+        if item.at_top or layout.omits_frozen:
             request.manifest["format"] = TYPED_FORMAT
         return self.manifest_entry(huggingface.user_class(layout.module)) | ({"at_top": True} if item.at_top else {})
 

@@ -114,8 +114,10 @@ class TreeLoad:
 
     def _add_tensor(self, container: Any, key: Any, place: str) -> None:
         live, saved = container[key], self._saved[place]
+        if isinstance(saved, int | float) and not live.shape:
+            saved = torch.tensor(saved, dtype=torch.float64 if isinstance(saved, float) else None)
         if not isinstance(saved, StoredTensor | torch.Tensor) or saved.shape != live.shape:
-            found = list(saved.shape) if hasattr(saved, "shape") else f"a {type(saved).__name__}"
+            found = list(saved.shape) if hasattr(saved, "shape") else f"of the type {type(saved).__name__}"
             self._problems.append(f"'{place}' is {found} in the checkpoint and {list(live.shape)} here")
         elif not torch.can_cast(saved.dtype, live.dtype) and live.dtype != torch.bool:
             self._problems.append(f"'{place}' is {saved.dtype} in the checkpoint and {live.dtype} here")

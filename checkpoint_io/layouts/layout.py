@@ -4,7 +4,7 @@ The classes here cover plain tensors, which are replicas, and DTensors. A plugin
 overrides them; the engine knows nothing else about plugins.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
@@ -111,10 +111,13 @@ class ModelLayout:
             else:
                 self.aliases[name] = original
 
-    def omit_frozen(self) -> None:
-        """Keep only the trainable parameters and the buffers, as beside an adapter whose base model is on the hub."""
-        buffers = set(map(id, self.module.buffers()))
-        self.tensors = {name: each for name, each in self.tensors.items() if each.requires_grad or id(each) in buffers}
+    def omit_frozen(self, kept: Collection[str]) -> None:
+        """Leave out frozen weights other than those in `kept`, as beside an adapter whose base model is on the hub."""
+        others = {
+            *map(id, self.module.buffers()),
+            *(id(each) for key, each in self.entries.items() if canonical_fqn(key) in kept),
+        }
+        self.tensors = {name: each for name, each in self.tensors.items() if each.requires_grad or id(each) in others}
         self.aliases = {alias: name for alias, name in self.aliases.items() if name in self.tensors}
         self.omits_frozen = True
 

@@ -109,7 +109,7 @@ def write_as_hosts_do(folder):
     state["model"](torch.ones(2)).sum().backward()
     state["optimizer"].step()
     dcp.save(state | {"step": 7}, checkpoint_id=folder / "tree")
-    save_objects(shared_session(), folder / "top", state, False, at_top=["model"], without_frozen=["model"])
+    save_objects(shared_session(), folder / "top", state, False, at_top=["model"], kept_frozen={"model": ()})
     (folder / "expected.json").write_text(json.dumps(plain_values(state)))
 
 

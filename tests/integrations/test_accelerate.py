@@ -115,3 +115,35 @@ def with_hooks(folder):
 
 def test_hooks_run_and_a_model_that_one_takes_is_saved_without_its_frozen_weights(tmp_path):
     run(2, with_hooks, tmp_path)
+
+
+def epochs_of_an_example(folder, seedable):
+    """The loop of Accelerate's checkpointing example, which never calls set_epoch, with a learned temperature."""
+
+    def orders(at, resume):
+        torch.manual_seed(0)
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=seedable))
+        temperature = nn.Parameter(torch.tensor(float(resume)))
+        _, loader = accelerator.prepare(torch.optim.AdamW([temperature]), DataLoader(range(16), 2, shuffle=True))
+        if resume:
+            accelerator.load_state(folder)
+        seen = []
+        for epoch in range(resume, 4):
+            skipped = at if resume and epoch == 1 else 0
+            for number, batch in enumerate(
+                accelerator.skip_first_batches(loader, at) if skipped else loader, skipped + 1
+            ):
+                seen.append((batch.tolist(), torch.rand(()).item(), temperature.item()))
+                if not resume and (epoch, number) == (1, at):
+                    accelerator.save_state(folder)
+                    seen.clear()
+        return seen
+
+    for at in (2, 16 // 2 // torch.distributed.get_world_size()):
+        assert orders(at, False) == orders(at, True)
+
+
+@pytest.mark.parametrize("seedable", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_later_epochs_have_the_order_of_the_straight_run(tmp_path, ranks, seedable):
+    run(ranks, epochs_of_an_example, tmp_path, seedable)

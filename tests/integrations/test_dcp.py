@@ -72,10 +72,10 @@ def test_it_reshards(tmp_path, first, second):
     assert_same(loaded_values(tmp_path / "latest"), plain_values(3), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*one of torch's")
 def test_a_folder_that_torch_has_saved_loads(tmp_path):
     run(2, train, "fsdp", tmp_path, 0, 2, "torch")
     run(3, train, "fsdp", tmp_path, 2, 3)
+    assert not [*tmp_path.glob("latest/.metadata"), *tmp_path.glob("latest/*.distcp")]
     assert_same(loaded_values(tmp_path / "latest"), plain_values(3), 1e-4)
 
 

@@ -78,7 +78,8 @@ def test_a_fit_that_is_killed_in_a_save_resumes_bit_for_bit(tmp_path, name):
     assert_same(run(2, fit, tmp_path, name, resume="last")[0], expected)
     assert "epoch=2.ckpt" not in names_in(tmp_path)
     assert_same(run(2, values_under, "zero3", tmp_path / "last.ckpt")[0], expected)
-    opened = adapter.load_from_checkpoint(Module, tmp_path / "last.ckpt")
+    with pytest.warns(UserWarning, match=r"lacks the hyperparameters \['activation'\]"):
+        opened = adapter.load_from_checkpoint(Module, tmp_path / "last.ckpt")
     assert_same(values_of(opened.model)["weights"], expected["weights"])
     other = "DDPStrategy" if name != "DDPStrategy" else "ModelParallelStrategy"
     on_three_ranks = run(3, fit, tmp_path, other, 5, "last")[0]
@@ -93,6 +94,27 @@ def test_a_stock_file_loads_and_is_replaced_and_damage_falls_back(tmp_path):
     flip(next(tmp_path.glob("last.ckpt/state/*.safetensors")))
     after = run(1, fit, tmp_path, "SingleDeviceStrategy", 4, "last", save_last=True)[0]
     assert [int(each["state"]["layers.0.0.bias"]["step"]) for each in (expected, after)] == [18, 24]
+
+
+def fit_with_a_monitor(folder, epochs, resume, mode):
+    class Scored(Module):
+        def on_train_epoch_end(self):
+            self.log("score", float(min(self.current_epoch, 1)))
+
+    callback = ModelCheckpoint(folder, monitor=mode and "score", mode=mode or "min", save_last="link")
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        strategy=adapter.SingleDeviceStrategy(), callbacks=[callback], max_epochs=epochs, **quiet
+    )
+    trainer.fit(Scored(), DataLoader(DATA, 6), ckpt_path=resume)
+    return callback.best_model_path
+
+
+@pytest.mark.parametrize("mode", [None, "max"])
+def test_links_never_cost_a_checkpoint_or_dangle(tmp_path, mode):
+    for epochs, resume in ((1, None), (3, "last"), (5, "last")):
+        (best,) = run(1, fit_with_a_monitor, tmp_path, epochs, resume, mode)
+        assert all((tmp_path / name / "checkpoint.json").exists() for name in (best, "last.ckpt", *names_in(tmp_path)))
 
 
 @pytest.mark.parametrize("library, strategies", [(adapter, lightning.pytorch), (fabric_adapter, lightning.fabric)])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 from booster import Booster, CheckpointDamagedError
 from booster.integrations.transformers import CheckpointMixin, Trainer
@@ -26,10 +27,15 @@ def llama(seed=0):
     return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, attention_dropout=0.2, tie_word_embeddings=True))
 
 
-def with_adapter():
+def with_adapter(seed=0):
+    """Half of the adapter is frozen, as in LoRA-FA, and depends on the seed."""
     import peft
 
-    return peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    base = llama()
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    base.model.layers[0].self_attn.q_proj.lora_A.requires_grad_(False)
+    return model
 
 
 def make(folder, kind=Trainer, model=llama, callbacks=None, **options):
@@ -67,7 +73,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_bit_for_bit(tmp_path):
     expected = run(2, train, tmp_path / "stock", kind=transformers.Trainer)[0][0]
     assert run(2, train, tmp_path, dies_at=6, save_total_limit=1, may_die=True) == [None, None]
     assert steps_in(tmp_path) == [4, 6]
-    values, messages = run(2, train, tmp_path, True, save_total_limit=2)[0]
+    values, messages = run(2, train, tmp_path, get_last_checkpoint(tmp_path), save_total_limit=2)[0]
     assert_same(values, expected)
     assert "Skipping the checkpoint" in messages and steps_in(tmp_path) == [6, 8]
     assert_same(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-8").state_dict()), expected["weights"])
@@ -121,7 +127,7 @@ def test_an_adapter_is_saved_without_its_base(tmp_path):
     opened = peft.PeftModel.from_pretrained(llama(), tmp_path / "checkpoint-8")
     assert_same(dict(opened.state_dict()), expected["weights"])
     assert "embed_tokens" not in (tmp_path / "checkpoint-8/modeling/model.safetensors.index.json").read_text()
-    assert_same(train(tmp_path, str(tmp_path / "checkpoint-4"), model=with_adapter)[0], expected)
+    assert_same(train(tmp_path, str(tmp_path / "checkpoint-4"), model=lambda: with_adapter(1))[0], expected)
 
 
 class Diverges(TrainerCallback):
@@ -151,6 +157,37 @@ def test_code_that_reads_a_checkpoint_at_once_finds_it_whole(tmp_path):
     expected = train(tmp_path, kind=SavesOwnFile, callbacks=[Reads()])[0]
     assert seen == [True] * 4 and (tmp_path / "checkpoint-8/norm.bin").exists()
     assert_same(train(tmp_path, str(tmp_path / "checkpoint-4"), kind=SavesOwnFile)[0], expected)
+
+
+def test_what_other_code_writes_into_a_checkpoint_does_not_spoil_it(tmp_path):
+    class Exports(TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            model.save_pretrained(folder := tmp_path / f"checkpoint-{state.global_step}")
+            (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
+
+    expected = train(tmp_path, callbacks=[Exports()])[0]
+    values, messages = train(tmp_path, str(tmp_path / "checkpoint-4"))
+    assert_same(values, expected)
+    assert "config.json has changed" in messages
+    other = train(tmp_path, kind=transformers.Trainer, learning_rate=0.5)[0]
+    assert_same(train(tmp_path, str(tmp_path / "checkpoint-6"), learning_rate=0.5)[0], other)
+    assert "holds an earlier run" in train(tmp_path, save_total_limit=9)[1]
+    assert not list(tmp_path.glob("*/optimizer.pt"))
+
+
+def train_sharded(folder, resume):
+    from transformers.distributed import DistributedConfig
+
+    model = AutoModelForCausalLM.from_pretrained(folder / "base", distributed_config=DistributedConfig(fsdp_size=2))
+    return train(folder, resume, model=lambda: model)[0]
+
+
+@pytest.mark.slow
+def test_a_model_that_transformers_has_sharded(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    expected = run(2, train_sharded, tmp_path, None)[0]
+    assert_same(run(2, train_sharded, tmp_path, str(tmp_path / "checkpoint-4"))[0], expected)
+    assert_same(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-8").state_dict()), expected["weights"])
 
 
 def test_saving_only_the_model(tmp_path):
