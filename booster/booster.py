@@ -353,7 +353,7 @@ class Booster:
         """Load state and group settings, whatever plugin and world size saved them. Build any scheduler first.
 
         `key_mapping` and `on_shape_mismatch` are as for `load_model`; new rows get moments of zero. With `keep_lr`, the
-        script's learning rate replaces the saved one, and a schedule goes on from its saved position.
+        script's learning rate stays. A scheduler that is loaded with `keep_lr` too goes on from its saved position.
         """
         self.checkpoint_io.load_optimizer(
             optimizer,

@@ -16,7 +16,7 @@ from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.derivation import Derivation
 from booster.checkpoint_io.handlers.lora import add_adapter
 from booster.checkpoint_io.handlers.lora_merge import has_adapters, plan_merge
-from booster.checkpoint_io.handlers.pretrained import cast_set, export_target, refuse_adapter_folder, to_pretrained
+from booster.checkpoint_io.handlers.pretrained import cast_set, check_export_folder, export_target, to_pretrained
 from booster.checkpoint_io.handlers.spread_tensors import SpreadTensors
 from booster.checkpoint_io.layouts.layout import ModelLayout
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
@@ -83,7 +83,7 @@ def _add_model(
 ) -> None:
     comm, model = context.comm, _exportable_model(layout.module, merge_lora)
     if comm.is_coordinator:
-        refuse_adapter_folder(context.path)
+        check_export_folder(context.path)
     if comm.is_coordinator and layout.extra:
         warnings.warn(f"Only Booster will load the extra state {join_truncated(layout.extra, 4)}.", stacklevel=1)
     layout.before_save()

@@ -46,6 +46,10 @@ _COMPANIONS = (
 """A folder may also hold a run's data and scripts, so only files of these kinds are copied from it."""
 
 
+INCIDENTAL_SETTINGS = {"dtype", "torch_dtype", "transformers_version", "use_cache"}
+"""Two configs of one model may differ in these."""
+
+
 def is_pretrained(module: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)

@@ -26,8 +26,6 @@ from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.version import TYPED_FORMAT
 
-_INCIDENTAL_CONFIG = {"dtype", "torch_dtype", "transformers_version", "use_cache"}
-
 
 class ModelHandler(ConvertibleHandler):
     kind = "model"
@@ -132,7 +130,9 @@ def _check_shared_config(target: SaveTarget, config: bytes) -> None:
     others = {FileNames.of_entry("model", name) for name in fs.listdir(target.folder)} - {None, target.file_names}
     if others and path.exists():
         old, new = read_object(path), parse_object(config, path)
-        if changed := [key for key in old.keys() & new.keys() - _INCIDENTAL_CONFIG if old[key] != new[key]]:
+        if changed := [
+            key for key in old.keys() & new.keys() - huggingface.INCIDENTAL_SETTINGS if old[key] != new[key]
+        ]:
             raise CheckpointError(
                 f"{path} also serves a model under another prefix, and this one differs in "
                 f"{join_truncated(sorted(changed))}. Save it to a folder of its own."

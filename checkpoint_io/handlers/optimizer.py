@@ -41,12 +41,14 @@ class OptimizerHandler(ConvertibleHandler):
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
         stored = self.open(reader, item.name).tensor_set
-        return prepare_optimizer_load(context.optimizer_layout(item.value), stored, context.load_options)
+        return prepare_optimizer_load(context.optimizer_layout(item.value), stored, context.load_options, strict=strict)
 
     def load_foreign(
         self, context: Context, contents: CheckpointContents, saved: SavedItem, item: StateItem, *, strict: bool
     ) -> LoadRequest:
-        return prepare_optimizer_load(context.optimizer_layout(item.value), saved.tensor_set, context.load_options)
+        return prepare_optimizer_load(
+            context.optimizer_layout(item.value), saved.tensor_set, context.load_options, strict=strict
+        )
 
     def export(self, saved: SavedItem) -> Export:
         return Export(saved.tensor_set.tensors, saved.tensor_set.content)

@@ -22,7 +22,9 @@ from booster.checkpoint_io.layouts.pieces import Piece, tensor_pieces
 from booster.checkpoint_io.load.pipeline import LoadRequest
 
 
-def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions) -> LoadRequest:
+def prepare_optimizer_load(
+    layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions, *, strict: bool = True
+) -> LoadRequest:
     if "groups" not in stored.content:
         raise CheckpointMismatchError(f"{stored.path} holds no optimizer that Booster or torch saved. Check the path.")
     with parsing(stored.path):
@@ -30,7 +32,9 @@ def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet, opt
         stored = match_imported_state(layout, stored) if stored.content.get("imported") else stored
         stored = under_present_names(layout, stored)
         optimizer, content = layout.optimizer, stored.content
-        settings = [dict(decode(group.get("settings")) or {}) for group in match_groups(layout, stored, options)]
+        settings = [
+            dict(decode(group.get("settings")) or {}) for group in match_groups(layout, stored, options, strict)
+        ]
         _check_class(optimizer, stored, list(filter(None, settings)))
         shared, extra = dict(decode(content["shared"])), dict(decode(content["extra"]))
         wrapper_state = decode(content.get("wrapper"))
@@ -52,7 +56,7 @@ def prepare_optimizer_load(layout: OptimizerLayout, stored: StoredTensorSet, opt
             stacklevel=1,
         )
     if options.keep_lr:
-        settings = list(map(_with_own_lr, layout.param_groups, settings))
+        settings = [{key: each for key, each in saved.items() if key.split("_")[-1] != "lr"} for saved in settings]
 
     def apply() -> None:
         for shape, pieces in builder.grown:
@@ -83,14 +87,6 @@ def _check_class(optimizer: torch.optim.Optimizer, stored: StoredTensorSet, sett
         raise mismatched(stored.path, "optimizer", [problem], "Use the class that saved it, or load only the model.")
     if theirs is not None:
         warnings.warn(f"{stored.path} was saved by {theirs}; its state and settings now go into {ours}.", stacklevel=2)
-
-
-def _with_own_lr(group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """Saved settings with the script's rates. Under a scheduler, the rate has come as far from its new initial one."""
-    settings = {key: value for key, value in saved.items() if key != "lr" and not key.endswith("_lr")}
-    if saved.get("initial_lr") and "initial_lr" in group:
-        settings["lr"] = float(saved["lr"]) * (float(group["initial_lr"]) / float(saved["initial_lr"]))
-    return settings
 
 
 def _update_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:

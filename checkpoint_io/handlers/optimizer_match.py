@@ -51,7 +51,7 @@ def _renamed(stored: StoredTensorSet, names: Mapping[str, str]) -> StoredTensorS
     return replace(stored, content={**content, "groups": groups, "parameters": parameters})
 
 
-def match_groups(layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions) -> list[Content]:
+def match_groups(layout: OptimizerLayout, stored: StoredTensorSet, options: LoadOptions, strict: bool) -> list[Content]:
     """For each of the optimizer's groups, the saved group with the same parameters. An empty one may have none."""
     groups, parameters = stored.content["groups"], stored.content["parameters"]
     saved, present = parameters.keys() - layout.ownership.elsewhere, set(layout.parameters)
@@ -59,6 +59,10 @@ def match_groups(layout: OptimizerLayout, stored: StoredTensorSet, options: Load
         saved -= {name for name in saved - present if not parameters[name]["state"]}
     if stored.content.get("omits_frozen"):
         present -= {name for name in present - saved if not layout.key(name).requires_grad}
+    if not strict and saved & present and saved != present:
+        unshared = join_truncated(sorted(saved ^ present))
+        warnings.warn(f"No optimizer state is loaded for parameters that only one side has: {unshared}.", stacklevel=1)
+        saved = present = saved & present
     problems = []
     if absent := [name for name in layout.parameters if name in present and name not in saved]:
         problems.append(f"missing from the checkpoint: {join_truncated(absent)}")

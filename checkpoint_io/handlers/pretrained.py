@@ -11,6 +11,7 @@ import torch
 
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.filenames import FileNames, SaveTarget
+from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.stored import StoredTensor
 from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.derivation import Derivation, Tensors, trace
@@ -80,7 +81,11 @@ def cast_set(tensors: TensorSet, dtype: torch.dtype | None, uncast: Collection[s
     return replace(tensors, float_dtype=dtype, uncast=uncast)
 
 
-def refuse_adapter_folder(folder: Location) -> None:
+def check_export_folder(folder: Location) -> None:
+    index = folder / FileNames("model").entry(sharded=True, torch_format=False)
+    for root in (folder, *list(folder.parents)[:2]) if index.is_file() else ():
+        if Manifest.exists(root) and index in Manifest.read(root).documents:
+            raise CheckpointError(f"The export would replace weights of the checkpoint {root}. Choose another folder.")
     if (folder / "adapter_config.json").is_file():
         raise CheckpointError(
             f"{folder} holds an adapter, which from_pretrained would add to the export. Choose another folder."

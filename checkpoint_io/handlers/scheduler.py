@@ -1,6 +1,7 @@
 """Learning-rate schedulers, as one JSON file or one torch file."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,17 +108,41 @@ def _settings(state: dict[str, Any]) -> set[str]:
     return {key for key in map(str, state) if not key.startswith("_") and key != "verbose"}
 
 
-def _with_own_lr(present: Any, saved: Any) -> Any:
+def _restore_with_own_lr(scheduler: Any, saved: dict[str, Any]) -> None:
+    """Go on from the saved position, as far from the script's initial rates as the saved run was from its own."""
+    present = _state_of(scheduler)
+    old, new = _base_lrs(saved), _base_lrs(present)
+    factors = [float(own) / float(theirs) if theirs else 1.0 for theirs, own in zip(old, new, strict=False)]
+    state = _with_own_lr(present, saved, factors)
+    rates = list(state.get("_last_lr", ()) if factors else ())
+    _restore(scheduler, state)
+    for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
+        if isinstance(group["lr"], torch.Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = float(rate)
+
+
+def _base_lrs(state: Any) -> list[Any]:
+    """Those of a scheduler, or of the first one within it. ReduceLROnPlateau has none."""
+    if isinstance(state, dict) and "base_lrs" in state:
+        return list(state["base_lrs"])
+    children = state.values() if isinstance(state, dict) else state if isinstance(state, list) else ()
+    return next(filter(None, map(_base_lrs, children)), [])
+
+
+def _with_own_lr(present: Any, saved: Any, factors: list[float]) -> Any:
     """A saved state with the rates that the script has given its scheduler, and any schedulers within it."""
     if isinstance(present, list) and isinstance(saved, list) and len(present) == len(saved):
-        return list(map(_with_own_lr, present, saved))
+        return [_with_own_lr(own, theirs, factors) for own, theirs in zip(present, saved, strict=True)]
     if not isinstance(present, dict) or not isinstance(saved, dict):
         return saved
-    state = {key: _with_own_lr(present.get(key), value) for key, value in saved.items()}
-    state |= {key: value for key, value in present.items() if str(key).endswith("_lrs") or key == "eta_min"}
-    if "_last_lr" in saved and "base_lrs" in saved and "base_lrs" in present:
-        rates = zip(saved["_last_lr"], saved["base_lrs"], present["base_lrs"], strict=True)
-        state["_last_lr"] = [last * (new / old) if old else new for last, old, new in rates]
+    state = saved.copy()
+    for key, value in saved.items():
+        is_own = key in present and (str(key).endswith("_lrs") or key == "eta_min")
+        state[key] = present[key] if is_own else _with_own_lr(present.get(key), value, factors)
+    if "_last_lr" in saved and factors:
+        state["_last_lr"] = [rate * factor for rate, factor in zip(saved["_last_lr"], factors, strict=True)]
     return state
 
 
@@ -139,7 +164,5 @@ def prepare_scheduler_load(
     elif "base_lrs" in state.keys() & present.keys() and len(state["base_lrs"]) != len(present["base_lrs"]):
         problem = f"it has {len(state['base_lrs'])} parameter groups, not {len(present['base_lrs'])}"
     else:
-        return LoadRequest(
-            identity, apply=lambda: _restore(scheduler, _with_own_lr(present, state) if keep_lr else state)
-        )
+        return LoadRequest(identity, apply=partial(_restore_with_own_lr if keep_lr else _restore, scheduler, state))
     raise mismatched(path, "scheduler", [problem], "Build the scheduler as it was when saved.")

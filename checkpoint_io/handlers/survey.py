@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from booster.checkpoint_io.core.sampling import sample_digests
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
@@ -19,6 +21,7 @@ class _Listing(NamedTuple):
     names: list[str]
     samples: dict[str, bytes]
     trained: bool
+    buffers: dict[str, bytes]
 
 
 class _Summary(NamedTuple):
@@ -43,13 +46,19 @@ def survey(
     holders: dict[str, dict[str, int]] = {}
     conflicts: set[str] = set()
     if wanted is not None:
-        by_rank = comm.gather({label: listings[label] for label in wanted})
+        by_rank = comm.gather(
+            {
+                label: _with_buffers(listings[label], inventories[label].buffers if compare_values else {})
+                for label in wanted
+            }
+        )
         for label in listings if comm.is_coordinator else ():
             sent = {rank: own[label] for rank, own in enumerate(by_rank) if label in own}
             is_staged = len({frozenset(each.names) for each in sent.values()}) > 1
             if not _check_values(label, sent, tolerant and not is_staged, is_staged):
                 conflicts.add(label)
             if is_staged:
+                _warn_of_shared_buffers(label, sent)
                 holders[label] = {name: rank for rank in reversed(sent) for name in sent[rank].names}
         holders, conflicts = comm.broadcast((holders, conflicts))
     return {
@@ -63,7 +72,24 @@ def survey(
 def _list(inventory: Inventory, compare_values: bool) -> _Listing:
     compared = inventory.unproven if compare_values else {}
     samples = dict(zip(compared, sample_digests(list(compared.values()), 0), strict=True))
-    return _Listing(inventory.names, samples, inventory.trained)
+    return _Listing(inventory.names, samples, inventory.trained, {})
+
+
+def _with_buffers(listing: _Listing, buffers: Mapping[str, torch.Tensor]) -> _Listing:
+    return listing._replace(buffers=dict(zip(buffers, sample_digests(list(buffers.values()), 0), strict=True)))
+
+
+def _warn_of_shared_buffers(label: str, sent: Mapping[int, _Listing]) -> None:
+    first: dict[str, int] = {}
+    for rank, listing in sent.items():
+        for name, sample in listing.buffers.items():
+            if sent[first.setdefault(name, rank)].buffers[name] != sample:
+                warnings.warn(
+                    f"In {label}, ranks {first[name]} and {rank} each have their own buffer '{name}', and only the "
+                    "first is saved. Give each stage's a name of its own.",
+                    stacklevel=1,
+                )
+                return
 
 
 def _choose_senders(summaries: Sequence[_Summary]) -> Sequence[list[str] | None]:
@@ -96,7 +122,7 @@ def _check_values(label: str, sent: Mapping[int, _Listing], tolerant: bool, is_s
             problem = f"In {label}, '{name}' has other values on rank {rank} than on rank {first[name]}"
             fix = (
                 "If the ranks hold different layers or slices, give each layer its name in the whole model, and make "
-                "slices DTensors. If they should be replicas, give them the same weights. To keep each rank's own "
+                "slices DTensors. If they should be replicas or tied, keep them equal. To keep each rank's own "
                 "for the same world size, wrap it in booster.PerRank."
             )
             if is_staged or (listing.trained and not tolerant):

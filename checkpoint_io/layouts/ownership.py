@@ -35,3 +35,5 @@ class Inventory(NamedTuple):
     """Parameters that are saved as replicas, although nothing is known to keep them equal on all ranks."""
     trained: bool
     """Whether any parameter is trainable."""
+    buffers: Mapping[str, torch.Tensor] = {}
+    """They may differ between replicas, but two stages should not each have their own under one name."""

@@ -71,8 +71,12 @@ class UnboostedObjects:
                 }
                 unproven = {name: each for name, each in unproven.items() if each not in averaged}
         trained = any(each.requires_grad for each in parameters.values())
+        buffers = {
+            name: each for name, each in layout.tensors.items() if name not in parameters and not is_dtensor(each)
+        }
+        names = [*layout.tensors, *layout.aliases, *layout.extra]
         return Inventory(
-            [*layout.tensors, *layout.aliases, *layout.extra], comparable_parts(unproven, self._world_size), trained
+            names, comparable_parts(unproven, self._world_size), trained, comparable_parts(buffers, self._world_size)
         )
 
     def optimizer_inventory(self, layout: OptimizerLayout) -> Inventory:

@@ -116,7 +116,8 @@ class Tilings:
         if not covers_exactly(shape, tuple(holders)):
             raise CheckpointError(
                 f"The pieces of '{name}' on {name_ranks(everyone)} overlap or leave gaps in its shape {list(shape)}, "
-                "so nothing was saved. The plugin's layout is wrong."
+                "so nothing was saved. Every rank that holds a part must take part in the save. If all do, the "
+                "plugin's layout is wrong."
             )
         holders = {box: ranks for box, ranks in holders.items() if box.numel} or {Box.whole(shape): everyone}
         rows = range(max(map(len, holders.values())))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
+from booster.checkpoint_io.formats.checksummed_json import parse_object
 from booster.checkpoint_io.formats.contents import RankInfo
 from booster.checkpoint_io.formats.stored import StoredTensor, read_box
 from booster.checkpoint_io.handlers import huggingface
@@ -66,14 +67,37 @@ def find_architecture(settings: dict[str, Any], tensors: Stored, config: Locatio
     return None
 
 
+def _parse_config(settings: dict[str, Any]) -> Any:
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:  # transformers decodes infinite values only as it reads a file.
+        (path := Path(folder, "config.json")).write_text(json.dumps(settings))
+        return transformers.CONFIG_MAPPING[settings["model_type"]].from_json_file(path)
+
+
+def warn_of_replaced_settings(own: dict[str, bytes], given: dict[str, bytes]) -> None:
+    """Name the settings in the files beside the weights that those of --config replace with other values."""
+    changed = []
+    for name in own.keys() & given.keys() & {"config.json", "generation_config.json"}:
+        old, new = (parse_object(files[name], name) for files in (own, given))
+        with suppress(Exception):  # transformers, if it knows the model, spells old and new configs in the same way.
+            old, new = (_parse_config(each).to_dict() for each in (old, new))
+        keys = (old.keys() & new.keys()) - {"architectures", *huggingface.INCIDENTAL_SETTINGS}
+        changed += [f"{key}={old[key]!r:.60}" for key in keys if old[key] != new[key] and not key.startswith("_")]
+    if changed:
+        warnings.warn(
+            f"--config replaces these settings of the run: {join_truncated(sorted(set(changed)), 8)}. To keep them, "
+            "leave out --config, and copy the tokenizer's files yourself.",
+            stacklevel=1,
+        )
+
+
 def _candidates(settings: dict[str, Any]) -> Iterator[Any]:
     """The model that the config names, and then the others of its type, as the weights may have another head."""
     import transformers
     from transformers.models.auto import modeling_auto
 
-    with tempfile.TemporaryDirectory() as folder:  # transformers decodes infinite values only as it reads a file.
-        (path := Path(folder, "config.json")).write_text(json.dumps(settings))
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_json_file(path)
+    config = _parse_config(settings)
     names = list(settings.get("architectures") or ())
     for table in (table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")):
         found = table.get(config.model_type, ())

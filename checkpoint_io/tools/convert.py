@@ -21,7 +21,7 @@ from booster.checkpoint_io.handlers import huggingface
 from booster.checkpoint_io.handlers.base import ConvertibleHandler
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.model import export_weights
-from booster.checkpoint_io.handlers.pretrained import cast_set, export_target, refuse_adapter_folder, to_pretrained
+from booster.checkpoint_io.handlers.pretrained import cast_set, check_export_folder, export_target, to_pretrained
 from booster.checkpoint_io.handlers.registry import HANDLERS
 from booster.checkpoint_io.handlers.scratch import scratch_pieces
 from booster.checkpoint_io.handlers.spread_tensors import SpreadTensors
@@ -29,7 +29,12 @@ from booster.checkpoint_io.layouts.layout import PlainLayouts
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.save.request import SaveRequest, TensorSet
 from booster.checkpoint_io.storage.remote import Location
-from booster.checkpoint_io.tools.architecture import equal_ties, find_architecture, follow_weights_in
+from booster.checkpoint_io.tools.architecture import (
+    equal_ties,
+    find_architecture,
+    follow_weights_in,
+    warn_of_replaced_settings,
+)
 from booster.checkpoint_io.tools.verify import Progress
 
 
@@ -95,6 +100,9 @@ def to_huggingface(
         raise CheckpointError(f"transformers needs the model's config, and there is no {config}. Pass --config.")
     tensors, content = export_weights(stored, alias_tied=True)
     aliases = content["aliases"]
+    if "n_averaged" in tensors:  # torch's AveragedModel keeps its count beside the model.
+        tensors = {name.removeprefix("module."): each for name, each in tensors.items() if name != "n_averaged"}
+        aliases = {alias.removeprefix("module."): name.removeprefix("module.") for alias, name in aliases.items()}
     with parsing(stored.path):
         named = tensors | {alias: tensors[original] for alias, original in aliases.items()}
     if any(".base_layer." in name for name in tensors):
@@ -119,8 +127,10 @@ def to_huggingface(
         tensors, aliases = named, {}
 
     with _saving(target) as (context, request):
-        refuse_adapter_folder(target)
-        files = huggingface.read_companions(stored.path.parent) | huggingface.read_companions(config.parent)
+        check_export_folder(target)
+        own, given = (huggingface.read_companions(each.parent) for each in (stored.path, config))
+        warn_of_replaced_settings(own, given | {"config.json": json.dumps(settings).encode()})
+        files = own | given
         files["config.json"] = json.dumps(settings, indent=2).encode()
         request.documents = {target / name: data for name, data in files.items()}
         pieces = _stage(tensors, target, progress)

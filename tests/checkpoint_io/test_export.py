@@ -239,6 +239,22 @@ ADAPTERS = {
 }
 
 
+def test_an_averaged_model_changed_settings_and_the_checkpoints_own_folder(tmp_path, capsys):
+    (model := tiny("llama")).save_pretrained(tmp_path / "base")
+    model.config.rms_norm_eps = 0.5
+    Booster("cpu").save_checkpoint(
+        tmp_path / "run", {"model": model, "ema": torch.optim.swa_utils.AveragedModel(model)}
+    )
+    convert(tmp_path / "run", tmp_path / "ema", "--config", tmp_path / "base", "--part", "ema")
+    assert_same(dict(open_strictly(tmp_path / "ema").state_dict()), dict(model.state_dict()))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        convert(tmp_path / "run", tmp_path / "out", "--config", tmp_path / "base")
+    assert "of the run: rms_norm_eps=0.5." in capsys.readouterr().err + " ".join(str(each.message) for each in caught)
+    with pytest.raises(CheckpointError, match="would replace weights of the checkpoint"):
+        save_pretrained(model, tmp_path / "run/modeling")
+
+
 def with_adapter(kind, **settings):
     name, options = ADAPTERS[kind]
     model = peft.get_peft_model(tiny(name, **settings), peft.LoraConfig(r=3, **options)).eval()

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from booster import Booster, CheckpointError, CheckpointManager, CheckpointMismatchError
 from tests.ranks import run
-from tests.training import DEEPSPEED, GEMINI, assert_same, values_of
+from tests.training import DEEPSPEED, GEMINI, assert_same, start, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:These have other shapes")
 
@@ -101,6 +101,15 @@ def test_shapes_are_refused_by_default_and_named_otherwise(tmp_path):
         booster.load_model(model, path, on_shape_mismatch="partial")
 
 
+def test_a_new_head_starts_anew_in_the_optimizer_too(tmp_path):
+    Booster("cpu").save_checkpoint(tmp_path, saved := trained())
+    state = dict(zip(("model", "optimizer"), build(seed=1), strict=True))
+    with pytest.warns(UserWarning, match=r"only one side has: head\.bias, head\.weight"):
+        Booster("cpu").load_checkpoint(tmp_path, state, key_mapping={"^head": None}, strict=False)
+    expected = {name: each for name, each in values_of(**saved)["state"].items() if not name.startswith("head")}
+    assert_same(values_of(**state)["state"], expected)
+
+
 def test_key_mappings(tmp_path):
     booster, saved, model = Booster("cpu"), build()[0], build(first="tokens", seed=1)[0]
     booster.save_model(saved, path := tmp_path / "model.safetensors")
@@ -132,7 +141,7 @@ SCHEDULES = {
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_scripts_learning_rate_goes_on_from_the_saved_position(tmp_path, schedule):
-    def start(lr):
+    def begin(lr):
         model = nn.Linear(1, 1)
         optimizer = torch.optim.AdamW(model.parameters(), lr)
         return {"model": model, "optimizer": optimizer, "scheduler": SCHEDULES[schedule](optimizer, lr)}
@@ -144,9 +153,25 @@ def test_the_scripts_learning_rate_goes_on_from_the_saved_position(tmp_path, sch
             if state["scheduler"]:
                 state["scheduler"].step()
 
-    with CheckpointManager(Booster("cpu"), tmp_path, old := start(0.1)) as manager:
+    with CheckpointManager(Booster("cpu"), tmp_path, old := begin(0.1)) as manager:
         list(rates(old, 3))
         manager.save(3)
-    with CheckpointManager(Booster("cpu"), tmp_path, new := start(0.02)) as manager:
+    with CheckpointManager(Booster("cpu"), tmp_path, new := begin(0.02)) as manager:
         manager.resume(keep_lr=True)
-    assert list(rates(new, 8)) == pytest.approx(list(rates(start(0.02), 11))[3:])
+    assert list(rates(new, 8)) == pytest.approx(list(rates(begin(0.02), 11))[3:])
+    anew = begin(0.02)
+    Booster("cpu").load_checkpoint(manager.path(3), anew | {"scheduler": None}, keep_lr=True)
+    assert list(rates(anew, 8)) == list(rates(begin(0.02), 8))
+
+
+def new_rate(plugin, folder):
+    (saved := start(plugin).train(3)).booster.save_checkpoint(folder, saved.state)
+    again = start(plugin, lambda groups: torch.optim.AdamW(groups, lr=0.5))
+    again.booster.load_checkpoint(folder, again.state, keep_lr=True)
+    return [again.train(steps).optimizer.param_groups[0]["lr"] for steps in (0, 1)]
+
+
+@pytest.mark.slow_except("zero1")
+@pytest.mark.parametrize("plugin", ["zero1", "zero3", DEEPSPEED[2], GEMINI])
+def test_the_scripts_learning_rate_under_plugins(tmp_path, plugin):
+    assert run(2, new_rate, plugin, tmp_path) == [pytest.approx([0.25, 0.125])] * 2

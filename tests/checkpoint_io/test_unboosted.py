@@ -1,5 +1,7 @@
 """CheckpointIO on models and optimizers that the script has distributed itself."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -211,10 +213,14 @@ def refusals(folder):
         io.save_model(flattened, folder / "model", shard=True)
     with pytest.raises(CheckpointError, match="FSDP1"):
         CheckpointManager(io, folder / "run", {"model": flattened})
-    io.save_model(Layers(keep=[rank()]), folder / "stages.safetensors")
+    (stage := Layers(keep=[rank()])).register_buffer("count", torch.tensor(rank()))
+    with pytest.warns(UserWarning, match="their own buffer 'count'") if rank() == 0 else nullcontext():
+        io.save_model(stage, folder / "stages.safetensors")
 
 
 def test_what_would_lose_weights_is_refused(tmp_path):
     run(2, refusals, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["stages.safetensors"]
-    assert_same(read_tensors(tmp_path / "stages.safetensors"), dict(Layers(keep=[0, 1]).state_dict()))
+    assert_same(
+        read_tensors(tmp_path / "stages.safetensors"), Layers(keep=[0, 1]).state_dict() | {"count": torch.tensor(0)}
+    )
