@@ -44,6 +44,8 @@ class CheckpointMixin(strategies.Strategy):
                 "Fabric's FSDPStrategy (FSDP1), DeepSpeedStrategy and XLA strategies keep their state in ways that "
                 "this adapter cannot describe. Use ModelParallelStrategy with fully_shard (FSDP2)."
             )
+        if type(self).save_checkpoint.__module__.startswith("lightning."):
+            raise TypeError(f"Put CheckpointMixin first among the bases of {type(self).__name__}.")
         super().__init__(*args, **kwargs)
         self.use_async = use_async
 

@@ -83,7 +83,7 @@ def cast_set(tensors: TensorSet, dtype: torch.dtype | None, uncast: Collection[s
 
 def check_export_folder(folder: Location) -> None:
     index = folder / FileNames("model").entry(sharded=True, torch_format=False)
-    for root in (folder, *list(folder.parents)[:2]) if index.is_file() else ():
+    for root in (folder, folder.parent, folder.parent.parent) if index.is_file() else ():
         if Manifest.exists(root) and index in Manifest.read(root).documents:
             raise CheckpointError(f"The export would replace weights of the checkpoint {root}. Choose another folder.")
     if (folder / "adapter_config.json").is_file():

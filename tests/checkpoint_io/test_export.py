@@ -240,7 +240,7 @@ ADAPTERS = {
 
 
 def test_an_averaged_model_changed_settings_and_the_checkpoints_own_folder(tmp_path, capsys):
-    (model := tiny("llama")).save_pretrained(tmp_path / "base")
+    (model := tiny("LlamaForCausalLM")).save_pretrained(tmp_path / "base")
     model.config.rms_norm_eps = 0.5
     Booster("cpu").save_checkpoint(
         tmp_path / "run", {"model": model, "ema": torch.optim.swa_utils.AveragedModel(model)}

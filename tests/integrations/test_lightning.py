@@ -118,12 +118,18 @@ def test_links_never_cost_a_checkpoint_or_dangle(tmp_path, mode):
 
 
 @pytest.mark.parametrize("library, strategies", [(adapter, lightning.pytorch), (fabric_adapter, lightning.fabric)])
-def test_fsdp1_is_refused(library, strategies):
+def test_fsdp1_and_a_mixin_that_comes_too_late_are_refused(library, strategies):
     class Flattened(library.CheckpointMixin, strategies.strategies.FSDPStrategy):
         pass
 
     with pytest.raises(CheckpointError, match="FSDP1"):
         Flattened()
+
+    class Reversed(strategies.strategies.ModelParallelStrategy, library.CheckpointMixin):
+        pass
+
+    with pytest.raises(TypeError, match="first among the bases"):
+        Reversed(**{"parallelize_fn": None} if library is fabric_adapter else {})
 
 
 def with_fabric(path, name, stop, resume=False, dies=False, stock=False):
