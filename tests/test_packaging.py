@@ -46,5 +46,5 @@ def test_installing(tmp_path, how):
         package = f"git+file://{source}"
     call(*PIP, "install", *OFFLINE, "--target", site, package)
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "booster"}
-    assert (site / "booster/py.typed").exists()
+    assert (site / "booster/py.typed").exists() and (site / "booster/integrations/lightning.py").exists()
     call(sys.executable, "-c", SCRIPT, site, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
