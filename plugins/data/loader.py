@@ -58,6 +58,9 @@ class Loader(DataLoader[Any], ValidatedStateful):
     unless it only peeked, which changes nothing for the next. A peek takes one batch, and no optimizer step follows it.
     """
 
+    _is_exiting = staticmethod(sys.is_finalizing)
+    """A loop that the script still holds is closed as Python exits, when this module's names may be gone."""
+
     def __init__(self, plain: DataLoader[Any], share: DataShard) -> None:
         # DataLoader.__init__ is not called: the work is done by inner loaders, and the base class is for type checks.
         vars(self).update({name: value for name, value in vars(plain).items() if not name.startswith("_")})
@@ -148,7 +151,7 @@ class Loader(DataLoader[Any], ValidatedStateful):
                 if self._loads != loads:  # a checkpoint was loaded in the middle of this loop
                     break
         except GeneratorExit:
-            if self._history is history and self._loads == loads:
+            if self._history is history and self._loads == loads and not self._is_exiting():
                 self._note_loop_left()
             raise
         finally:

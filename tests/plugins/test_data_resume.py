@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice, pairwise
 
@@ -261,3 +263,14 @@ def test_a_datasets_generator_that_each_rank_advances_is_named():
     zipped_once = list(first)
     with pytest.warns(UserWarning, match="own generator 'noise'"):
         assert zipped_once and restored(second, first).epoch == 1
+
+
+def test_a_loop_that_is_still_open_when_python_exits_closes_quietly():
+    script = """
+import torch, booster.plugins.data as data
+loader = data.distribute(torch.utils.data.DataLoader(range(9)), data.DataShard(0, 1, 0))
+torch.held = loop = iter(loader)
+next(loop), next(loop)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
