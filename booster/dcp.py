@@ -23,10 +23,7 @@ from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.monitor import CheckpointReport
 from booster.checkpoint_io.distributed.group import ranks_of
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.filenames import MANIFEST
 from booster.checkpoint_io.formats.manifest import Manifest
-from booster.checkpoint_io.formats.open import missing_error
-from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.tree import add_tree
 from booster.checkpoint_io.handlers.tree_load import TreeLoad, saved_tree
@@ -36,7 +33,7 @@ from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, resolve
-from booster.integrations.engine import shared_session, single_process_session
+from booster.integrations.engine import open_run, shared_session, single_process_session
 
 __all__ = ["async_save", "load", "save"]
 
@@ -155,9 +152,7 @@ def _is_torchs(path: Location) -> bool:
 
 
 def _prepare_load(state_dict: dict[str, Any], context: Context, *, strict: bool) -> tuple[list[LoadRequest], None]:
-    if not Manifest.exists(context.path):
-        raise missing_error(context.path, f"checkpoint ({MANIFEST} or {_TORCH_INDEX})")
-    reader = RunReader(context.path, context.rank_info)
+    reader = open_run(context)
     # The keys are sorted, as in torch, because a Stateful's methods may need all ranks.
     states = {key: _state_of(key, state_dict[key]) for key in sorted(state_dict, key=str)}
     tree = TreeLoad(saved_tree(reader), context.path)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from booster.checkpoint_io.api.arguments import Async
 from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
@@ -17,7 +18,7 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import add_items, saving_run
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.distributed.group import Ranks
-from booster.checkpoint_io.errors import CheckpointDamagedError
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
 from booster.checkpoint_io.formats.filenames import MANIFEST, RNG, item_name
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.open import missing_error
@@ -103,13 +104,32 @@ def save_objects(
             request.documents = {context.path / name: data for name, data in files().items()} | request.documents
 
 
-def save_tree(path: PathLike, tree: Mapping[str, Any], trained: Iterable[torch.Tensor], use_async: bool) -> None:
-    """Save rank 0's tree, with the shards of its tensors from all ranks."""
-    with saving_run(shared_session(), "save_checkpoint", path, None, use_async) as (context, request, items):
+def check_strategy(strategy: Any, unsupported: tuple[type, ...]) -> None:
+    """Raise if the mixin cannot serve this strategy of Lightning's or Fabric's."""
+    if isinstance(strategy, unsupported):
+        raise CheckpointError(
+            "Lightning's FSDPStrategy (FSDP1), DeepSpeedStrategy and XLA strategies keep their state in ways that "
+            "this adapter cannot describe. Use ModelParallelStrategy with fully_shard (FSDP2)."
+        )
+    if type(strategy).save_checkpoint.__module__.startswith("lightning."):
+        raise TypeError(f"Put CheckpointMixin first among the bases of {type(strategy).__name__}.")
+
+
+def save_tree(path: Location, tree: Mapping[str, Any], modules: Iterable[nn.Module], use_async: bool) -> None:
+    """Save rank 0's tree, with the shards of its tensors from all ranks. The `modules` tell which tensors are trained.
+
+    A single file that the host has saved at this path is removed after the commit.
+    """
+    session = shared_session()
+    replaced = _set_file_aside(path) if session.group().rank == 0 else None
+    trained = [each for module in modules for each in module.parameters() if each.requires_grad]
+    with saving_run(session, "save_checkpoint", path, None, use_async) as (context, request, items):
         items |= add_tree(context, request, tree, trained=trained, union=False)
+    if replaced is not None:
+        after_save(replaced.unlink)
 
 
-def set_file_aside(path: Location) -> Path | None:
+def _set_file_aside(path: Location) -> Path | None:
     """Make way for a folder where the host has saved a single file. Returns the file's new path.
 
     The folder exists afterwards, as the host looks for it before a background save has begun.
@@ -134,7 +154,7 @@ def load_tree(
     """A new tree in host memory, apart from the tensors that are sharded in `like`, and without the keys in `skip`."""
 
     def prepare(context: Context) -> tuple[list[LoadRequest], dict[str, Any]]:
-        reader = _open(context)
+        reader = open_run(context)
         load = TreeLoad({}, context.path)
         tree = load.allocate({key: each for key, each in saved_tree(reader).items() if key not in skip}, like)
         rng = [prepare_rng_load(context, reader)] if restore_rng else []
@@ -143,14 +163,14 @@ def load_tree(
     return session.load("load_checkpoint", path, prepare)
 
 
-def verify(session: Session, path: PathLike, is_editable: Callable[[str], bool]) -> Manifest:
+def verify(session: Session, path: PathLike, is_editable: Callable[[str], bool]) -> None:
     """Raise on all ranks if any file is missing or damaged. Each rank checks a share, into the page cache.
 
     A change to a file whose name `is_editable` only warns.
     """
 
-    def prepare(context: Context) -> tuple[list[LoadRequest], Manifest]:
-        comm, manifest = context.comm, _open(context).manifest
+    def prepare(context: Context) -> tuple[list[LoadRequest], None]:
+        comm, manifest = context.comm, open_run(context).manifest
         for document in list(manifest.documents)[comm.rank :: comm.size]:
             try:
                 manifest.read_document(document)
@@ -160,12 +180,12 @@ def verify(session: Session, path: PathLike, is_editable: Callable[[str], bool])
                 warnings.warn(f"{document} has changed since it was saved.", stacklevel=1)
         for file, info in list(manifest.shards.items())[comm.rank :: comm.size]:
             run_jobs([SafetensorsFile(file, info).checks(ReadMode.VERIFY)], (), comm.on_progress)
-        return [LoadRequest(manifest.save_id)], manifest
+        return [LoadRequest(manifest.save_id)], None
 
-    return session.load("verify", path, prepare)
+    session.load("verify", path, prepare)
 
 
-def _open(context: Context) -> RunReader:
+def open_run(context: Context) -> RunReader:
     if not Manifest.exists(context.path):
         raise missing_error(context.path, f"finished checkpoint ({MANIFEST})")
     return RunReader(context.path, context.rank_info)

@@ -13,13 +13,12 @@ from booster.checkpoint_io.core.monitor import CheckpointReport
 from booster.checkpoint_io.errors import join_truncated
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve
 from booster.integrations.engine import (
-    after_save,
+    check_strategy,
     is_ours,
     load_tree,
     parameters_by_position,
     require,
     save_tree,
-    set_file_aside,
     shared_session,
 )
 
@@ -39,13 +38,7 @@ class CheckpointMixin(strategies.Strategy):
     """It goes before the strategy among a class's bases. With `use_async`, `fabric.save` writes in the background."""
 
     def __init__(self, *args: Any, use_async: bool = False, **kwargs: Any) -> None:
-        if isinstance(self, _UNSUPPORTED):
-            raise CheckpointError(
-                "Fabric's FSDPStrategy (FSDP1), DeepSpeedStrategy and XLA strategies keep their state in ways that "
-                "this adapter cannot describe. Use ModelParallelStrategy with fully_shard (FSDP2)."
-            )
-        if type(self).save_checkpoint.__module__.startswith("lightning."):
-            raise TypeError(f"Put CheckpointMixin first among the bases of {type(self).__name__}.")
+        check_strategy(self, _UNSUPPORTED)
         super().__init__(*args, **kwargs)
         self.use_async = use_async
 
@@ -63,12 +56,8 @@ class CheckpointMixin(strategies.Strategy):
     ) -> None:
         self.wait()
         folder = resolve(self.broadcast(str(path)), storage_options)
-        replaced = set_file_aside(folder) if self.is_global_zero else None
         modules = [each for each in state.values() if isinstance(each, nn.Module)]
-        trained = [each for module in modules for each in module.parameters() if each.requires_grad]
-        save_tree(folder, self._convert_stateful_objects_in_state(state, filter or {}), trained, self.use_async)
-        if replaced is not None:
-            after_save(replaced.unlink)
+        save_tree(folder, self._convert_stateful_objects_in_state(state, filter or {}), modules, self.use_async)
 
     def load_checkpoint(
         self, path: PathLike, state: Any = None, strict: bool = True, weights_only: bool | None = None

@@ -27,12 +27,12 @@ from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, reso
 from booster.integrations import folders
 from booster.integrations.engine import (
     after_save,
+    check_strategy,
     is_ours,
     load_tree,
     parameters_by_position,
     require,
     save_tree,
-    set_file_aside,
     shared_session,
     single_process_session,
 )
@@ -51,13 +51,7 @@ class CheckpointMixin(strategies.Strategy):
     """It goes before the strategy among a class's bases. During `fit`, it saves in the background if `use_async`."""
 
     def __init__(self, *args: Any, use_async: bool = True, **kwargs: Any) -> None:
-        if isinstance(self, _UNSUPPORTED):
-            raise CheckpointError(
-                "Lightning's FSDPStrategy (FSDP1), DeepSpeedStrategy and XLAStrategy keep their state in ways that "
-                "this adapter cannot describe. Use ModelParallelStrategy with fully_shard (FSDP2)."
-            )
-        if type(self).save_checkpoint.__module__.startswith("lightning."):
-            raise TypeError(f"Put CheckpointMixin first among the bases of {type(self).__name__}.")
+        check_strategy(self, _UNSUPPORTED)
         super().__init__(*args, **kwargs)
         self.use_async = use_async
         self._loads_ours = False
@@ -75,15 +69,13 @@ class CheckpointMixin(strategies.Strategy):
     ) -> None:
         PROCESS.wait_for_save()
         path, trainer = resolve(self.broadcast(str(filepath)), storage_options), self.lightning_module.trainer
-        replaced = set_file_aside(path) if self.is_global_zero else None
         # Some loggers upload a checkpoint at once, and under Slurm, Lightning requeues the job after an "hpc" one.
         is_awaited = any(getattr(each, "_log_model", None) for each in trainer.loggers) or path.name.startswith("hpc_")
         is_fitting = trainer.state.fn == "fit" and trainer.state.status == "running"
-        trained = [each for each in self.lightning_module.parameters() if each.requires_grad]
-        save_tree(path, _storable(checkpoint), trained, self.use_async and is_fitting and not is_awaited)
+        save_tree(
+            path, _storable(checkpoint), [self.lightning_module], self.use_async and is_fitting and not is_awaited
+        )
         self._latest = path
-        if replaced is not None:
-            after_save(replaced.unlink)
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
         """Lightning asks for this as soon as it has started the save that takes this one's place."""

@@ -1,5 +1,6 @@
 """transformers' `Trainer` with Booster's checkpoints. This file has all the private names of it that Booster uses."""
 
+import io
 import os
 import tempfile
 import warnings
@@ -26,6 +27,7 @@ from booster.checkpoint_io.formats.filenames import METADATA, item_name
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.formats.safetensors_reader import SafetensorsFile
 from booster.checkpoint_io.formats.whole_run import RunReader
+from booster.checkpoint_io.handlers.huggingface import processor_files
 from booster.checkpoint_io.layouts.layout import canonical_fqn
 from booster.integrations import folders
 from booster.integrations.engine import after_save, is_ours, require, save_objects
@@ -219,19 +221,18 @@ class Trainer(transformers.Trainer):
         self.state.stateful_callbacks |= {name: each if len(each) > 1 else each[0] for name, each in states.items()}
 
     def _side_files(self, *, with_processor: bool) -> dict[str, bytes]:
+        if with_processor and self._processor_files is None:  # A large tokenizer is slow to save.
+            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            own = {} if processor is None else processor_files(processor)
+            self._processor_files = own | {TRAINING_ARGS_NAME: _torch_file(self.args)}
+        files = dict(self._processor_files or {})
         with tempfile.TemporaryDirectory() as scratch:
-            if with_processor and self._processor_files is None:  # A large tokenizer is slow to save.
-                processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-                if processor is not None:
-                    processor.save_pretrained(scratch)
-                torch.save(self.args, Path(scratch, TRAINING_ARGS_NAME))
-                self._processor_files = _read_files(scratch)
-        with tempfile.TemporaryDirectory() as scratch:
-            self.state.save_to_json(Path(scratch, TRAINER_STATE_NAME))
-            if not self.args.save_only_model:
-                # With this file, a stock Trainer fails for want of optimizer.pt. Without it, it would go on in silence.
-                torch.save({}, Path(scratch, SCHEDULER_NAME))
-            return (self._processor_files or {}) | _read_files(scratch)
+            self.state.save_to_json(path := Path(scratch, TRAINER_STATE_NAME))
+            files[TRAINER_STATE_NAME] = path.read_bytes()
+        if not self.args.save_only_model:
+            # With this file, a stock Trainer fails for want of optimizer.pt. Without it, it would go on in silence.
+            files[SCHEDULER_NAME] = _torch_file({})
+        return files
 
     def _reader_of_checkpoints(self) -> str | None:
         """Names the code that may open a checkpoint as soon as `_save_checkpoint` returns."""
@@ -296,10 +297,9 @@ def _may_read(callback: Any) -> bool:
     return not on_save.__module__.startswith("transformers.") or switch not in (None, False, "false", "end")
 
 
-def _read_files(folder: str) -> dict[str, bytes]:
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
-    }
+def _torch_file(value: object) -> bytes:
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
 
 
 def _is_finished(path: Path) -> bool:

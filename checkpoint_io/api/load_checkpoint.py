@@ -52,14 +52,10 @@ def load_checkpoint(
         context.load_options = load_options()
         _warn_of_other_schedulers(context, flat)
         reader = RunReader(root, context.rank_info) if Manifest.exists(root) else None
-        if reader is not None and holds_tree(reader):
-            tree = state_tree.read(reader)
-            identity, metadata = tree.identity, dict(tree.metadata)
-            requests = _prepare_foreign(context, tree, flat.items, strict)
-        elif reader is not None:
+        if reader is not None and not holds_tree(reader):
             identity, metadata = reader.manifest.save_id, reader.read_metadata()
             requests = _prepare_own(context, reader, flat, strict, restore_rng, verify_side_files)
-        elif root == context.path and (contents := open_foreign(root, context.rank_info)) is not None:
+        elif (contents := _open_by_structure(context, root, reader)) is not None:
             identity, metadata = contents.identity, dict(contents.metadata)
             requests = _prepare_foreign(context, contents, flat.items, strict)
         else:
@@ -76,6 +72,13 @@ def load_checkpoint(
     return session.load(
         "load_checkpoint", path, prepare, verify_first=verify_first, trust_pickle=trust_pickle, options=options
     )
+
+
+def _open_by_structure(context: Context, root: Location, reader: RunReader | None) -> CheckpointContents | None:
+    """A state tree of Booster's, or another library's checkpoint. Neither says which of its parts are models."""
+    if reader is not None:
+        return state_tree.read(reader)
+    return open_foreign(root, context.rank_info) if root == context.path else None
 
 
 def _warn_of_other_schedulers(context: Context, state: FlatState) -> None:

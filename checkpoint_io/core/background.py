@@ -59,11 +59,8 @@ class BackgroundRunner:
                     done.set()
 
         try:
-            self._thread, self._done, self.outcome = (
-                _TaskThread(target=run, name=self._name, daemon=False),
-                done,
-                outcome,
-            )
+            thread = _TaskThread(target=run, name=self._name, daemon=False)
+            self._thread, self._done, self.outcome = thread, done, outcome
             self._thread.start()
         except BaseException:
             if claim.acquire(blocking=False):

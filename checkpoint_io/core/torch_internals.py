@@ -118,10 +118,6 @@ def without_fsdp_load_hooks(root: nn.Module) -> Iterator[None]:
             table.update(hooks)
 
 
-def tables_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    return module._parameters, module._buffers, module._modules
-
-
 def parameter_tables(root: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters for module in root.modules()]
 

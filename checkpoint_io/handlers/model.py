@@ -166,5 +166,5 @@ def export_weights(stored: StoredTensorSet, *, alias_tied: bool) -> tuple[dict[s
             aliases[name] = original
         else:
             tensors[name] = tensor
-    partial = {"omits_frozen": True} if stored.content.get("omits_frozen") else {}
-    return tensors, {"aliases": aliases, "extra": stored.content.get("extra", {}), **partial}
+    flags = {"omits_frozen": True} if stored.content.get("omits_frozen") else {}
+    return tensors, {"aliases": aliases, "extra": stored.content.get("extra", {}), **flags}

@@ -64,9 +64,8 @@ def add_optimizer(request: SaveRequest, layout: OptimizerLayout, target: SaveTar
     parameters, optimizer_updated = {}, dict[str, torch.Tensor]()
     for name, parameter in layout.parameters.items():
         state = layout.state(name) if layout.holds_state(name) else {}
-        if not state and not layout.ownership.is_first(
-            name
-        ):  # Under ZeRO-1, most parameters have no state on this rank.
+        # Under ZeRO-1, most parameters have no state on this rank.
+        if not state and not layout.ownership.is_first(name):
             continue
         optimizer_updated |= {f"{name}/{key}": value for key, value in state.items() if isinstance(value, torch.Tensor)}
         parameters[name] = {

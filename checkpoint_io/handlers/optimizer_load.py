@@ -64,7 +64,7 @@ def prepare_optimizer_load(
         if extra:
             optimizer.load_state_dict({**optimizer.state_dict(), **extra})
         for group, saved in zip(layout.param_groups, settings, strict=True):
-            _update_settings(group, saved)
+            update_settings(group, saved)
         layout.install(states)
         optimizer.state.update(shared)
         if layout.wrapper_state is not None and wrapper_state is not None:
@@ -89,7 +89,7 @@ def _check_class(optimizer: torch.optim.Optimizer, stored: StoredTensorSet, sett
         warnings.warn(f"{stored.path} was saved by {theirs}; its state and settings now go into {ours}.", stacklevel=2)
 
 
-def _update_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
+def update_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
     for key, value in saved.items():
         present = group.get(key)
         if key in IMPLEMENTATION_FLAGS:

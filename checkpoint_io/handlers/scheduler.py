@@ -19,6 +19,7 @@ from booster.checkpoint_io.formats.whole_run import RunReader
 from booster.checkpoint_io.handlers.base import ConvertibleHandler, Export, StateItem
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.objects import ObjectHandler
+from booster.checkpoint_io.handlers.optimizer_load import update_settings
 from booster.checkpoint_io.layouts.wrappers import unwrap_scheduler
 from booster.checkpoint_io.load.pipeline import LoadRequest
 from booster.checkpoint_io.save.request import SaveRequest
@@ -117,10 +118,7 @@ def _restore_with_own_lr(scheduler: Any, saved: dict[str, Any]) -> None:
     rates = list(state.get("_last_lr", ()) if factors else ())
     _restore(scheduler, state)
     for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
-        if isinstance(group["lr"], torch.Tensor):
-            group["lr"].fill_(rate)
-        else:
-            group["lr"] = float(rate)
+        update_settings(group, {"lr": float(rate)})
 
 
 def _base_lrs(state: Any) -> list[Any]:

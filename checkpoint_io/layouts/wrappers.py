@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from booster.checkpoint_io.core.torch_internals import is_instance, pipeline_stages, tables_of, uncompiled
+from booster.checkpoint_io.core.torch_internals import is_instance, module_members, pipeline_stages, uncompiled
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layouts import deepspeed_internals
 from booster.checkpoint_io.layouts.layout import canonical_fqn, reshard
@@ -66,7 +66,7 @@ def _overlay(modules: Sequence[nn.Module]) -> nn.Module:
     vars(joined).update(
         {key: copy.copy(value) if isinstance(value, dict) else value for key, value in vars(modules[0]).items()}
     )
-    for table, *sources in zip(tables_of(joined), *map(tables_of, modules), strict=True):
+    for table, *sources in zip(module_members(joined), *map(module_members, modules), strict=True):
         for name in dict.fromkeys(name for source in sources for name in source):
             present = [source[name] for source in sources if source.get(name) is not None]
             if present:
