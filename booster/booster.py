@@ -18,7 +18,7 @@ from booster.checkpoint_io.handlers.load_options import KeyMapping, OnShapeMisma
 from booster.checkpoint_io.handlers.model_load import IncompatibleKeys
 from booster.checkpoint_io.handlers.source_archive import SourceFiles
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
-from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, distributed, get_plugin, metrics
+from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, devices, get_plugin, metrics
 from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
 from booster.plugins.data import epoch_end
 from booster.plugins.ema import update_average
@@ -58,7 +58,7 @@ class Booster:
             raise ValueError(f"checkpoint_timeout must be a positive number of seconds, not {checkpoint_timeout!r}.")
         check_options(storage_options)
         self.plugin = plugin if isinstance(plugin, Plugin) else get_plugin("single" if plugin is None else plugin)
-        self.device = distributed.find_device(device)
+        self.device = devices.find_device(device)
         self.plugin.bind(self.device, mixed_precision)
         self.checkpoint_io = self.plugin.get_checkpoint_io()
         self.checkpoint_io.timeout = checkpoint_timeout

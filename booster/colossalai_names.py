@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from booster.checkpoint_io import CheckpointIO
-from booster.plugins import Plugin, distributed
+from booster.plugins import Plugin, devices, distributed
 
 _LOG_FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s")
 
@@ -135,7 +135,7 @@ class GeneralCheckpointIO(CheckpointIO):
 
 def get_current_device() -> torch.device:
     """The accelerator that a launcher or a Booster has chosen for this rank, or the CPU if there is none."""
-    if (accelerator := distributed._accelerator()) is None:
+    if (accelerator := devices.available_accelerator()) is None:
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 

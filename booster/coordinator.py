@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch.distributed as dist
 
-from booster.plugins import distributed
+from booster.plugins import devices, distributed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class DistCoordinator:
 
     @property
     def local_rank(self) -> int:
-        return distributed.local_rank()
+        return devices.local_rank()
 
     def _rank_in(self, group: Group) -> int:
         return self.rank if group is None else dist.get_rank(group)

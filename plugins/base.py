@@ -20,7 +20,7 @@ from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import RuntimeInfo
 from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
-from booster.plugins import data, distributed, weighting
+from booster.plugins import data, devices, distributed, weighting
 from booster.plugins.batches import call_on_batch, replica_factor
 from booster.plugins.constant_loss import through_models
 from booster.plugins.data.history import LatestLoop, LoopHistory
@@ -180,7 +180,7 @@ class Plugin:
         weight: Any = None,
     ) -> tuple[torch.Tensor, Any]:
         """The loss and outputs of one batch. Without stages, that is a plain forward and backward pass."""
-        batch = distributed.move_to(next(data_iter), self.setting.device)
+        batch = devices.move_to(next(data_iter), self.setting.device)
         with torch.set_grad_enabled(optimizer is not None and torch.is_grad_enabled()):
             outputs = call_on_batch(model, batch)
             loss = criterion(outputs, batch)

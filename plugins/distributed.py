@@ -1,21 +1,19 @@
-"""This process among the others: its device, the process groups, and small agreements between ranks."""
+"""This process among the others: the process groups, and small agreements between ranks."""
 
 import atexit
-import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.nn.utils.rnn import PackedSequence
 
 from booster.checkpoint_io.core.torch_internals import disable_dynamo
 from booster.checkpoint_io.distributed.rendezvous import RestartScopedStore
 from booster.checkpoint_io.errors import name_ranks
-from booster.plugins.torch_internals import map_leaves
+from booster.plugins.devices import find_device
 
 T = TypeVar("T")
 
@@ -28,51 +26,6 @@ def rank() -> int:
 
 def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", rank()))
-
-
-def _accelerator() -> torch.device | None:
-    device = torch.accelerator.current_accelerator(check_available=True)
-    return None if device is None or device.type == "mps" else device  # MPS has no collectives
-
-
-def find_device(requested: str | torch.device | None = None) -> torch.device:
-    """The requested device, or this rank's accelerator, or the CPU. An accelerator becomes the current one."""
-    try:
-        device = torch.device(requested if requested is not None else _accelerator() or "cpu")
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device={requested!r} is not a device. Use 'cpu', 'cuda', or None to find one.") from error
-    if device.type == "cpu":
-        return torch.device("cpu")
-    accelerator = _accelerator()
-    if accelerator is None or accelerator.type != device.type:
-        raise ValueError(f"device={requested!r} is not available to this torch. Leave it out to use what there is.")
-    if device.index is None:
-        count = torch.accelerator.device_count()
-        if count > 1 and int(os.environ.get("LOCAL_RANK", 0)) >= count:
-            raise ValueError(f"Local rank {local_rank()} has no device: this host has {count}. Start fewer ranks.")
-        device = torch.device(device.type, local_rank() % count)
-    torch.accelerator.set_device_index(device)
-    return device
-
-
-def move_to(tree: Any, device: torch.device) -> Any:
-    """Move the tensors within lists, tuples and mappings to an accelerator."""
-
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, PackedSequence):  # it keeps its sizes on the host
-            return leaf.to(device)  # type: ignore[arg-type]
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        if isinstance(leaf, MutableMapping):  # a tokenizer's BatchEncoding, say
-            leaf = copy.copy(leaf)
-            leaf.update(map_leaves(move, dict(leaf), PackedSequence))
-        return leaf
-
-    return tree if device.type == "cpu" else map_leaves(move, tree, PackedSequence)
 
 
 def init_process_group(backend: str | None = None, device: torch.device | None = None) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.layouts.layout import Boosted, ModelLayout
 from booster.plugins import shard_errors
-from booster.plugins.distributed import move_to
+from booster.plugins.devices import move_to
 from booster.plugins.engine import Engine
 from booster.plugins.model_changes import add_advice
 from booster.plugins.outputs import tensors_within, when_backward_reaches

@@ -19,7 +19,7 @@ from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.data.pace import Pace
 from booster.plugins.data.read_ahead import ReadAhead
 from booster.plugins.data.workers import start_worker
-from booster.plugins.distributed import move_to
+from booster.plugins.devices import move_to
 
 _UNCLEAR = (
     "The checkpoint was saved after a loop that took only part of an epoch, and this loop goes on with the rest of it. "

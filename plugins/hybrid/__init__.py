@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.core.torch_internals import uncompiled
-from booster.plugins import distributed
+from booster.plugins import devices, distributed
 from booster.plugins.batches import rows_of
 from booster.plugins.colossalai_options import HYBRID, MOE, accepting
 from booster.plugins.data import epoch_end
@@ -147,7 +147,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
     @cached_property
     def _grid(self) -> ParallelDims:
         """A script may ask for the groups before it has made a Booster."""
-        device = vars(self).get("_device") or distributed.find_device()
+        device = vars(self).get("_device") or devices.find_device()
         check_sizes(self.tp_size, self.pp_size, self._ep_size)
         distributed.init_process_group(device=device)
         return shared_dims(device, self.tp_size, self.pp_size, self._ep_size)
@@ -195,7 +195,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         engine, device = engine_of(model), self.setting.device
         if not isinstance(engine, HybridEngine) or engine.grid is not self._grid:
             raise ValueError("This model was boosted by another Booster. Use that one.")
-        batch = distributed.move_to(next(data_iter), device)
+        batch = devices.move_to(next(data_iter), device)
         if self.tp_size * self.pp_size * self._ep_size > 1 or self._passes_are_collective():
             epoch_end.meet(device)
         batch = microbatches.from_first_replica(batch, self._grid, device)
