@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from booster.checkpoint_io.storage import retry
 from tests import s3
+from tests.accelerator import build
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -40,8 +41,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available() and not build.compiler():
+        pytest.skip("needs a CUDA device, or a C++ compiler (c++, or the one in CXX) to build the simulated one")
 
 
 @pytest.fixture

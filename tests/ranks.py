@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests import accelerator
+
 MODELS = "bert gpt2 llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe"
 PRELOAD = [
     "torch._dynamo",
@@ -32,14 +34,17 @@ FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(PRELOAD)
 
 
-def _rank_main(call, environment, result):
+def _rank_main(call, environment, launch, result):
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a process from torchrun
     torch.set_num_threads(1)
     try:
         from booster import launch_from_torch
 
-        launch_from_torch(seed=1000 + int(environment["RANK"]), verbose=False)
+        if "SIMULATED_DEVICES" in environment:
+            accelerator.start()
+        if launch:
+            launch_from_torch(seed=1000 + int(environment["RANK"]), verbose=False)
         function, args, kwargs = pickle.loads(call)
         outcome = (True, function(*args, **kwargs))
     except BaseException:
@@ -48,23 +53,40 @@ def _rank_main(call, environment, result):
     os._exit(0 if outcome[0] else 1)
 
 
-def run(world_size, function, *args, gpu=False, may_die=False, limit=150, **kwargs):
-    """Each rank's result. With `may_die`, a rank that is killed gives None and the others go on."""
+def _devices(gpu, rank):
+    """The variables that decide which devices a rank sees."""
+    if not gpu:
+        return {"CUDA_VISIBLE_DEVICES": ""}
+    indices = range(accelerator.device_count()) if gpu is True else gpu[rank]
+    if not torch.cuda.is_available():
+        return {"SIMULATED_DEVICES": ",".join(map(str, indices))}
+    ours = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(ours.split(",")[index] if ours else str(index) for index in indices)}
+
+
+def run(world_size, function, *args, gpu=False, launch=True, may_die=False, limit=150, **kwargs):
+    """Each rank's result. With `may_die`, a rank that is killed gives None and the others go on.
+
+    With `gpu`, the ranks have CUDA's devices, or simulated ones if there are none. It may also list, for each rank, the
+    indices of the devices that it sees. Without `launch`, joining the job is left to the function.
+    """
+    if gpu and not torch.cuda.is_available():
+        accelerator.build.library()  # before the clock starts
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent holds it
-    context = multiprocessing.get_context("spawn") if gpu else FORKSERVER
+    context = multiprocessing.get_context("spawn") if gpu and torch.cuda.is_available() else FORKSERVER
     shared = {
         "WORLD_SIZE": str(world_size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        **({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
     }
+    environments = [{**shared, **_devices(gpu, r), "RANK": str(r), "LOCAL_RANK": str(r)} for r in range(world_size)]
     call = pickle.dumps((function, args, kwargs))  # by value: multiprocessing would pass a descriptor for each tensor
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(world_size)]
         processes = [
-            context.Process(target=_rank_main, args=(call, {**shared, "RANK": str(r), "LOCAL_RANK": str(r)}, file))
-            for r, file in enumerate(files)
+            context.Process(target=_rank_main, args=(call, environment, launch, file))
+            for environment, file in zip(environments, files, strict=True)
         ]
         for process in processes:
             process.start()

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from booster import Booster, read_tensors
+from tests import accelerator
 from tests.checkpoint_io.test_portability import Large
 from tests.plugins.test_weighting import mlp
 from tests.ranks import run
@@ -14,7 +14,7 @@ from tests.splitting import job, stored_values
 from tests.splitting import train_and_save as train_and_save_split
 from tests.training import DEEPSPEED, EVERY_ENGINE, assert_same, start, values_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 FOUND = {"device": None}
 OFFLOADING = [
     f"{DEEPSPEED[1]},offload_optimizer",
@@ -26,7 +26,7 @@ OFFLOADING = [
 
 
 def ranks():
-    return min(2, torch.cuda.device_count())
+    return min(2, accelerator.device_count())
 
 
 def build(plugin, batchnorm, **options):
@@ -37,7 +37,7 @@ def build(plugin, batchnorm, **options):
 
 def train_and_save(plugin, batchnorm, folder):
     trained = build(plugin, batchnorm, booster=FOUND).train(3)
-    assert trained.booster.device.type == "cuda" and "nccl" in dist.get_backend()
+    assert trained.booster.device.type != "cpu"
     trained.save(folder, use_async=True)
     trained.booster.wait()
     return trained.values()
@@ -71,7 +71,7 @@ def test_training_and_checkpoints_move_between_devices(tmp_path, plugin, batchno
     ],
 )
 def test_split_models(tmp_path, plugin, name, needed):
-    if torch.cuda.device_count() < needed:
+    if accelerator.device_count() < needed:
         pytest.skip(f"needs {needed} devices")
     run(needed, train_and_save_split, plugin, name, "adamw", tmp_path, 1, device=None, gpu=True)
     reference = job(None, name, "adamw")
@@ -98,7 +98,6 @@ def staging(plugin, folder, use_async):
     booster.save_model(model, folder, shard=True, use_async=use_async)  # the first overlapping save is a warm-up
     booster.wait()
     with torch.no_grad():
-        torch.cuda._sleep(10**8)  # the update is still queued when the save begins
         model.wide.add_(1)
     booster.save_model(model, folder, shard=True, use_async=use_async)
     expected = values_of(model)

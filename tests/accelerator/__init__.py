@@ -1,0 +1,19 @@
+"""A simulated accelerator, named "sim", for testing device code where there is no GPU. See docs/devices.md.
+
+`tests.ranks.run(n, function, gpu=True)` starts it in each rank. Its memory is the host's and its kernels are the
+CPU's, but it keeps CUDA's rules for devices, contexts and streams, and NCCL's for collectives.
+"""
+
+import torch
+
+from tests.accelerator.activation import is_simulated, pinned_bytes, start
+from tests.accelerator.counters import contexts, counting
+
+__all__ = ["contexts", "counting", "device_count", "is_simulated", "pinned_bytes", "start"]
+
+SIMULATED_DEVICES = 4
+
+
+def device_count():
+    """How many devices the ranks of a job with `gpu=True` will find."""
+    return torch.cuda.device_count() or SIMULATED_DEVICES
