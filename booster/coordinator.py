@@ -54,7 +54,7 @@ class DistCoordinator:
         """Wait until every rank of the group has called it."""
         if self.world_size > 1:
             distributed.init_process_group()
-            dist.barrier(distributed.host_group() if process_group is None else process_group)
+            distributed.barrier() if process_group is None else dist.barrier(process_group)
 
     @contextmanager
     def priority_execution(self, executor_rank: int = 0, process_group: Group = None) -> Iterator[None]:

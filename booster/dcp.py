@@ -21,7 +21,7 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import saving_run
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.monitor import CheckpointReport
-from booster.checkpoint_io.distributed.group import ranks_of
+from booster.checkpoint_io.distributed.job import ranks_of
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.manifest import Manifest
 from booster.checkpoint_io.handlers.context import Context

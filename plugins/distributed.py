@@ -1,18 +1,22 @@
 """This process among the others: the process groups, and small agreements between ranks."""
 
 import atexit
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from booster.checkpoint_io.core.torch_internals import disable_dynamo
-from booster.checkpoint_io.distributed.rendezvous import RestartScopedStore
+from booster.checkpoint_io.distributed.addresses import interface_of
+from booster.checkpoint_io.distributed.job import Ranks
+from booster.checkpoint_io.distributed.rendezvous import Rendezvous
 from booster.checkpoint_io.errors import name_ranks
+from booster.plugins import control
 from booster.plugins.devices import find_device
 
 T = TypeVar("T")
@@ -39,15 +43,23 @@ def init_process_group(backend: str | None = None, device: torch.device | None =
     if backend in (None, "nccl"):
         native = dist.get_default_backend_for_device(device)
         backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{native}"
-    store: dist.Store = dist.HashStore()
-    if size() > 1:
-        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=_LAUNCH_SECONDS)))[0]
-        attempt = RestartScopedStore(dist.PrefixStore("booster/launch", store), rank(), size())
-        if absent := attempt.rendezvous(_LAUNCH_SECONDS):
-            raise TimeoutError(f"The job waited {_LAUNCH_SECONDS} s for {name_ranks(absent)} to start. See their logs.")
-        store = attempt.store
+        if native != "gloo":  # Every group gets a gloo backend for host tensors, which few ever use.
+            os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    store = _meet_other_ranks() if size() > 1 else dist.HashStore()
     dist.init_process_group(backend, store=store, rank=rank(), world_size=size())
     atexit.register(destroy_process_group)
+
+
+def _meet_other_ranks() -> dist.Store:
+    """Returns a store that has no keys of an earlier attempt at the job."""
+    store = next(dist.rendezvous("env://", timeout=timedelta(seconds=_LAUNCH_SECONDS)))[0]
+    rendezvous = Rendezvous(dist.PrefixStore("booster/launch", store), rank(), size())
+    if (absent := rendezvous.wait(_LAUNCH_SECONDS)) is not None:
+        raise TimeoutError(f"The job waited {_LAUNCH_SECONDS} s for {name_ranks(absent)} to start. See their logs.")
+    # torch's own gloo groups would listen wherever the host's name points, and take no address but this variable.
+    if rendezvous.address is not None and (interface := interface_of(rendezvous.address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return rendezvous.store
 
 
 def destroy_process_group() -> None:
@@ -67,36 +79,36 @@ def once_per_job(key: object, create: Callable[[], T]) -> T:
     return found
 
 
-def host_group() -> dist.ProcessGroup:
-    """A gloo group for control messages, which neither wait for the device nor interleave with an engine's."""
-    group: dist.ProcessGroup = once_per_job("host", lambda: dist.new_group(backend="gloo"))
-    return group
+def _all_reduce(topic: str, value: T, combine: Callable[[T, T], T], ranks: Ranks) -> T:
+    """It waits for all the ranks. For what they ask in every step, see `checks`."""
+    if size() == 1:
+        return value
+    return cast(T, control.channel(ranks).all_reduce(topic, value, combine, control.TIMEOUT_SECONDS))
 
 
 @disable_dynamo
-def all_reduce_max(values: list[int], group: dist.ProcessGroup | None = None) -> list[int]:
-    """The element-wise maximum over all ranks, or over a gloo group."""
-    if size() == 1 or not values:
+def all_reduce_max(values: list[int], ranks: Ranks = None) -> list[int]:
+    """The element-wise maximum over all ranks, or over some."""
+    if not values:
         return values
-    tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-    options = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-    (group or host_group()).allreduce([tensor], options).wait()
-    return tensor.tolist()
+    topic = f"a comparison of {len(values)} numbers"
+    return _all_reduce(topic, list(map(int, values)), lambda first, second: list(map(max, first, second)), ranks)
 
 
-def broadcast_object(value: Any, source: int = 0) -> Any:
-    box = [value]
-    if size() > 1:
-        dist.broadcast_object_list(box, src=source, group=host_group())
-    return box[0]
+@disable_dynamo
+def broadcast_object(value: Any, source: int = 0, ranks: Ranks = None) -> Any:
+    """`source` counts within `ranks`."""
+    is_source = rank() == (source if ranks is None else ranks[source])
+    return value if size() == 1 else _all_reduce("a broadcast", [value] * is_source, operator.add, ranks)[0]
 
 
 def all_gather_object(value: Any) -> list[Any]:
-    values = [value] * size()
-    if size() > 1:
-        dist.all_gather_object(values, value, group=host_group())
-    return values
+    return _all_reduce("a gathering of values", [value], operator.add, None)
+
+
+def barrier() -> None:
+    """It has a channel of its own, so that it works after an exception has left the ranks at different checks."""
+    control.channel(name="barrier").all_reduce("a barrier", 0, max, control.TIMEOUT_SECONDS)
 
 
 def first_problem(problem: str | None) -> tuple[int, str]:
@@ -106,7 +118,7 @@ def first_problem(problem: str | None) -> tuple[int, str]:
 
 @disable_dynamo
 def mean_over_ranks(values: list[float], device: torch.device) -> list[float]:
-    """It goes through the device, whose all-reduce needs far fewer hops on many ranks than gloo's, and waits for it."""
+    """It goes through the device, so it waits for the work that is queued there."""
     if size() == 1:
         return values
     tensor = torch.tensor(values, dtype=torch.float64, device=device)

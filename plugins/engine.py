@@ -15,7 +15,8 @@ from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
 from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn
 from booster.plugins import distributed, master_weights, meta_init
-from booster.plugins.buffers import check_same_sizes, persistent_buffers
+from booster.plugins.buffers import SizeCheck, persistent_buffers
+from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_changes import ModelOutline
 from booster.plugins.precision import LossScaler
 
@@ -48,6 +49,7 @@ class Engine:
     def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
         self._share_buffers = share_buffers and distributed.size() > 1
+        self._buffer_sizes = SizeCheck()
         self.deferred = False
         """Whether the last forward pass that recorded gradients ran under `no_sync`."""
         self.reduced: set[torch.Tensor] = set()
@@ -143,7 +145,8 @@ class Engine:
         # Here rather than before each forward pass, as in DDP: buffers then agree whenever a checkpoint is taken, two
         # passes can share one backward, and a single rank can evaluate alone.
         if self._share_buffers and (buffers := persistent_buffers(self.module)):
-            check_same_sizes(buffers)
+            if problem := self._buffer_sizes.problem(buffers, ParallelGroup.everyone()):
+                raise RuntimeError(problem)
             distributed.broadcast((buffer for buffer in buffers.values() if buffer is not None), self.setting.device)
 
     def before_zero_grad(self, parameters: list[torch.Tensor], set_to_none: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor, tensor_version
-from booster.plugins import distributed
+from booster.plugins import checks, distributed
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.torch_internals import scale_in_place
 
@@ -102,16 +102,22 @@ def _norm(values: list[torch.Tensor], norm_type: float, device: torch.device) ->
     return torch.nn.utils.get_total_norm(values, norm_type).to(device, torch.float32)
 
 
-@torch.no_grad()
 def average_where_any(
     parameters: list[torch.Tensor], wanted: list[bool], device: torch.device, peers: ParallelGroup | None = None
 ) -> None:
-    """Average the gradients of the replicated parameters for which any peer wants it. A missing one counts as zero."""
+    """Average the gradients of the replicated parameters for which any peer wants it."""
     peers = peers or ParallelGroup.everyone()
+    anywhere = checks.any_rank(peers, f"the averaging of {len(parameters)} gradients", wanted)
+    average(list(compress(parameters, anywhere)), device, peers)
+
+
+@torch.no_grad()
+def average(parameters: list[torch.Tensor], device: torch.device, peers: ParallelGroup) -> None:
+    """Average the gradients of replicated parameters. A missing one counts as zero."""
     if peers.size == 1:
         return
     by_type: dict[torch.dtype, list[torch.Tensor]] = {}
-    for parameter in compress(parameters, peers.highest(list(map(int, wanted)))):
+    for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         elif parameter.grad.is_sparse:
@@ -120,5 +126,5 @@ def average_where_any(
     for bucket in (bucket for alike in by_type.values() for bucket in distributed.buckets(alike)):
         flat = torch.cat([values.reshape(-1).to(device) for values in bucket]).div_(peers.size)
         dist.all_reduce(flat, group=peers.group)
-        for values, average in zip(bucket, flat.split([values.numel() for values in bucket]), strict=True):
-            values.copy_(average.view(values.shape))
+        for values, mean in zip(bucket, flat.split([values.numel() for values in bucket]), strict=True):
+            values.copy_(mean.view(values.shape))

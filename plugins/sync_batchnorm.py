@@ -18,7 +18,7 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         total, ctx.group = tensor.clone(memory_format=torch.contiguous_format), group
-        dist.all_reduce(total, group=group or distributed.host_group())
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
@@ -74,6 +74,9 @@ def synchronise_batchnorm(root: nn.Module, device: torch.device, peers: Parallel
                 f"sync_batchnorm cannot convert '{name}': a {type(layer).__name__} may do more than BatchNorm. Convert "
                 "the model with its own library's function, and leave the option out."
             )
+    group = peers.group
+    if layers and group is None and device.type == "cpu":  # On the default group, they would interleave with DDP's.
+        group = distributed.once_per_job("batchnorm", dist.new_group)
     for layer in layers.values():
         layer.__class__ = HostSyncBatchNorm if device.type == "cpu" else nn.SyncBatchNorm
-        vars(layer)["process_group"] = vars(layer).get("process_group") or peers.group
+        vars(layer)["process_group"] = vars(layer).get("process_group") or group

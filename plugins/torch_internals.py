@@ -2,14 +2,17 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.batchnorm import _NormBase as RunningNormBase
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from booster.checkpoint_io.distributed.gloo import close_gloo
 
 __all__ = ["BatchNormBase", "RunningNormBase"]
 
@@ -140,6 +143,12 @@ def graph_node_number(node: torch.autograd.graph.Node) -> int:
     return int(node._sequence_nr())
 
 
+def running_node_number() -> int:
+    """The number of the node that a backward pass is running on this thread, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else graph_node_number(node)
+
+
 def next_node_number() -> int:
     return int(torch.autograd._get_sequence_nr())
 
@@ -162,3 +171,17 @@ def scale_in_place(tensors: list[torch.Tensor], factor: float | torch.Tensor) ->
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning about the order of calls when a step was skipped on purpose."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def abort(group: dist.ProcessGroup) -> None:
+    """Make the group's collectives fail on this rank, also those that are under way. Any thread may call it."""
+    with suppress(RuntimeError):
+        backends = [group._get_backend(device) for device in group._device_types]
+        if any(backend.name() != "gloo" for backend in backends):
+            group.abort()
+        else:
+            close_gloo(backends[0], set(range(group.size())) - {group.rank()})

@@ -17,7 +17,7 @@ from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import add_items, saving_run
 from booster.checkpoint_io.api.session import Session
-from booster.checkpoint_io.distributed.group import Ranks
+from booster.checkpoint_io.distributed.job import Ranks
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointError
 from booster.checkpoint_io.formats.filenames import MANIFEST, RNG, item_name
 from booster.checkpoint_io.formats.manifest import Manifest

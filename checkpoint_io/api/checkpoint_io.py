@@ -18,7 +18,7 @@ from booster.checkpoint_io.api.save_pretrained import save_pretrained
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.callbacks import Callback, ReportCallback
 from booster.checkpoint_io.core.monitor import CheckpointReport
-from booster.checkpoint_io.distributed.group import ranks_of
+from booster.checkpoint_io.distributed.job import ranks_of
 from booster.checkpoint_io.handlers.context import Context
 from booster.checkpoint_io.handlers.load_options import KeyMapping, LoadOptions, OnShapeMismatch
 from booster.checkpoint_io.handlers.lora import add_adapter

@@ -4,13 +4,12 @@ import atexit
 import os
 import sys
 import traceback
-from collections import defaultdict
 from contextlib import nullcontext
-from itertools import count
 
 from booster.checkpoint_io.core.background import BackgroundRunner
 from booster.checkpoint_io.core.monitor import Monitor
-from booster.checkpoint_io.distributed.group import GlooGroup, Ranks
+from booster.checkpoint_io.distributed.group import CheckpointGroup
+from booster.checkpoint_io.distributed.job import Ranks
 from booster.checkpoint_io.save.overlapped_staging import StepGuard
 from booster.checkpoint_io.save.staging import Stager
 
@@ -19,8 +18,7 @@ class ProcessState:
     """One save runs at a time, so its thread, staging memory and connection serve every CheckpointIO."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[str, Ranks], GlooGroup] = {}
-        self._mirror_numbers: dict[Ranks, count[int]] = defaultdict(count)
+        self._groups: dict[Ranks, CheckpointGroup] = {}
         self.step_guard = StepGuard()
         self.reset()
 
@@ -32,15 +30,11 @@ class ProcessState:
         self.stager, self.eager_stager = Stager(), Stager()
         self.step_guard.snapshot = None
 
-    def group(self, name: str, ranks: Ranks = None) -> GlooGroup:
-        """The connection for one kind of traffic in the current job."""
-        if (name, ranks) not in self._groups or self._groups[name, ranks].is_outdated:
-            self._groups[name, ranks] = GlooGroup(name, ranks)
-        return self._groups[name, ranks]
-
-    def new_mirror_group(self, ranks: Ranks) -> GlooGroup:
-        """All ranks open mirrors in the same order, so the number identifies one."""
-        return GlooGroup(f"mirror-{next(self._mirror_numbers[ranks])}", ranks)
+    def group(self, ranks: Ranks = None) -> CheckpointGroup:
+        """The channel for these ranks' saves and loads in the current job."""
+        if ranks not in self._groups or self._groups[ranks].is_outdated:
+            self._groups[ranks] = CheckpointGroup("checkpoints", ranks)
+        return self._groups[ranks]
 
     def wait_for_save(self) -> None:
         """Block until the background save, if any, has ended, and raise its error once."""

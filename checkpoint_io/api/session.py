@@ -16,7 +16,8 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.callbacks import Callbacks
 from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.distributed.group import GlooGroup, Ranks
+from booster.checkpoint_io.distributed.group import CheckpointGroup
+from booster.checkpoint_io.distributed.job import Ranks
 from booster.checkpoint_io.errors import (
     CheckpointDamagedError,
     CheckpointError,
@@ -59,8 +60,8 @@ class Session:
         self._plan_cache: PlanCache = {}
         self._watch_history: WatchHistory = {}
 
-    def group(self, name: str = "checkpoints") -> GlooGroup:
-        return PROCESS.group(name, self.ranks)
+    def group(self) -> CheckpointGroup:
+        return PROCESS.group(self.ranks)
 
     def connect(self, call: str, label: str | None = None) -> Communicator:
         """Wait for the background save, and then for all ranks to make the same `call`. Errors use the `label`."""

@@ -12,14 +12,14 @@ each of those three is a whole agreement. A rank that fails sends its error in p
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from booster.checkpoint_io.distributed.group import GlooGroup
+from booster.checkpoint_io.distributed.group import CheckpointGroup
 from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class _Failure(NamedTuple):
 class Communicator:
     """Every rank must make the same calls in the same order: `connect`, and then the rest inside `sharing_errors`."""
 
-    def __init__(self, group: GlooGroup, label: str, timeout: float) -> None:
+    def __init__(self, group: CheckpointGroup, label: str, timeout: float) -> None:
         """`label` names the operation in error messages. `timeout` is for a rank that makes no progress."""
         self._group, self._label, self.timeout = group, label, timeout
         self.rank, self.size = group.rank, group.size
@@ -122,16 +122,23 @@ class Communicator:
     def barrier(self) -> None:
         self.broadcast(None)
 
+    def link(self, peers: Iterable[int]) -> None:
+        """Call it before several threads `send` to these ranks or `receive` from them. Each must name this one."""
+        with self._network_errors():
+            # gloo blocks all of a rank's threads while one connects. In ascending order, that cannot deadlock.
+            for peer in sorted(set(peers) - {self.rank}):
+                self._group.transfers.link(peer, self.timeout)
+
     def send(self, data: torch.Tensor, rank: int, tag: int) -> None:
         with self._network_errors():
-            self._group.send(data, rank, tag, self.timeout)
+            self._group.transfers.send(data, rank, tag, self.timeout)
 
     def receive(self, data: torch.Tensor, rank: int, tag: int) -> None:
         with self._network_errors():
-            self._group.receive(data, rank, tag, self.timeout)
+            self._group.transfers.receive(data, rank, tag, self.timeout)
 
     def receive_any(self, data: torch.Tensor, tag: int) -> None:
-        self._group.receive_any(data, tag)
+        self._group.transfers.receive_any(data, tag)
 
     def on_progress(self) -> None:
         """Note that this rank is making progress. As long as it does, the others wait for it without timing out."""

@@ -1,136 +1,140 @@
-"""A process's connection to the other ranks, for checkpoint traffic alone."""
+"""The channel of one kind of checkpoint traffic. Each save, load or mirror copy is one of its rounds."""
 
-import pickle
+import json
+import operator
+import time
 from collections.abc import Sequence
-from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
-from xxhash import xxh3_64_hexdigest
 
-from booster.checkpoint_io.core.torch_internals import default_store
-from booster.checkpoint_io.distributed.barrier import StoreBarrier
+from booster.checkpoint_io.distributed.job import Absent, Joined, Ranks, current_job, membership, rank_and_size
+from booster.checkpoint_io.distributed.network import Notice, PeerGone, Round, RoundFailed, Stopped
+from booster.checkpoint_io.distributed.rendezvous import absent_ranks, report_presence
+from booster.checkpoint_io.distributed.transfers import Transfers
+from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 
-_OBJECT_TAG = (1 << 31) - 1
-"""Higher than any tag that the writer gives its chunks."""
-
-Ranks = tuple[int, ...] | None
-"""Some of the job's ranks, or None for all."""
-
-
-def ranks_of(process_group: dist.ProcessGroup | None) -> Ranks:
-    if process_group is None:
-        return None
-    if not isinstance(process_group, dist.ProcessGroup):
-        raise ValueError(
-            f"process_group must be a ProcessGroup that this rank belongs to, not {process_group!r:.80}. Ranks outside "
-            "the group make no checkpoint calls."
-        )
-    ranks = tuple(dist.get_process_group_ranks(process_group))
-    return None if ranks == tuple(range(dist.get_world_size())) else ranks
+_ABORTED = "aborted"
+"""A rank has left the round, so that nobody need wait for it."""
+_CALLED_OFF = "called off"
+"""The round never began, because a rank was absent. That rank skips it when it comes."""
+_ROLL_CALL_SECONDS = 1.0
 
 
-class GlooGroup:
-    """A gloo group that training never uses. It carries one operation at a time.
+class _Arrival(NamedTuple):
+    call: str
+    other_call: str | None
+    needs_new_transfers: bool
 
-    It is not registered with torch.distributed, so it can be replaced after a failure, and a background save outlives
-    `destroy_process_group`. Its methods raise RuntimeError if a peer dies or times out.
-    """
+    def merged(self, other: "_Arrival") -> "_Arrival":
+        other_call = self.other_call or (other.call if other.call != self.call else other.other_call)
+        return _Arrival(self.call, other_call, self.needs_new_transfers or other.needs_new_transfers)
+
+
+class CheckpointGroup:
+    """It carries one operation at a time. Its methods raise RuntimeError if a peer dies, gives up or times out."""
 
     def __init__(self, name: str, ranks: Ranks = None) -> None:
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if ranks is not None:
-            self.rank, self.size = ranks.index(self.rank), len(ranks)
-            name += f"/{xxh3_64_hexdigest(repr(ranks).encode())}"
-        self._job = _current_job()
-        self._barrier: StoreBarrier | None = None
-        if self._job is not None and self.size > 1:
-            self._barrier = StoreBarrier(dist.PrefixStore(f"booster/{name}", self._job), self.rank, self.size)
-        self._backend: Any = None
+        self.rank, self.size = rank_and_size(ranks)
+        self._job, self._membership = current_job(), membership(ranks)
+        self._round = Round(name, 0)
+        self._joined: Joined | None = None
+        self._transfers: Transfers | None = None
 
     @property
     def is_outdated(self) -> bool:
         """Whether the process has joined or left a job since this group was made."""
-        return self._job is not _current_job()
+        return self._job is not current_job()
+
+    @property
+    def round_number(self) -> int:
+        """The same on all ranks once they have connected, and different for each call."""
+        return self._round.number
 
     @property
     def is_connected(self) -> bool:
-        return self.size == 1 or self._backend is not None
+        return self.size == 1 or self._transfers is not None
 
     def connect(self, call: str, timeout: float) -> None:
-        """Wait until all ranks make the same `call`, and form the group again if any has lost its connection."""
-        if self._barrier is not None:
-            store = self._barrier.wait(call, timeout, connected=self.is_connected)
-            if store is not None:
-                self._backend = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=timeout))
+        """Begin a round: wait until all ranks make the same `call`."""
+        if self._membership is None:
+            return
+        try:
+            joined = self._joined = self._membership.join(timeout)
+        except Absent as error:
+            raise _absence_error(f"{call} waited {timeout:g} s for", error.ranks) from None
+        arrival = self._meet(joined, _Arrival(ascii(call), None, self._transfers is None), call, timeout)
+        if arrival.needs_new_transfers:
+            self._transfers = Transfers(self._round_store(joined), self.rank, self.size, joined.address)
+        if arrival.other_call is not None:
+            raise CheckpointError(
+                f"Ranks disagree: one called {arrival.other_call} while another called {arrival.call}. Every rank must "
+                "make the same checkpoint calls, in the same order, with the same path."
+            )
+
+    def _meet(self, joined: Joined, own: _Arrival, call: str, timeout: float) -> _Arrival:
+        network, stop = joined.network, (_CALLED_OFF, _ABORTED)
+        number = self._round.number + 1
+        while network.has_heard(Notice(Round(self._round.channel, number), _CALLED_OFF)):
+            number += 1
+        self._round = Round(self._round.channel, number)
+        network.discard_before(self._round)
+        try:
+            merged = network.reduce(self._round, own, _Arrival.merged, timeout, stop)
+            return network.broadcast(self._round, merged, timeout, stop)
+        except RoundFailed as error:
+            called_off = Notice(self._round, _CALLED_OFF)
+            if isinstance(error, Stopped) and not network.has_heard(called_off):
+                raise
+            self._transfers = None
+            network.announce(called_off, isinstance(error, PeerGone))
+            what = "lost contact with" if network.content_of(called_off) else f"waited {timeout:g} s for"
+            raise _absence_error(f"{call} {what}", self._call_roll(joined)) from None
+
+    def _call_roll(self, joined: Joined) -> list[int]:
+        """Who was absent. The tree cannot tell, because an absent rank hides all those below it."""
+        store = self._round_store(joined)
+        report_presence(store, self.rank)
+        time.sleep(_ROLL_CALL_SECONDS)
+        absent: list[int] = json.loads(store.compare_set("absent", "", json.dumps(absent_ranks(store, self.size))))
+        return absent
+
+    def _round_store(self, joined: Joined) -> dist.Store:
+        return dist.PrefixStore(f"{self._round.channel}/{self._round.number}", joined.store)
 
     def disconnect(self) -> None:
-        """Close the sockets, so that ranks that are waiting for this one fail at once."""
-        self._backend = None
-
-    def _connected_backend(self) -> Any:
-        if (backend := self._backend) is None:
-            raise RuntimeError("the connection was closed")
-        return backend
-
-    def send(self, data: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
-        self._connected_backend().send([data], rank, tag).wait(timedelta(seconds=timeout))
-
-    def receive(self, data: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
-        self._connected_backend().recv([data], rank, tag).wait(timedelta(seconds=timeout))
-
-    def receive_any(self, data: torch.Tensor, tag: int) -> None:
-        """Receive from whichever rank sends first, however long that takes."""
-        self._connected_backend().recv_anysource([data], tag).wait(timedelta(days=30))
-
-    def all_reduce_max(self, values: list[int], timeout: float) -> list[int]:
-        if self.size == 1:
-            return values
-        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        options = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = dist.ReduceOp(dist.ReduceOp.MAX), timedelta(seconds=timeout)
-        self._connected_backend().allreduce([tensor], options).wait()
-        return tensor.tolist()
-
-    def gather(self, value: object, timeout: float) -> list[Any]:
-        """Send a value up a binomial tree. Rank 0 gets every rank's, in order, after log2(size) hops."""
-        values = [value]
-        for distance in self._child_distances():
-            values += self._receive_object(self.rank + distance, timeout)
-        if self.rank != 0:
-            self._send_object(values, self._parent, timeout)
-        return values
-
-    def scatter(self, values: Sequence[object], timeout: float) -> Any:
-        """Send rank 0's values down the tree. An object that several ranks get is sent once to each branch."""
-        if self.rank != 0:
-            values = self._receive_object(self._parent, timeout)
-        for distance in reversed(self._child_distances()):
-            self._send_object(values[distance : 2 * distance], self.rank + distance, timeout)
-        return values[0]
+        """Leave the round, so that ranks that are waiting for this one fail at once."""
+        self._transfers = None
+        if self._joined is not None:
+            self._joined.network.announce(Notice(self._round, _ABORTED))
 
     @property
-    def _parent(self) -> int:
-        return self.rank & (self.rank - 1)
+    def transfers(self) -> Transfers:
+        if (transfers := self._transfers) is None:
+            raise RuntimeError("the connection was closed")
+        return transfers
 
-    def _child_distances(self) -> list[int]:
-        subtree = self.rank & -self.rank or self.size
-        return [1 << level for level in range((subtree - 1).bit_length()) if self.rank + (1 << level) < self.size]
+    def gather(self, value: object, timeout: float) -> list[Any]:
+        """Rank 0 gets every rank's value, in order."""
+        if self._joined is None:
+            return [value]
+        self._check_connection()
+        return self._joined.network.reduce(self._round, [value], operator.add, timeout, [_ABORTED])
 
-    def _send_object(self, value: object, rank: int, timeout: float) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        self.send(torch.tensor([len(data)], device="cpu"), rank, _OBJECT_TAG, timeout)
-        self.send(data, rank, _OBJECT_TAG, timeout)
+    def scatter(self, values: Sequence[object], timeout: float) -> Any:
+        """This rank's element of rank 0's values."""
+        if self._joined is None:
+            return values[0]
+        self._check_connection()
+        return self._joined.network.scatter(self._round, values, timeout, [_ABORTED])
 
-    def _receive_object(self, rank: int, timeout: float) -> Any:
-        length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self.receive(length, rank, _OBJECT_TAG, timeout)
-        data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-        self.receive(data, rank, _OBJECT_TAG, timeout)
-        return pickle.loads(data.numpy().data)
+    def _check_connection(self) -> None:
+        if not self.is_connected:
+            raise RuntimeError("the connection was closed")
 
 
-def _current_job() -> dist.Store | None:
-    """The store of the job that this process is in, or None if it has no other ranks."""
-    return default_store() if dist.is_initialized() and dist.get_world_size() > 1 else None
+def _absence_error(what: str, ranks: list[int]) -> CheckpointTimeoutError:
+    return CheckpointTimeoutError(
+        f"{what} {name_ranks(ranks) if ranks else 'a rank that came just too late'}. Every rank must make this call, "
+        "not only the master. If a rank is merely slow, raise Booster(checkpoint_timeout=...)."
+    )

@@ -244,6 +244,8 @@ class RuntimeInfo(NamedTuple):
     loss_scaler: ValidatedStateful | None = None
     snapshot_folder: Path | None = None
     """Where a background save keeps its copy, if memory is too scarce for that."""
+    steps: int | None = None
+    """How many steps its optimizers have taken in this process, if it counts them."""
 
 
 class Layouts(Protocol):

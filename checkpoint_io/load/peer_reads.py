@@ -44,6 +44,7 @@ class PeerReads:
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Answer requests during the block. Ranks leave it after an agreement, so no request is in flight by then."""
+        self._comm.link(range(self._comm.size))  # gloo can receive from any rank only if it is connected to all.
         targets = [self._listen, *[self._answer] * THREADS]
         threads = [threading.Thread(target=target, name="booster-peer", daemon=True) for target in targets]
         for thread in threads:

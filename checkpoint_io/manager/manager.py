@@ -21,14 +21,15 @@ from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import check_state, save_checkpoint
 from booster.checkpoint_io.core.monitor import CheckpointReport, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.distributed.group import CheckpointGroup
 from booster.checkpoint_io.errors import (
     CheckpointError,
-    CheckpointTimeoutError,
     join_truncated,
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
 from booster.checkpoint_io.handlers.load_options import KeyMapping, LoadOptions, OnShapeMismatch
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
+from booster.checkpoint_io.manager.poll import Poll, Wishes
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.manager.resume import Resumption
 from booster.checkpoint_io.run.directory import RunDirectory
@@ -38,9 +39,6 @@ from booster.checkpoint_io.run.mirror import Mirror
 from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, comes_after, commit_order
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve_all
-
-_POLLING = "polling"
-"""The group for the question after each step. It is not the saves' own, which a background save may be using."""
 
 
 class HasCheckpointIO(Protocol):
@@ -165,18 +163,20 @@ class CheckpointManager:
             earlier.close()
             _release(earlier._directories, earlier._stop)  # An earlier closing may have been interrupted.
         try:
-            self._directories[0].open(self._session.connect("CheckpointManager", f"CheckpointManager({root})"))
+            comm = self._session.connect("CheckpointManager", f"CheckpointManager({root})")
+            name = f"manager-{self._session.group().round_number}"
+            self._directories[0].open(comm)
             if len(self._directories) > 1:
                 primary, target = self._directories
                 self._mirror = Mirror(
                     primary,
                     target,
-                    PROCESS.new_mirror_group(self._session.ranks),
+                    CheckpointGroup(f"{name}/mirror", self._session.ranks),
                     self._mirror_every,
                     reuse=self._dedup.enabled,
                 )
                 self._mirror.open(self._session.timeout)
-            self._max_over_ranks(0)  # This forms the polling group now, and not in the middle of training.
+            self._poll = Poll(f"{name}/poll", self._session)
             self._stop.listen()
             self._holders[root] = self
             self._release = weakref.finalize(self, _release, self._directories, self._stop)
@@ -308,20 +308,16 @@ class CheckpointManager:
         self._open()
         self._polled_by_maybe_save = True
         late = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
-        stop, late_anywhere, has_metrics, last, negated_first = self._max_over_ranks(
-            self._stop.requested, late, bool(metrics), step, -step
-        )
-        if last != -negated_first:
-            raise CheckpointError(
-                f"Ranks are at different steps, from {-negated_first} to {last}. Pass the same on all."
-            )
-        if stop:
+        is_due = self._every_steps is not None and step > 0 and step % self._every_steps == 0
+        own = Wishes(self._stop.requested, late, bool(metrics), step, step)
+        agreed = self._poll.ask(own, is_due=is_due) or Wishes(stop=False)
+        if stop := agreed.stop:
             self._wait_for_save()  # If this step's save has failed, it must not count as saved.
-        due = stop or late_anywhere or (self._every_steps is not None and step > 0 and step % self._every_steps == 0)
-        saving = bool(due and (step != self._saved_step or has_metrics))
+        due = stop or agreed.save or is_due
+        saving = due and (step != self._saved_step or agreed.has_metrics)
         if saving:
             self.save(step, metadata, metrics)
-        elif due and self._session.group(_POLLING).rank == 0:
+        elif due and self._session.group().rank == 0:
             logger.info("Skipped saving step %d, which is already saved", step)
         if not saving and metrics and metrics.get(self._primary.retention.best_metric or "") is not None:
             warnings.warn("Metrics of a step that is not due are dropped. Call save() after validating.", stacklevel=2)
@@ -344,23 +340,9 @@ class CheckpointManager:
         """
         if not self._polled_by_maybe_save and not self._stopping:
             self._open()
-            self._stopping = bool(self._max_over_ranks(self._stop.requested)[0])
+            agreed = self._poll.ask(Wishes(self._stop.requested))
+            self._stopping = agreed is not None and agreed.stop
         return self._stopping
-
-    def _max_over_ranks(self, *values: int) -> list[int]:
-        group, timeout = self._session.group(_POLLING), self._session.timeout
-        try:
-            if not group.is_connected:
-                group.connect("maybe_save", timeout)
-            return group.all_reduce_max(list(values), timeout)
-        except BaseException as error:
-            group.disconnect()
-            if not isinstance(error, RuntimeError):
-                raise
-            raise CheckpointTimeoutError(
-                f"A rank died, or did not call maybe_save within {timeout:g} s (checkpoint_timeout). Every "
-                f"rank must call it after every step. Cause: {error}"
-            ) from error
 
     def wait(self) -> CheckpointReport | None:
         """Block until the background save is durable and mirrored if due, and old ones are pruned. Raises any error.

@@ -10,7 +10,7 @@ from rich.filesize import decimal as format_size
 from booster.checkpoint_io.core.background import BackgroundRunner
 from booster.checkpoint_io.core.monitor import Monitor, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.distributed.group import GlooGroup
+from booster.checkpoint_io.distributed.group import CheckpointGroup
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.run.copy import copy_checkpoint
 from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
@@ -24,7 +24,7 @@ class Mirror:
         self,
         source: DistributedRunDirectory,
         target: DistributedRunDirectory,
-        group: GlooGroup,
+        group: CheckpointGroup,
         every: int,
         *,
         reuse: bool,

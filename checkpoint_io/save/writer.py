@@ -240,10 +240,12 @@ def _assemble(
     exchange = _ChunkExchange(comm, pieces)
     files: dict[Location, F] = {}
     writes: list[Job] = []
+    senders: set[int] = set()
     for task in sorted(tasks, key=lambda task: task.plan.first_turn):
         with exchange.deferring_errors():
             files[task.path] = open_file(task)
         chunks = fragments_of(task.plan)
+        senders.update(*chunks.values())
         for number in range(max(1, task.plan.chunks)):
             turn = task.plan.first_turn + number
             writes.append(partial(exchange.write, files.get(task.path), number, turn, chunks.get(number, {})))
@@ -254,6 +256,7 @@ def _assemble(
     ]
     messages.sort(key=lambda message: message[:2])
     sends = [partial(exchange.send, fragments, owner, turn) for turn, owner, fragments in messages]
+    comm.link(senders.union(owner for _, owner, _ in messages))
     advance = monitor.count_jobs(len(writes) + len(sends), comm.on_progress)
     try:
         with releasing_pages((piece.on_disk for piece in pieces.values()), advance) as on_progress:

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from booster.checkpoint_io.core.torch_internals import disable_dynamo, local_tensor
-from booster.plugins import half_weights, master_weights, meta_init
+from booster.plugins import checks, half_weights, master_weights, meta_init
 from booster.plugins.engine import ComputeConfig
 from booster.plugins.fsdp import internals
 from booster.plugins.fsdp.exits import Exits, Slot
@@ -74,6 +74,7 @@ class Sharding:
         self._edits: dict[nn.Module, EditWatch] = {}
         self._check_control_flow = options.check_control_flow and bool(options.blocks) and peers.size > 1
         self._checking = False
+        self._blocks_run = checks.Routine[int](partial(_different_paths, list(options.blocks)))
         self._block_numbers = {block: number for number, block in enumerate(options.blocks.values())}
         self._unit_of: dict[torch.Tensor, nn.Module] = {}
         self._contents: dict[nn.Module, tuple[list[Slot], Exits]] = {}
@@ -192,6 +193,7 @@ class Sharding:
     @contextmanager
     def _one_pass(self, *, for_backward: bool) -> Iterator[None]:
         self._checking, self._side_calls.in_pass = self._check_control_flow, True
+        self._blocks_run.restart("a sharded model's forward pass" + " without gradients" * (not for_backward))
         try:
             # Gathered parameters outlive the pass, so they must not be inference tensors.
             with torch.inference_mode(False), torch.set_grad_enabled(for_backward):
@@ -237,14 +239,8 @@ class Sharding:
     def _enter_block(self, number: int, *_: object) -> None:
         if not self._checking:  # as when activation checkpointing runs a block again
             return
-        last, negated_first = self._peers.highest([number, -number])
-        if last != -negated_first:
-            places = [*(f"'{name}'" for name in self._options.blocks), "the end of the forward pass"]
-            raise RuntimeError(
-                f"Ranks take different paths through the model: one is at {places[-negated_first]} and another at "
-                f"{places[last]}. All ranks must run the same blocks, which they gather together. Name the classes "
-                "that enclose the choice in block_classes ([] for none), or use the plugin 'zero1' or 'ddp'."
-            )
+        if problem := self._blocks_run.compare(self._peers, number):
+            raise RuntimeError(problem)
 
     @disable_dynamo
     def _after_gather(self, unit: nn.Module, *_: object) -> None:
@@ -298,9 +294,8 @@ class Sharding:
         self.reshard()  # a gathered copy would outlive the update
         for peers in dict.fromkeys([self._peers, *self._options.apart.values()]):
             candidates = [p for p in parameters if p in self._watched and self.shards[p] is peers]
-            used = peers.highest(
-                [p in self._used or (p.grad is not None and bool(local_tensor(p.grad).any())) for p in candidates]
-            )
+            here = [p in self._used or (p.grad is not None and bool(local_tensor(p.grad).any())) for p in candidates]
+            used = checks.any_rank(peers, f"a step of {len(candidates)} sharded parameters", here)
             for parameter, anywhere in zip(candidates, used, strict=True):
                 if anywhere:
                     self._used.add(parameter)
@@ -313,6 +308,16 @@ class Sharding:
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
         self._used.difference_update(parameters)
         self._used.update(parameter for parameter in parameters if parameter.grad is not None)
+
+
+def _different_paths(blocks: list[str], numbers: dict[int, str]) -> str:
+    places = [*(f"'{name}'" for name in blocks), "the end of the forward pass"]
+    (one, one_holder), (another, another_holder) = sorted(numbers.items())
+    return (
+        f"Ranks take different paths through the model: one is at {places[one]} and another at {places[another]} "
+        f"({one_holder} and {another_holder}). All ranks must run the same blocks, which they gather together. Name "
+        "the classes that enclose the choice in block_classes ([] for none), or use the plugin 'zero1' or 'ddp'."
+    )
 
 
 def _of_minor_types(parameters: list[nn.Parameter]) -> set[nn.Parameter]:

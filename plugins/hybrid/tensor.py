@@ -4,6 +4,7 @@ torch's own styles make the parameters DTensors. Those cannot describe a fused Q
 untie embeddings, and optimizers' foreach kernels refuse them beside the parameters that are not split.
 """
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from booster.checkpoint_io.core.torch_internals import disable_dynamo
 from booster.plugins import huggingface
 from booster.plugins.groups import ParallelGroup
+from booster.plugins.hybrid.sequence_lengths import SequenceLengths
 from booster.plugins.hybrid.shard_spec import DimRanges
 from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
 from booster.plugins.torch_internals import is_view
@@ -38,7 +40,8 @@ class TensorParallel:
         """Under sequence parallelism, the `layers` see a part of each sequence, but for their modules in `whole`."""
         self._peers, self._device = peers, device
         self._in_layers = {module for layer in layers for module in layer.modules()}
-        self._sequences = True
+        self._sequences, self._lengths = True, SequenceLengths(peers)
+        self._seeds: random.Random | None = None
         self._copied: tuple[torch.Tensor, torch.Tensor] | None = None
         self._strays: list[torch.Tensor] = []
         for module, attribute in plan.divided:
@@ -64,15 +67,27 @@ class TensorParallel:
             forward = self._column if style.kind == "column" else self._row
             module.forward = partial(forward, module, style, size, number)
 
+    def _shared_seed(self) -> int:
+        """Peers must drop out the same elements of what they all compute, however the script has seeded them."""
+        seed: int = self._peers.share(int(torch.randint(1 << 31, (), device="cpu")), 0)
+        return seed
+
+    @contextmanager
+    def one_batch(self) -> Iterator[None]:
+        """The passes within, one for each microbatch, take their seeds from one message."""
+        self._seeds = random.Random(self._shared_seed())
+        try:
+            yield
+        finally:
+            self._seeds = None
+
     @contextmanager
     def one_pass(self, *, split_sequences: bool) -> Iterator[None]:
-        """Peers must drop out the same elements of what they all compute, however the script has seeded them."""
-        seed = self._peers.total(int(torch.randint(1 << 31, (), device="cpu")) * (self._peers.rank == 0))
+        seed = self._shared_seed() if self._seeds is None else self._seeds.getrandbits(31)
+        devices = [] if self._device.type == "cpu" else [self._device]
         self._sequences = split_sequences
         try:
-            with torch.random.fork_rng(
-                [] if self._device.type == "cpu" else [self._device], device_type=self._device.type
-            ):
+            with torch.random.fork_rng(devices, device_type=self._device.type), self._lengths.one_pass():
                 self._reseed(0, own=False, pass_seed=seed)
                 yield
         finally:
@@ -135,18 +150,19 @@ class TensorParallel:
         if not self._sequences:
             return x
         self._reseed(1, own=True)
+        self._lengths.current = x.shape[1]
         return self._move(x, Replicate(), _SEQUENCE)
 
     def _gather_for_split_weights(self, x: torch.Tensor) -> torch.Tensor:
         if not self._sequences:
             return x
-        return self._move(x, _SEQUENCE, Replicate(), size=self._peers.total(x.shape[1]), grad=Partial())
+        return self._move(x, _SEQUENCE, Replicate(), size=self._lengths.whole(x.shape[1]), grad=Partial())
 
     def _gather_sequence(self, module: nn.Module, args: object, x: torch.Tensor) -> torch.Tensor:
         if not self._sequences:
             return x
         self._reseed(2, own=False)
-        return self._move(x, _SEQUENCE, Replicate(), size=self._peers.total(x.shape[1]))
+        return self._move(x, _SEQUENCE, Replicate(), size=self._lengths.whole(x.shape[1]))
 
 
 def _weight(module: Any) -> torch.Tensor:

@@ -208,7 +208,8 @@ def preempted(root, how):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGUSR1, "request"])
 def test_a_stop_on_one_rank_saves_the_same_step_on_all(tmp_path, how):
-    assert run(3, preempted, tmp_path, how) == [(7, [2, 4, 6, 7])] * 3
+    """It is the next step if a rank had gone on before it heard."""
+    assert run(3, preempted, tmp_path, how) in ([(step, [2, 4, 6, step])] * 3 for step in (7, 8))
 
 
 def own_loop(root):

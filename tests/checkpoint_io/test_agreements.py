@@ -9,7 +9,7 @@ import torch
 
 from booster import Booster, CheckpointDamagedError, CheckpointError, CheckpointManager, CheckpointTimeoutError
 from booster.checkpoint_io import CheckpointIO
-from booster.checkpoint_io.distributed.group import GlooGroup
+from booster.checkpoint_io.distributed.group import CheckpointGroup
 from tests.ranks import run
 from tests.training import assert_same, rank, start
 
@@ -79,10 +79,10 @@ def test_a_rank_is_waited_for_only_while_it_makes_progress():
 
 @contextlib.contextmanager
 def counting_agreements(counts, name):
-    """Each agreement is one gather, apart from the first, which is the barrier on the store."""
+    """Each agreement is one gather, apart from the first, which is where the ranks meet."""
     with (
-        mock.patch.object(GlooGroup, "gather", autospec=True, side_effect=GlooGroup.gather) as gather,
-        mock.patch.object(GlooGroup, "connect", autospec=True, side_effect=GlooGroup.connect) as connect,
+        mock.patch.object(CheckpointGroup, "gather", autospec=True, side_effect=CheckpointGroup.gather) as gather,
+        mock.patch.object(CheckpointGroup, "connect", autospec=True, side_effect=CheckpointGroup.connect) as connect,
     ):
         yield
     counts[name] = gather.call_count + connect.call_count

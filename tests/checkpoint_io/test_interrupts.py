@@ -54,15 +54,21 @@ def interrupted(visited, stride):
         sys.settrace(None)
 
 
+def passing_threads():
+    """The threads of the job's network last as long as the job."""
+    lasting = ("MainThread", "booster-link", "booster-watchdog")
+    return [thread for thread in threading.enumerate() if thread.name not in lasting]
+
+
 def leftovers():
     deadline = time.monotonic() + 5
-    while threading.active_count() > 1 and time.monotonic() < deadline:
+    while passing_threads() and time.monotonic() < deadline:
         time.sleep(0.001)
     # Only the main thread can remove a handler. One whose manager ended on another thread just passes signals on.
     handler = signal.getsignal(signal.SIGTERM)
     while getattr(handler, "listener", True) is None:
         handler = handler.previous
-    return [thread.name for thread in threading.enumerate()], handler, gc.isenabled()
+    return sorted(thread.name for thread in threading.enumerate()), handler, gc.isenabled()
 
 
 def interrupt_everywhere(folder, call, stride):
