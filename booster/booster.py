@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from booster.checkpoint_io.handlers.load_options import KeyMapping, OnShapeMisma
 from booster.checkpoint_io.handlers.model_load import IncompatibleKeys
 from booster.checkpoint_io.handlers.source_archive import SourceFiles
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, check_options
-from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, devices, get_plugin, metrics
+from booster.plugins import ModelWrapper, OptimizerWrapper, Plugin, devices, distributed, get_plugin, metrics
 from booster.plugins.colossalai_bridge import ColossalAIBridge, is_colossalai_plugin
 from booster.plugins.data import epoch_end
 from booster.plugins.ema import update_average
@@ -60,6 +61,8 @@ class Booster:
         self.plugin = plugin if isinstance(plugin, Plugin) else get_plugin("single" if plugin is None else plugin)
         self.device = devices.find_device(device)
         self.plugin.bind(self.device, mixed_precision)
+        check = partial(devices.refuse_shared_device, self.device, distributed.all_gather_object)
+        distributed.once_per_job(("own device", self.device), check)
         self.checkpoint_io = self.plugin.get_checkpoint_io()
         self.checkpoint_io.timeout = checkpoint_timeout
         self.checkpoint_io.session.storage_options = storage_options

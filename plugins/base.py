@@ -290,6 +290,7 @@ class Plugin:
             self._optimizers.append(weakref.ref(wrapper))
         for each in alive(self._optimizers):  # an earlier optimizer may also train this model
             each._adopt(partial(alive, self._models))
+        engine.after_boost()
         return model if isinstance(model, ModelWrapper) else ModelWrapper(engine), wrapper
 
     def _backward(self, loss: torch.Tensor, optimizer: OptimizerWrapper, weight: Any) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from booster.plugins import distributed, gradients
+from booster.plugins import distributed, gradients, sparse_gradients
 from booster.plugins.base import Plugin
 from booster.plugins.colossalai_options import DDP, accepting
 from booster.plugins.engine import ComputeConfig, Engine
@@ -42,6 +42,8 @@ class DDPEngine(Engine):
             renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # torch 2.13
             options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
             self._ddp = DistributedDataParallel(module, init_sync=False, **options)
+            if sparse_gradients.has_sparse_gradients(module):
+                self._ddp.register_comm_hook(self._ddp.process_group, sparse_gradients.average_bucket)
             self._add_hooks()
 
     @torch.enable_grad()

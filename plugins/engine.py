@@ -80,6 +80,9 @@ class Engine:
         if self.setting.widens:
             master_weights.widen(self.module.parameters())
 
+    def after_boost(self) -> None:
+        """`boost` is about to return. Any optimizer that came with the model has adopted it."""
+
     def refuse_changes(self) -> None:
         """Raise if the script has changed the model in a way that this engine would ignore or get wrong."""
         if distributed.size() > 1:

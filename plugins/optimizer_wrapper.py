@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import Boosted, OptimizerLayout
-from booster.plugins import distributed, gradients, master_weights, shard_errors, weighting
+from booster.plugins import devices, distributed, gradients, master_weights, shard_errors, weighting
 from booster.plugins.data import epoch_end
 from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.inner_optimizers import has_one_state, share_state
-from booster.plugins.torch_internals import after_engines, current_backward_id, mark_stepped
+from booster.plugins.torch_internals import after_engines, current_backward_id, map_tensors, mark_stepped
 
 
 class OptimizerWrapper(Optimizer, Boosted):
@@ -286,14 +286,21 @@ class OptimizerWrapper(Optimizer, Boosted):
                 for engine in engines:
                     new = engine.current(new)
                 group["params"][position] = new
-                if self._setting.widens and not any(new in engine.parameters for engine in engines):
-                    master_weights.widen([new])
+                if not any(new in engine.parameters for engine in engines):
+                    self._place_outsider(new)
                 if old in self.state:
-                    self.state[new] = {key: placed_state(key, value, new) for key, value in self.state.pop(old).items()}
+                    self.state[new] = placed_state(self.state.pop(old), new, group)
         self._engines = [engine for engine in engines if not engine.parameters.isdisjoint(self.parameters)]
         fresh = [p for p in self.parameters if p not in self._known and not p.is_meta and not is_dtensor(p)]
         distributed.broadcast((p for p in fresh if not any(p in e.parameters for e in engines)), self._setting.device)
         self._known = set(self.parameters)
+
+    def _place_outsider(self, parameter: torch.Tensor) -> None:
+        """Do for a parameter outside the models, such as a loss's temperature, what an engine does for its own."""
+        if not parameter.is_meta and not is_dtensor(parameter):
+            devices.move_parameter(parameter, self._setting.device)
+        if self._setting.widens:
+            master_weights.widen([parameter])
 
     @contextmanager
     def _layout(self) -> Iterator[OptimizerLayout]:
@@ -309,9 +316,17 @@ class OptimizerWrapper(Optimizer, Boosted):
         return names | {parameter: f"other:{number}" for number, parameter in enumerate(others)}
 
 
-def placed_state(key: str, value: Any, parameter: torch.Tensor) -> Any:
+def placed_state(state: dict[str, Any], parameter: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
     """State that an optimizer had before `boost`, placed like its parameter."""
-    if not isinstance(value, torch.Tensor) or is_dtensor(value) or key == "step":
+    placed = {key: map_tensors(partial(_placed_like, parameter), state[key]) for key in state if key != "step"}
+    # As in torch, the step count stays on the host unless the kernel reads it.
+    if isinstance(state.get("step"), torch.Tensor) and (group.get("fused") or group.get("capturable")):
+        placed["step"] = state["step"].to(parameter.device)
+    return state | placed
+
+
+def _placed_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if is_dtensor(value):
         return value
     if value.is_meta:
         raise ValueError(
@@ -322,5 +337,6 @@ def placed_state(key: str, value: Any, parameter: torch.Tensor) -> Any:
     if is_dtensor(parameter) and value.shape == parameter.shape:
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
+        # The shard is cut on the mesh's device, which is not where an offloaded parameter is.
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements)
     return value.to(parameter.device)

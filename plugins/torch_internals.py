@@ -25,9 +25,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> 
     return tree_map_only(torch.Tensor, function, tree)
 
 
-def map_leaves(function: Callable[..., Any], tree: Any, whole: type, *others: Any) -> Any:
-    """Containers of the type `whole` count as leaves. Any other trees give further arguments."""
-    return tree_map(function, tree, *others, is_leaf=lambda node: isinstance(node, whole))
+def map_leaves(function: Callable[..., Any], tree: Any, is_whole: Callable[[Any], bool], *others: Any) -> Any:
+    """Containers for which `is_whole` holds count as leaves. Any other trees give further arguments."""
+    return tree_map(function, tree, *others, is_leaf=is_whole)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -131,7 +131,8 @@ class DeepSpeedPlugin(Plugin):
                 "and fill it with load_model() after boost()."
             )
         offload = {"optimizer": bool(self.offload_optimizer), "param": bool(self.offload_param)}
-        elements = sum(parameter.numel() for parameter in module.parameters())
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        elements = sum(parameter.numel() for parameter in trained or module.parameters())
         plain_bf16 = self._trains_in_plain_bf16(module)
         config = self._config.for_engine(self._stage, offload, plain_bf16 or self.setting.dtype in HALF, elements)
         if plain_bf16:

@@ -79,7 +79,9 @@ class DeepSpeedEngine(Engine):
         if self.stage < 3:
             for parameter in self.module.parameters():
                 parameter.data = parameter.data.contiguous()
-            return super().place()
+            if not self._mixed:  # Otherwise `start` places them, or `after_boost` if no optimizer comes.
+                super().place()
+            return
         for encoder in (module for module in self.module.modules() if isinstance(module, nn.TransformerEncoder)):
             encoder.use_nested_tensor = False  # its fast path reads the layers' weights without calling them
         device = self.setting.device
@@ -99,15 +101,29 @@ class DeepSpeedEngine(Engine):
         self.module.to(device)
         self._masters.mark_in_step()
 
+    def after_boost(self) -> None:
+        """Below stage 3, a model that DeepSpeed has not started on keeps its types. It may be an average, say."""
+        if self.zero is None and self.stage < 3:
+            super().place()
+
+    def _place_working_copies(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Stages 1 and 2: put the fp32 weights on the device as bf16, one at a time. Returns what they all were."""
+        device = self.setting.device
+        originals: dict[torch.Tensor, torch.Tensor] = {}
+        for parameter in self.module.parameters():
+            meta_init.materialise_in_place([parameter], torch.device("cpu"))
+            original = parameter.data
+            narrows = original.dtype == torch.float32
+            originals[parameter] = original.cpu()
+            parameter.data = original.to(device, self.setting.dtype if narrows else original.dtype)
+        self.module.to(device)
+        return originals
+
     def start(self, optimizer: Optimizer | None) -> internals.Zero:
         """`optimizer` holds the parameters to train, and will be given DeepSpeed's flat partitions of them."""
         self._masters.absorb_edits(self.module, _refuse)
-        trained = {p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
         # DeepSpeed casts all parameters, and makes its masters from the bf16 copies. That would round the weights.
-        originals: dict[torch.Tensor, torch.Tensor] = {
-            parameter: parameter.data.cpu() if parameter in trained else parameter.data
-            for parameter in (self.module.parameters() if self._mixed and self.stage < 3 else ())
-        }
+        originals = self._place_working_copies() if self._mixed and self.stage < 3 else {}
         shell = _Shell(self.module, self.setting)
         if self.stage == 3:
             _undo_compile(shell)
@@ -124,7 +140,7 @@ class DeepSpeedEngine(Engine):
                 elif before is not None:
                     span.of(span.flat).copy_(before.values)
             elif parameter in originals:
-                parameter.data = originals[parameter]
+                self._keep_frozen(parameter, originals.pop(parameter))
             elif before is not None and before.values.dtype == parameter.dtype:
                 self._masters[parameter] = Master(
                     before.start, internals.working_copy(parameter, before.start, len(before.values))
@@ -146,6 +162,14 @@ class DeepSpeedEngine(Engine):
         self.reduced = set(zero.ranges)
         return zero
 
+    def _keep_frozen(self, parameter: torch.Tensor, original: torch.Tensor) -> None:
+        """A frozen weight must be saved as it came. One in fp32 stays on the host for that, and bf16 computes."""
+        if original.dtype == torch.float32:
+            self._masters[parameter] = Master(0, original.view(-1))
+            watch(parameter)
+        elif original.dtype != parameter.dtype:
+            parameter.data = original.to(parameter.device)
+
     def refuse_blank_weights(self) -> None:
         if self.blank:
             self._masters.absorb_edits(self.module, _refuse)
@@ -154,7 +178,7 @@ class DeepSpeedEngine(Engine):
     def refuse_changes(self) -> None:
         self.outline.refuse_converted(self.reduced)
         if self.stage < 3:
-            self.outline.refuse_resized(self.reduced)
+            self.outline.refuse_resized(self._masters)
         else:
             self.outline.refuse_added()
             self._masters.report_lost_edits(self.module, _refuse)
@@ -312,6 +336,8 @@ class DeepSpeedEngine(Engine):
             yield from ((names.pop(parameter), master.values) for parameter, master in self._masters.items())
         elif self.zero is not None and self._mixed:
             yield from ((names.pop(p), values) for p, values in self.zero.whole_masters(self.setting.device))
+            frozen = (parameter for parameter in self._masters if parameter not in self.reduced)
+            yield from ((names.pop(p), self._masters[p].values.view(p.shape)) for p in frozen)
         yield from ((name, tensor) for tensor, name in names.items())
 
     def after_weights_changed(self) -> None:

@@ -43,14 +43,26 @@ def require_installed() -> None:
 
 
 @contextmanager
-def _deepspeed(device: torch.device) -> Iterator[Any]:
-    """DeepSpeed, joined to this job and set to this device, which it takes from the environment."""
+def _device_in_environment(device: torch.device) -> Iterator[None]:
+    """DeepSpeed takes the local rank for the index of the device, which it is not where each rank sees only its own."""
     values = {"LOCAL_RANK": str(device.index or 0)}
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # It refuses to start if the two differ.
+        values["OMPI_COMM_WORLD_LOCAL_RANK"] = values["LOCAL_RANK"]
     if "deepspeed" not in sys.modules:
         values["DS_ACCELERATOR"] = device.type
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    before = {name: os.environ.get(name) for name in values if os.environ.get(name) != values[name]}
+    os.environ.update({name: values[name] for name in before})
     try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+@contextmanager
+def _deepspeed(device: torch.device) -> Iterator[Any]:
+    """DeepSpeed, joined to this job and set to this device."""
+    with _device_in_environment(device):
         import deepspeed
 
         if (theirs := deepspeed.get_accelerator().device_name()) != device.type:
@@ -61,9 +73,6 @@ def _deepspeed(device: torch.device) -> Iterator[Any]:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # minutes to compile, and for inference only
         deepspeed.init_distributed(dist_init_required=False)
         yield deepspeed
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def check_config(config: dict[str, Any], device: torch.device) -> None:
@@ -130,8 +139,9 @@ class Zero:
                 tested.append(type(optimizer))  # else it logs a warning about a class that the user has never seen
             self.engine, self._zero, _, _ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
         self._stage, self._trains = config["zero_optimization"]["stage"], optimizer is not None
-        if self._stage == 3:  # It reads this in each pass, and plain `python` does not set it.
-            os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+        if self._stage == 3:  # It reads the local rank again when it compares the ranks' traces of a pass.
+            coordinator = self._gatherer.get_param_coordinator()
+            coordinator.reset_step = _device_in_environment(device)(coordinator.reset_step)
         self.ranges: dict[torch.Tensor, Range] = {}
         """The range of each trained parameter. It is empty where this rank keeps none of it."""
         self.unreduced: set[int] = set()

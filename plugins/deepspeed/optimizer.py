@@ -79,7 +79,9 @@ class DeepSpeedOptimizer(OptimizerWrapper):
             if span.count:
                 self._members[span.flat].append(parameter)
                 if state:
-                    self.state[parameter] = _cut(state, internals.shape_of(parameter), span)
+                    group = self.param_groups[self._group_numbers[parameter]]
+                    own = _cut(state, internals.shape_of(parameter), span)
+                    self.state[parameter] = placed_state(own, span.flat, group)
         self._gather_state()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -188,9 +190,7 @@ def _cut(state: dict[str, Any], shape: tuple[int, ...], span: internals.Range) -
     """This rank's range of state that the optimizer had before `boost`."""
     like = torch.empty(shape, device="meta")
     return {
-        key: placed_state(key, value.reshape(-1)[span.start : span.start + span.count], span.flat)
-        if is_elementwise(key, value, like)
-        else value
+        key: value.reshape(-1)[span.start : span.start + span.count] if is_elementwise(key, value, like) else value
         for key, value in state.items()
     }
 

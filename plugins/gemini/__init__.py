@@ -15,7 +15,7 @@ from booster.plugins.base import alive, is_number
 from booster.plugins.colossalai_options import GEMINI, accepting
 from booster.plugins.engine import Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
-from booster.plugins.gemini import memory
+from booster.plugins.gemini import host_memory, memory
 from booster.plugins.gemini.optimizer import Offloading, TieredOptimizer
 from booster.plugins.gemini.placement import Auto, PlacementPolicy, Static
 from booster.plugins.gemini.tiers import Tier
@@ -83,6 +83,7 @@ class GeminiPlugin(TorchFSDPPlugin):
         super().connect(device)
         self._policy: PlacementPolicy = Static(self.offload_optim_frac, self.offload_disk_frac)
         if self.placement_policy == "auto":
+            host_memory.count_sharers()  # Now, because all ranks are here.
             budgets = memory.parse_budget(self.memory_budget), memory.parse_budget(self.host_memory_budget)
             self._policy = Auto(device, *budgets, cold=Tier.DISK if self._expects_disk else Tier.HOST)
         idle = ["offload_param_frac", "host_memory_budget", "pin_memory"]

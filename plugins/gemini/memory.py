@@ -1,12 +1,13 @@
 """How much memory this rank has and uses, on its device or on the host."""
 
 import ctypes
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+from booster.plugins.gemini import host_memory
 
 _DEFAULT_SHARE = 0.9
 _M_MMAP_THRESHOLD = -3
@@ -21,27 +22,17 @@ def parse_budget(value: object) -> float | None:
     return value if 0 < value <= 1 or 1e6 <= value < 1e18 else None  # "20" must not pass for 20 bytes
 
 
-def _kibibytes(path: str, field: str) -> int:
-    return next(int(line.split()[1]) for line in Path(path).read_text().splitlines() if line.startswith(field)) << 10
-
-
 def budget_bytes(device: torch.device, budget: float | None) -> float:
     if budget is not None and budget > 1:
         return budget
     if device.type != "cpu":
         return (budget or _DEFAULT_SHARE) * torch.accelerator.get_memory_info(device)[1]
-    free = _kibibytes("/proc/meminfo", "MemAvailable")
-    with suppress(OSError, ValueError, KeyError):  # a container's or a batch system's limit
-        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":", 2)[2])
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
-    share = free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return (budget or _DEFAULT_SHARE) * (share + _kibibytes("/proc/self/status", "VmRSS"))
+    return (budget or _DEFAULT_SHARE) * (host_memory.free_share() + host_memory.kibibytes("self/status", "VmRSS"))
 
 
 def peak(device: torch.device) -> int:
     if device.type == "cpu":
-        return _kibibytes("/proc/self/status", "VmHWM")
+        return host_memory.kibibytes("self/status", "VmHWM")
     return int(torch.accelerator.max_memory_reserved(device))
 
 

@@ -73,4 +73,4 @@ def merge(outputs: list[Any], weights: list[float]) -> Any:
             return torch.cat(values)
         return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight)
 
-    return outputs[0] if len(outputs) == 1 else map_leaves(combine, outputs[0], type(None), *outputs[1:])
+    return outputs[0] if len(outputs) == 1 else map_leaves(combine, outputs[0], lambda node: node is None, *outputs[1:])

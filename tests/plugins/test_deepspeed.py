@@ -236,12 +236,13 @@ def test_gradients_of_inputs_between_micro_batches():
     assert_all_match(run(2, adversarial_inputs, "deepspeed"), adversarial_inputs(None))
 
 
-def plain_load(state):
+def plain_load(state, folder):
     trained = start("deepspeed", booster={"mixed_precision": "bf16"})
     trained.model.load_state_dict(state)
-    return values_of(trained.model)["weights"]
+    trained.booster.save_model(trained.model, folder / "model")
 
 
-def test_load_state_dict_keeps_all_bits_under_bf16():
+def test_load_state_dict_keeps_all_bits_under_bf16(tmp_path):
     state = dict(start(None, seed=3).model.state_dict())
-    assert_same(run(2, plain_load, state), [state] * 2)
+    run(2, plain_load, state, tmp_path)
+    assert_same(load_file(tmp_path / "model"), {name: state[name] for name in state if name != "head.weight"})

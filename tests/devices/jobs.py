@@ -1,0 +1,65 @@
+"""Running many cases in one job, since starting ranks on CUDA takes seconds."""
+
+import gc
+import importlib.util
+from unittest import mock
+
+import pytest
+import torch
+
+from booster.plugins import distributed
+from tests import accelerator
+from tests.ranks import run
+
+ON_DEVICE = {"device": None}
+"""The options of a Booster that finds its own device."""
+
+needs_counters = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the simulated accelerator's counters")
+needs_two = pytest.mark.skipif(accelerator.device_count() < 2, reason="needs two devices")
+needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+
+
+def ranks():
+    """Two simulated devices show all that more would. Of real ones, as many as divide the tests' batches."""
+    return max(count for count in (1, 2, 4, 8) if count <= (torch.cuda.device_count() or 2))
+
+
+def on_devices(*cases, world_size=None, **options):
+    """Rank 0's result of each case, a function without arguments. None may touch another rank's device."""
+    return run(world_size or ranks(), _run_cases, cases, **{"gpu": True, **options})[0]
+
+
+def _run_cases(cases):
+    results = []
+    for case in cases:
+        try:
+            with accelerator.counting() as counts:
+                results.append(case())
+            assert_only_own_context()
+            endangered = counts.of("freed in use")
+            assert not endangered, f"Memory was reused while another stream may still use it: {endangered}"
+        except BaseException as error:
+            raise AssertionError(f"in the case {case!r:.300}") from error
+        gc.collect()  # Its memory must not count for the next.
+    return results
+
+
+def boost_measured(booster, model, optimizer):
+    """The boosted model and optimizer, and the most device memory that boosting took, in units of the model's size."""
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    with mock.patch.object(distributed, "_BUCKET_BYTES", size // 32):  # as small a part as of a real model
+        model, optimizer = booster.boost(model, optimizer)[:2]
+    return model, optimizer, (torch.accelerator.max_memory_allocated() - before) / size
+
+
+def assert_only_own_context():
+    if accelerator.is_simulated():
+        opened = accelerator.contexts()
+    else:
+        opened = {
+            index: "CUDA" for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)
+        }
+    own = torch.accelerator.current_device_index()
+    assert opened.keys() <= {own}, f"The rank of device {own} has a context on another: {opened}"
