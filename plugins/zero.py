@@ -13,14 +13,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import OptimizerLayout
+from booster.plugins import distributed, gradients
 from booster.plugins.colossalai_options import ZERO, accepting
 from booster.plugins.ddp import TorchDDPPlugin
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
+from booster.plugins.gradient_placeholder import is_placeholder
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
-from booster.plugins.torch_internals import step_hooks_once
+from booster.plugins.owned_gradients import OwnedGradientsEngine
+from booster.plugins.reducer import ReducingEngine
+from booster.plugins.torch_internals import current_backward_id, step_hooks_once
 
 
 class PartitionedOptimizer(OptimizerWrapper):
@@ -54,6 +58,39 @@ class PartitionedOptimizer(OptimizerWrapper):
                 loads[owner] += parameter.numel()
                 if owner != peers.rank:
                     self.state.pop(parameter, None)
+
+    def backward(self, loss: torch.Tensor, inputs: Any = None, retain_graph: bool = False) -> None:
+        self._begin_reduction()
+        super().backward(loss, inputs, retain_graph)
+
+    def _follow_backward(self) -> None:
+        if not self._in_own_backward and self._followed_backward != current_backward_id():
+            self._begin_reduction()
+        super()._follow_backward()
+
+    def _reducing_engines(self) -> list[ReducingEngine]:
+        return [engine for engine in self._all_engines() if isinstance(engine, ReducingEngine)]
+
+    def _begin_reduction(self) -> None:
+        """Average gradients during the coming backward pass, if they are to be averaged after it.
+
+        Only one model does so at a time, since ranks might interleave the collectives of two in different ways.
+        """
+        engines = self._reducing_engines()
+        if any(engine.deferred for engine in self._engines) or any(engine.reducer.parameters for engine in engines):
+            return
+        engine = next((each for each in self._engines_to_finish() if isinstance(each, ReducingEngine)), None)
+        others = (each for each in engines if each is not engine)
+        if engine is not None and engine.can_overlap() and not any(other.has_collectives() for other in others):
+            engine.begin_reduction(self.parameters)
+
+    def _launch_buckets(self) -> None:
+        for engine in self._reducing_engines():
+            engine.reducer.launch_rest()
+
+    def _average_gradients(self, engines: list[Engine]) -> None:
+        self._launch_buckets()
+        super()._average_gradients(engines)
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
@@ -108,6 +145,23 @@ class PartitionedOptimizer(OptimizerWrapper):
         yield PartitionedLayout(self)
 
 
+class OwnedGradientsOptimizer(PartitionedOptimizer):
+    """Each rank also gets only the gradients of the parameters that it updates."""
+
+    def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
+        super()._adopt(all_engines)
+        for engine in self._engines:
+            if isinstance(engine, OwnedGradientsEngine):
+                engine.assign({parameter: owner for parameter, (_, owner) in self._owners.items()})
+
+    def _gradient_values(self) -> list[torch.Tensor]:
+        return gradients.local_values(p for p in self.parameters if not is_placeholder(p.grad))
+
+    def _gradient_norm(self, norm_type: float) -> torch.Tensor:
+        own = gradients.local_values(filter(self._updates, self.parameters))
+        return gradients.norm_over_ranks(own, [], norm_type, self._setting.device)
+
+
 class PartitionedLayout(OptimizerLayout):
     def __init__(self, wrapper: PartitionedOptimizer) -> None:
         super().__init__(wrapper.optim, wrapper._names())
@@ -117,8 +171,9 @@ class PartitionedLayout(OptimizerLayout):
         return self._updates(self.key(name))
 
 
+_DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 _STAGE_OPTIONS = {
-    1: ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "static_graph"),
+    1: (*_DDP_OPTIONS, "reduce_to_owner"),
     2: ("block_classes", "check_control_flow", "cpu_offload"),
 }
 
@@ -133,6 +188,9 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
     """
 
     stage: int = field(default=1, kw_only=False)
+    reduce_to_owner: bool = False
+    """Under stage 1, send each gradient only to the rank that updates its parameter, for a third less traffic. On the
+    other ranks, reading `.grad` raises an error."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,11 +198,19 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
         for option in _STAGE_OPTIONS[3 - self.stage]:
             if getattr(self, option) != getattr(LowLevelZeroPlugin, option):
                 warnings.warn(f"{option} has no effect under ZeRO stage {self.stage}.", stacklevel=3)
+        for option in _DDP_OPTIONS if self.stage == 1 and self.reduce_to_owner else ():
+            if getattr(self, option) != getattr(LowLevelZeroPlugin, option):
+                warnings.warn(f"{option} has no effect with reduce_to_owner, which does not use DDP.", stacklevel=3)
+
+    def _reduces_to_owners(self) -> bool:
+        return self.stage == 1 and self.reduce_to_owner and distributed.size() > 1
 
     def label(self) -> str:
         return f"zero{self.stage}"
 
     def make_engine(self, module: nn.Module) -> Engine:
+        if self._reduces_to_owners():
+            return OwnedGradientsEngine(module, self.setting, share_buffers=self.broadcast_buffers)
         return super().make_engine(module) if self.stage == 1 else self._shard(module, reshard_after_forward=False)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
@@ -153,5 +219,6 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
 
     def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
         if self.stage == 1:
-            return PartitionedOptimizer(optimizer, self.setting, self.max_norm or 0.0, self.norm_type)
+            kind = OwnedGradientsOptimizer if self._reduces_to_owners() else PartitionedOptimizer
+            return kind(optimizer, self.setting, self.max_norm or 0.0, self.norm_type)
         return super().wrap_optimizer(optimizer)

@@ -19,7 +19,7 @@ from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import huggingface
 from booster.plugins.buffers import check_same_sizes, persistent_buffers
-from booster.plugins.engine import ComputeConfig, Engine, EngineLayout
+from booster.plugins.engine import ComputeConfig, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
 from booster.plugins.hybrid.grad_sync import Averaging
@@ -32,6 +32,7 @@ from booster.plugins.hybrid.stages import Handover, Stages, layer_list
 from booster.plugins.hybrid.tensor import TensorParallel
 from booster.plugins.hybrid.tensor_plan import TensorPlan
 from booster.plugins.model_changes import EditWatch
+from booster.plugins.reducer import ReducingEngine
 from booster.plugins.torch_internals import next_node_number, own_modules
 
 
@@ -64,7 +65,7 @@ class _Root(nn.Module):
         return compute()
 
 
-class HybridEngine(Engine):
+class HybridEngine(ReducingEngine):
     def __init__(self, module: nn.Module, setting: ComputeConfig, grid: ParallelDims, splitting: Splitting) -> None:
         """Everything is planned, and so checked, before the model is changed."""
         self.grid, self._splitting = grid, splitting
@@ -101,6 +102,9 @@ class HybridEngine(Engine):
         self._watch_for_edits()
         self.reduced = set(self.parameters)
         self.has_half_weights |= self._sharding is not None
+        self.reducer = self.averaging.make_reducer(module, paced=self._experts is not None)
+        if self._experts is not None:
+            self._experts.pace(self.reducer)
         self._watch()
         if specs.is_split():
             self.mark_partial("this rank has only a part of the model")
@@ -195,6 +199,7 @@ class HybridEngine(Engine):
 
     def _run(self, compute: Callable[[], Any], *, split_sequences: bool = True) -> Any:
         if recording := torch.is_grad_enabled():
+            self.reducer.before_forward()
             self._watch()  # Some may have been unfrozen.
             self._side_terms.warn_of_hooks()
         with self._tensor.one_pass(split_sequences=split_sequences) if self._tensor else nullcontext():
@@ -238,8 +243,12 @@ class HybridEngine(Engine):
             warn_of_no_sync()
         return super().no_sync()
 
-    def leaves_gradients_local(self) -> bool:
-        return True
+    def has_collectives(self) -> bool:
+        return self._experts is not None or not self.can_overlap()
+
+    def can_overlap(self) -> bool:
+        """FSDP overlaps its own reductions. A model that divides its own experts exchanges tokens out of sight."""
+        return self._sharding is None and not self.unshared() and not super().has_collectives()
 
     def current(self, parameter: torch.Tensor) -> torch.Tensor:
         return parameter if self._sharding is None else self._sharding.current(parameter)

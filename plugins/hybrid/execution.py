@@ -1,6 +1,7 @@
 """One batch through a split model, a microbatch at a time."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -49,15 +50,17 @@ def execute(
             kept.append(map_tensors(torch.Tensor.detach, outputs))
         return (weighting.scaled(loss, weight * factor) * scale).view(1)
 
+    last_backward = nullcontext if optimizer is None else optimizer._last_microbatch
     with torch.set_grad_enabled(optimizer is not None):
         if engine.pipeline is None:
             for number in range(len(parts)):
                 loss = loss_of(number, forward(0, number, None))
                 if optimizer is not None:
-                    loss.backward()
+                    with last_backward() if number == len(parts) - 1 else nullcontext():
+                        loss.backward()
         else:
             outlines = [microbatches.outline(batch) + engine.switches() for batch, _ in parts]
-            engine.pipeline.run(outlines, forward, loss_of, training=optimizer is not None)
+            engine.pipeline.run(outlines, forward, loss_of, last_backward, training=optimizer is not None)
     if optimizer is not None:
         optimizer._after_backward()
     engine.grid.pipeline.broadcast([total], engine.setting.device, engine.grid.pipeline.size - 1)

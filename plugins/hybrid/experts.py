@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from math import gcd
 from typing import Any
 
@@ -13,6 +14,7 @@ from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.mesh import ParallelDims, divisors
 from booster.plugins.hybrid.policy import Policy, select
 from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
+from booster.plugins.reducer import Reducer
 
 
 def rank_local_names(root: nn.Module) -> set[str]:
@@ -60,6 +62,7 @@ class ExpertPlan:
         self._peers = peers = grid.experts
         named = {name: module for pattern in policy.experts for name, module in select(root, pattern).items()}
         self.counts = {module: _count(name, module) for name, module in named.items()}
+        self._launches: dict[nn.Module, Callable[[], None]] = {}
         if not named and not rank_local_names(root):
             raise ValueError(
                 f"ep_size={peers.size} needs to know the experts of a {type(root).__name__}. Pass "
@@ -94,10 +97,26 @@ class ExpertPlan:
                 compute = partial(_separate, list(members)[own * self._peers.rank :][:own])
             elif getattr(experts, "num_experts", None) == count:
                 experts.num_experts = own  # type: ignore[assignment]
-            experts.forward = partial(_dispatch, self._peers, count, compute)
+            on_backward = partial(self._on_backward, experts)
+            experts.forward = partial(_dispatch, self._peers, count, compute, on_backward)
+
+    def pace(self, reducer: Reducer) -> None:
+        """Each layer's exchange in the backward pass launches the buckets of the layers after it.
+
+        All peers reach the exchanges in the same order, whichever parameters they use.
+        """
+        starts = {experts: min(reducer.positions[p] for p in experts.parameters()) for experts in self.counts}
+        for experts, following in pairwise(sorted(starts, key=starts.__getitem__)):
+            self._launches[experts] = partial(reducer.reach, starts[following])
+
+    def _on_backward(self, experts: nn.Module) -> None:
+        if experts in self._launches:
+            self._launches[experts]()
 
 
-def _stacked(forward: Callable[..., torch.Tensor], tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+def _stacked(
+    forward: Callable[..., torch.Tensor], tokens: torch.Tensor, indices: torch.Tensor, _: list[int]
+) -> torch.Tensor:
     """One more token, whose result is dropped, gives the weights a gradient also when no real one came."""
     tokens, indices = (
         torch.cat([tokens, tokens.new_zeros(1, *tokens.shape[1:])]),
@@ -106,9 +125,9 @@ def _stacked(forward: Callable[..., torch.Tensor], tokens: torch.Tensor, indices
     return forward(tokens, indices.unsqueeze(1), tokens.new_ones(len(tokens), 1))[:-1]
 
 
-def _separate(experts: list[nn.Module], tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+def _separate(experts: list[nn.Module], tokens: torch.Tensor, indices: torch.Tensor, loads: list[int]) -> torch.Tensor:
     order = indices.argsort(stable=True)
-    shares = tokens[order].split(indices.bincount(minlength=len(experts)).tolist())
+    shares = tokens[order].split(loads)
     results = [expert(share) for expert, share in zip(experts, shares, strict=True) if len(share)]
     if not results:
         with torch.no_grad():  # for the shape alone: as in one process, an idle expert gets no gradient
@@ -144,21 +163,29 @@ def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], peers:
 def _dispatch(
     peers: ParallelGroup,
     count: int,
-    compute: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    compute: Callable[[torch.Tensor, torch.Tensor, list[int]], torch.Tensor],
+    on_backward: Callable[[], None],
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
+    """`compute` takes the tokens that have arrived, their experts' numbers, and how many each expert has."""
     tokens, choices = hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index.reshape(-1)
     order, top_k, own = choices.argsort(stable=True), top_k_index.shape[-1], count // peers.size
-    wanted = choices.bincount(minlength=count)
+    # On a GPU, bincount would make the host wait, and so would repeat_interleave without an output_size.
+    wanted = torch.zeros(count, dtype=torch.int64, device=tokens.device)
+    wanted.scatter_add_(0, choices.long(), torch.ones_like(choices, dtype=torch.int64))
     offered = _all_to_all(wanted, [own] * peers.size, [own] * peers.size, peers)
-    sent, received = (counts.view(peers.size, own).sum(1).tolist() for counts in (wanted, offered))
-    indices = torch.arange(own, device=tokens.device).repeat(peers.size).repeat_interleave(offered)
+    counts = torch.stack([wanted, offered]).view(2, peers.size, own).cpu()  # The layer's only wait for the device.
+    (sent, received), loads = counts.sum(2).tolist(), counts[1].sum(0).tolist()
+    indices = torch.arange(own, device=tokens.device).repeat(peers.size)
+    indices = indices.repeat_interleave(offered, output_size=sum(received))
     # A rank that is sent no tokens must still take part in both exchanges of the backward pass.
     anchor = tokens.new_zeros((), requires_grad=torch.is_grad_enabled())
     arrived = _exchange(tokens[order // top_k], anchor, sent, received, peers)
-    results = _exchange(compute(arrived, indices).to(tokens.dtype), arrived, received, sent, peers)
+    results = _exchange(compute(arrived, indices, loads).to(tokens.dtype), arrived, received, sent, peers)
+    if results.requires_grad:
+        results.register_hook(lambda _: on_backward())
     weighted = results[order.argsort()].view(len(tokens), top_k, results.shape[-1]) * top_k_weights.reshape(
         -1, top_k, 1
     )

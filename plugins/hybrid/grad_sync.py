@@ -1,15 +1,18 @@
 """Averaging each gradient over the ranks that hold the same part of its parameter."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
-from booster.plugins import distributed, gradients
+from booster.plugins import distributed
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.shard_spec import ShardSpec, ShardSpecs
+from booster.plugins.reducer import Reducer
 
 
 class Averaging:
@@ -20,6 +23,17 @@ class Averaging:
         """The parameters that have had a gradient since it was last averaged."""
         self.misused: set[torch.Tensor] = set()
         """Those that a loss has used directly, in a way that this rank cannot follow."""
+        self._reducer: Reducer
+
+    def make_reducer(self, module: nn.Module, *, paced: bool) -> Reducer:
+        """Call it once the parameters are in their places. Only the average over data peers overlaps the pass."""
+        groups: dict[torch.Tensor, ParallelGroup] = {}
+        for parameter in module.parameters():
+            spec = self._specs[parameter]
+            if spec.held and spec.data is not None and spec.data in self.replicas(parameter):
+                groups[parameter] = spec.data
+        self._reducer = Reducer(module, groups, self._device, paced=paced)
+        return self._reducer
 
     def watch(self, parameter: torch.Tensor, computing: torch.Tensor) -> None:
         """`computing` is what the model computes with: the parameter, or FSDP's gathered form of it."""
@@ -27,7 +41,9 @@ class Averaging:
             self._watched.add(parameter)
             spec = self._specs[parameter]
             noted = self.pending if spec.held else self.misused  # Another stage's parameter is empty here.
-            handle = computing.register_hook(partial(_arrive, noted, parameter, spec.factor))
+            handle = computing.register_hook(
+                partial(_arrive, weakref.ref(self._reducer), noted, parameter, spec.factor)
+            )
             weakref.finalize(self, handle.remove)
 
     def replicas(self, parameter: torch.Tensor) -> list[ParallelGroup]:
@@ -42,25 +58,38 @@ class Averaging:
 
     def finish(self, parameters: list[torch.Tensor]) -> None:
         """All ranks must call it."""
-        pending, misused = distributed.all_reduce_max([not self.pending.isdisjoint(parameters), bool(self.misused)])
+        under_way = self._reducer.parameters
+        parameters = list(dict.fromkeys([*parameters, *under_way]))  # They may be another optimizer's.
+        pending = bool(under_way) or not self.pending.isdisjoint(parameters)
+        self._reducer.launch_rest()
+        anywhere, misused = distributed.all_reduce_max([pending, bool(self.misused)])
+        if anywhere:
+            self._average(parameters)
         if misused:
             self.misused.clear()
             raise RuntimeError(
                 "The loss uses parameters directly, as a penalty on the weights does, and this rank has only its own "
                 "stage's or its own share of their gradients. Use the optimizer's weight_decay, or the plugin 'zero1'."
             )
-        if not pending:
-            return
+
+    def _average(self, parameters: list[torch.Tensor]) -> None:
         grid = self._grid
         groups: dict[ParallelGroup, list[torch.Tensor]] = {grid.data: [], grid.expert_data: [], grid.tensor: []}
         for parameter in parameters:
             for peers in self.replicas(parameter) if self._specs[parameter].held else ():
                 groups.setdefault(peers, []).append(parameter)
-        for peers, members in groups.items():
-            gradients.average_where_any(members, [p.grad is not None for p in members], self._device, peers)
+        self._reducer.finish(groups)
         self.pending.difference_update(parameters)
 
 
-def _arrive(pending: set[torch.Tensor], parameter: torch.Tensor, factor: float, grad: torch.Tensor) -> torch.Tensor:
+def _arrive(
+    reducer: Callable[[], Reducer | None],
+    pending: set[torch.Tensor],
+    parameter: torch.Tensor,
+    factor: float,
+    grad: torch.Tensor,
+) -> torch.Tensor:
     pending.add(parameter)
+    if (alive := reducer()) is not None:
+        alive.arrive(parameter)
     return grad if factor == 1 else grad * factor

@@ -86,12 +86,19 @@ class HybridOptimizer(PartitionedOptimizer):
         super().backward(loss, inputs, retain_graph)
         self._seen = self._edit_counts()
 
+    @contextmanager
+    def _last_microbatch(self) -> Iterator[None]:
+        """Surrounds this rank's last backward pass of a batch."""
+        self._begin_reduction()
+        yield
+        self._launch_buckets()
+
     def _after_backward(self) -> None:
         """Leave the true gradients in `.grad`, unless `no_sync` says to wait."""
-        if self._setting.scaler is not None:
-            self._setting.scaler.unscale()
         for engine in self._engines_to_finish():
             engine.before_step(self.parameters)
+        if self._setting.scaler is not None:
+            self._setting.scaler.unscale()
         self._seen = self._edit_counts()
 
     def _follow_backward(self) -> None:

@@ -6,6 +6,7 @@ largest microbatch's, so that the last batch of an epoch need not divide evenly.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, NamedTuple
 
@@ -58,6 +59,14 @@ class _Stage(nn.Module):
         return self._compute(int(number), received)
 
 
+class _PipelineStage(PipelineStage):
+    around_backward: Callable[[], AbstractContextManager[None]]
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self.around_backward():
+            return super().backward_one_chunk(*args, **kwargs)
+
+
 class Pipeline:
     def __init__(self, module: nn.Module, grid: ParallelDims, stages: int, device: torch.device) -> None:
         self._module, self._grid, self._stages, self._device = module, grid, stages, device
@@ -66,12 +75,24 @@ class Pipeline:
         self._forms: list[list[_Form]] = []
         self._rooms: list[list[tuple[int, torch.dtype]]] = []
         self._forward: Forward | None = None
+        self._backward_passes: list[Callable[[], AbstractContextManager[None]]] = []
+        """What surrounds each of the backward passes that this rank still has to run, from the last to the next."""
         self._schedule: tuple[object, Any] = None, None
 
     def run(
-        self, outlines: list[str], forward: Forward, loss: Callable[[int, Any], torch.Tensor], *, training: bool
+        self,
+        outlines: list[str],
+        forward: Forward,
+        loss: Callable[[int, Any], torch.Tensor],
+        last_backward: Callable[[], AbstractContextManager[None]],
+        *,
+        training: bool,
     ) -> None:
-        """`outlines` has one for each microbatch, and each equals the first or the last."""
+        """`outlines` has one for each microbatch, and each equals the first or the last.
+
+        `last_backward` surrounds this rank's last backward pass. Its only message after that is the pass's result, and
+        every replica ends its stages in the same order. So collectives among data peers are safe within it.
+        """
         for number in (0, len(outlines) - 1):
             if self._grid.data.highest([outlines[number] not in self._known])[0]:  # data peers share collectives
                 self._known[outlines[number]] = self._probe(number, forward)
@@ -90,12 +111,14 @@ class Pipeline:
             return loss(number, result) if stage == self._stages - 1 else result
 
         self._forward = with_loss
+        passes = len(outlines) * self._stages // self._grid.pipeline.size
+        self._backward_passes = [last_backward, *[nullcontext] * (passes - 1)]
         try:
             step = schedule.step if training else schedule.eval
             first = [numbers] if self._grid.pipeline.rank == 0 else []
             step(*first, number=numbers, target=numbers, losses=[], return_outputs=False)
         finally:
-            self._forward = None
+            self._forward, self._backward_passes = None, []
 
     def _probe(self, number: int, forward: Forward) -> list[_Form]:
         peers, forms = self._grid.pipeline, list[_Form]()
@@ -132,7 +155,7 @@ class Pipeline:
 
         peers, edges = self._grid.pipeline, [[(1, torch.int64)], *self._rooms, [(1, torch.float32)]]
         stages = [
-            PipelineStage(
+            _PipelineStage(
                 _Stage(lambda number, received, stage=stage: self._compute(stage, number, received)),  # type: ignore[misc]
                 stage,
                 self._stages,
@@ -143,6 +166,8 @@ class Pipeline:
             )
             for stage in range(peers.rank, self._stages, peers.size)
         ]
+        for each in stages:
+            each.around_backward = lambda: self._backward_passes.pop()()
         # Scaling would also shrink the gradients that earlier batches have left.
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         # The other two take any number of microbatches, as an epoch's last batch may need.
