@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks import chart, namespaces
 
 CORE = ["--contenders", "booster", "disk", "dcp"]
 RUNS = {
@@ -18,7 +18,7 @@ RUNS = {
     "small": ["checkpoint", *CORE, "--small-tensors=20000", "--no-warm", "--plugins", "ddp", "zero3"],
     "large": ["checkpoint", *CORE, "--gigabytes=12", "--no-warm", "--plugins=zero3", "--rounds=1"],
     "bucket": ["bucket", "--gigabytes=0.6", "--plugins=zero3"],
-    **{name: [name] for name in ("reshard", "background", "hosts", "frozen", "scaling", "startup", "step", "offload")},
+    **{name: [name] for name in "reshard background hosts frozen scaling control startup step offload".split()},
 }
 ENVIRONMENTS = {"large": {"MALLOC_MMAP_THRESHOLD_": "131072"}}  # else glibc's heap doubles while the state is built
 
@@ -32,6 +32,7 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     lacking = {"colossalai": not args.colossalai and "--colossalai", "bucket": not shutil.which("weed") and "weed"}
+    lacking["control"] = not namespaces.is_possible() and "root, iproute2 and /dev/net/tun"
     failed = []
     for name in args.only:
         if lacking.get(name):

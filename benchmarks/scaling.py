@@ -1,6 +1,7 @@
 """SIMULATED: the real planner and index code on the layouts of large Llamas, in one process, beside DCP's planner.
 
-No tensor exists and nothing is sent. Bytes are those of the pickled messages that reach and leave the coordinator.
+No tensor exists. Booster's messages pass through a simulated network, and DCP's are only sized. Bytes are those of the
+messages that reach and leave the coordinator.
 """
 
 import argparse
@@ -22,15 +23,16 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.storage import WriteResult
 
 from benchmarks import harness
+from benchmarks.simulated_network import SimulatedJob
 from booster.checkpoint_io.core.geometry import Box, Shape, chunk_box
-from booster.checkpoint_io.distributed.topology import PathIdentity
+from booster.checkpoint_io.distributed.topology import PathIdentity, StorageTopology
 from booster.checkpoint_io.formats.contents import RankInfo
 from booster.checkpoint_io.formats.filenames import FileNames
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.formats.open import open_index
 from booster.checkpoint_io.planning import tilings
-from booster.checkpoint_io.planning.global_plan import PlanRequest, make_global_plan, nbytes
+from booster.checkpoint_io.planning.global_plan import GlobalPlan, PlanRequest, make_global_plan, nbytes
 from booster.checkpoint_io.planning.rank_plan import make_rank_plan
 from booster.checkpoint_io.planning.tilings import LocalPlan, make_local_plan
 from booster.checkpoint_io.save import plan_exchange
@@ -92,6 +94,48 @@ def size(*messages: object) -> int:
     return sum(len(pickle.dumps(each)) for each in messages)
 
 
+def probe_of(rank: int, contents: dict[str, Any]) -> plan_exchange.PlanProbe:
+    """Its strings are new objects, as they are on a real rank, so that pickle cannot share them."""
+    host = f"host{rank // 8}"
+    folder = PathIdentity(
+        str(Path("/checkpoints", "run")), host, (host, str(rank // 8), rank // 8 * 8), (host, 1, 2, ())
+    )
+    entries = [FileNames(kind).entry(sharded=True, torch_format=False) for kind in contents]
+    digests = [plan_exchange.digest(kind) for kind in contents]
+    own = [content if rank == 0 else None for content in contents.values()]
+    return plan_exchange.PlanProbe(entries, {}, folder, f"{0:016x}", digests, own, {bytes(8): bytes(8)})
+
+
+def messages(
+    sets: dict[str, list[LocalPlan]], plan: GlobalPlan, contents: dict[str, Any], files: dict, *, is_first: bool
+) -> dict[str, float]:
+    """The agreements of a blocking save to a shared disk, with messages like those of `save/pipeline.py`."""
+    ranks = len(sets["model"])
+    job, own_files = SimulatedJob(ranks), [{} for _ in range(ranks)]
+    for kind, each in zip(sets, plan.sets, strict=True):
+        for file, (name, info) in zip(each.files, files[kind], strict=True):
+            own_files[file.owner][f"{kind}/{name}"] = info
+    job.agree(lambda rank: None, [None] * ranks)
+    topology = StorageTopology(shared=True, is_leader=False)
+    job.agree(lambda rank: probe_of(rank, contents), [(True, None, topology, (True, [False] * 2)) for _ in own_files])
+    if is_first:
+        senders = [{id(own.specs): rank for rank, own in reversed(list(enumerate(each)))} for each in sets.values()]
+        by_rank = list(zip(*sets.values(), strict=True))
+        lowest = [[first[id(own.specs)] for own, first in zip(plans, senders, strict=True)] for plans in by_rank]
+        job.agree(lambda rank: [plan_exchange.digest(kind) for kind in sets], lowest)
+        job.agree(
+            lambda rank: [
+                own if sender == rank else own._replace(specs=())
+                for own, sender in zip(by_rank[rank], lowest[rank], strict=True)
+            ],
+            [plan] * ranks,
+        )
+    job.agree(lambda rank: None, [(f"{0:016x}", False, list(own), []) for own in own_files])
+    job.agree(lambda rank: (own_files[rank], []), [1 << 40] * ranks)
+    job.agree(lambda rank: None, [None] * ranks)
+    return job.totals()
+
+
 def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     sets = {"model": local_plans(model, ranks, tp, ("",)), "optimizer": local_plans(model, ranks, tp, MOMENTS)}
     Path("/proc/self/clear_refs").write_text("5")
@@ -130,24 +174,16 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     loads = np.zeros(ranks)
     for file in (file for each in plan.sets for file in each.files):
         loads[file.owner] += file.size
-    entries = [FileNames(kind).entry(sharded=True, torch_format=False) for kind in sets]
-    digests = [plan_exchange.digest(kind) for kind in sets]
-    probe = plan_exchange.PlanProbe(
-        entries, {}, PathIdentity.of(Path.cwd(), 0), "0" * 16, digests, [None, None], {bytes(8): bytes(8)}
-    )
-    # Every save sends the probes, two ranks' contents, and the files' names out and their checksums back.
-    later = ranks * size(probe) + 2 * size(contents) + 2 * size(files)
-    first = size(plan) + ranks * size(digests)
-    for each in sets.values():
-        first += size(*{id(own.specs): own.specs for own in each}.values(), *(own.box_sets for own in each))
+    first, later = (messages(sets, plan, contents, files, is_first=is_first) for is_first in (True, False))
+    probes = [probe_of(0, contents)] * ranks
     return {
         "plan_seconds": planning_time + rank_plan_time,
-        "later_seconds": index_time + timed(lambda: plan_exchange.compare_probes([probe] * ranks))[1],
+        "index_seconds": index_time + timed(lambda: plan_exchange.compare_probes(probes))[1],
         "open_seconds": timed(open_as_a_rank)[1],
         "coordinator_mib": memory,
         "index_bytes": sum(map(len, indexes)),
-        "first_bytes": first + later,
-        "later_bytes": later,
+        **{f"first_{name}": value for name, value in first.items()},
+        **{f"later_{name}": value for name, value in later.items()},
         "planned_bytes": loads.sum(),
         "balance": loads.max() / loads.mean(),
         "least_balance": max(1, max(map(nbytes, plan.sets[0].tensors)) / loads.mean()),
@@ -181,7 +217,7 @@ def theirs(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     loads = [sum(4 * each.tensor_data.chunk.sizes.numel() for each in plan.items) for plan in final]
     return {
         "plan_seconds": seconds,
-        "later_seconds": index_time,
+        "index_seconds": index_time,
         "open_seconds": timed(lambda: pickle.loads(index))[1],
         "coordinator_mib": harness.status("VmHWM") - before,
         "index_bytes": len(index),
@@ -208,7 +244,7 @@ def main() -> None:
     rows = [
         [
             name,
-            *(f"{each[key]:.2f} s" for key in ("plan_seconds", "later_seconds", "open_seconds")),
+            *(f"{each[key]:.2f} s" for key in ("plan_seconds", "index_seconds", "open_seconds")),
             f"{each['coordinator_mib']:.0f} MiB",
             *(f"{each[key] / 1e6:.1f} MB" for key in ("index_bytes", "first_bytes", "later_bytes")),
             f"{each['balance']:.2f}" + (f" ({each['least_balance']:.2f})" if each.get("least_balance", 1) > 1 else ""),
@@ -227,6 +263,17 @@ def main() -> None:
         "busiest / mean (least)",
     ]
     harness.print_table("Simulated.", header, rows)
+    rows = [
+        [
+            name,
+            *(f"{each[f'first_{key}']}, {each[f'later_{key}']}" for key in ("messages", "hops")),
+            f"{each['first_seconds']:.3f}, {each['later_seconds']:.3f} s",
+            str(each["first_connections"]),
+        ]
+        for name, each in results.items()
+        if "first_hops" in each
+    ]
+    harness.print_table("Simulated: the first save, and later.", ["", "messages", "hops", "time", "connections"], rows)
     harness.write_json(args.json, results)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
 from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn
-from booster.plugins import distributed, master_weights, meta_init
+from booster.plugins import control, distributed, master_weights, meta_init
 from booster.plugins.buffers import SizeCheck, persistent_buffers
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_changes import ModelOutline
@@ -197,6 +197,11 @@ class EngineLayout(ModelLayout):
         self._blank, self._refuse_changes = engine.blank, engine.refuse_changes
 
     def before_save(self) -> None:
+        if control.parting():  # An aborted collective may have left anything in the weights.
+            raise CheckpointError(
+                "The ranks have parted ways, so the model may be half updated and is not saved. Resume from the last "
+                "checkpoint."
+            )
         try:
             self._refuse_changes()
         except RuntimeError as error:  # The weights are still worth saving.

@@ -6,6 +6,7 @@ without a timeout, and everything else waits for them.
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -18,8 +19,11 @@ import torch.distributed as dist
 from booster.checkpoint_io.distributed.gloo import close_gloo, lazy_gloo
 
 _FOREVER = timedelta(days=3650)
-_FRAME_BYTES = 4096
+_FRAME_BYTES = 64 << 10
 """A message's length and its first bytes travel together, so that a small message is one transfer."""
+_FRAMES_AHEAD = 8
+"""gloo sends only what the receiver has asked for. Asking ahead spares a message the round trip for that."""
+_FRAME_TAG, _REST_TAG = 0, 1
 _LENGTH_BYTES = 8
 _CONNECT_SECONDS = 600.0
 
@@ -66,27 +70,32 @@ class Links:
             data = bytearray(len(message).to_bytes(_LENGTH_BYTES, "little")) + message
             tensor = torch.frombuffer(data, dtype=torch.uint8)
             with suppress(RuntimeError):  # The reading thread reports a lost connection.
-                for part in [tensor] if len(data) <= _FRAME_BYTES else [tensor[:_FRAME_BYTES], tensor[_FRAME_BYTES:]]:
-                    self._backend.send([part], peer, 0).wait(_FOREVER)
+                self._backend.send([tensor[:_FRAME_BYTES]], peer, _FRAME_TAG).wait(_FOREVER)
+                if len(data) > _FRAME_BYTES:
+                    self._backend.send([tensor[_FRAME_BYTES:]], peer, _REST_TAG).wait(_FOREVER)
             sent.set()
 
     def _read(self, peer: int, deliver: Callable[[int, bytes | None], None]) -> None:
-        frame = bytearray(_FRAME_BYTES)
-        buffer = [torch.frombuffer(frame, dtype=torch.uint8)]
         try:
-            work = self._backend.recv(buffer, peer, 0)  # The first use of a peer connects to it.
+            # The first use of a peer connects to it.
+            frames = deque(self._expect(peer, bytearray(_FRAME_BYTES), _FRAME_TAG) for _ in range(_FRAMES_AHEAD))
             self._connected.append(peer)
-            while True:
+            while frames:
+                frame, work = frames.popleft()
                 work.wait(_FOREVER)
                 end = _LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little")
                 message = bytes(frame[_LENGTH_BYTES:end])
                 if end > _FRAME_BYTES:
-                    rest = bytearray(end - _FRAME_BYTES)
-                    self._backend.recv([torch.frombuffer(rest, dtype=torch.uint8)], peer, 0).wait(_FOREVER)
+                    rest, work = self._expect(peer, bytearray(end - _FRAME_BYTES), _REST_TAG)
+                    work.wait(_FOREVER)
                     message += rest
                 deliver(peer, message)
-                work = self._backend.recv(buffer, peer, 0)
+                with suppress(RuntimeError):  # A peer that has exited may have filled the other frames before.
+                    frames.append(self._expect(peer, frame, _FRAME_TAG))
         except RuntimeError:
             pass  # The peer has exited, or this rank has closed the connection.
         finally:
             deliver(peer, None)
+
+    def _expect(self, peer: int, buffer: bytearray, tag: int) -> tuple[bytearray, Any]:
+        return buffer, self._backend.recv([torch.frombuffer(buffer, dtype=torch.uint8)], peer, tag)

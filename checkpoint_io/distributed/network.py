@@ -12,7 +12,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from booster.checkpoint_io.distributed.tree import children_of, neighbours_of, parent_of
 
@@ -31,6 +31,12 @@ class Notice(NamedTuple):
 
     round: Round
     kind: str
+
+
+class _Everyone(NamedTuple):
+    """A pickled value that all ranks get."""
+
+    payload: bytes
 
 
 class Transport(Protocol):
@@ -91,19 +97,20 @@ class Network:
 
     def broadcast(self, round: Round, value: T, timeout: float, stop: Sequence[str]) -> T:
         """Rank 0's value."""
-        if self._parent is not None:
-            value = self._receive(round, self._parent, timeout, stop)
-        if self._children:
-            self._send(round, dict.fromkeys(reversed(self._children), pickle.dumps(value)), timeout)
-        return value
+        return self.scatter(round, [value], timeout, stop)
 
     def scatter(self, round: Round, values: Sequence[T], timeout: float, stop: Sequence[str]) -> T:
         """This rank's element of rank 0's values. An object that several ranks get is sent once to each branch."""
-        if self._parent is not None:
-            values = self._receive(round, self._parent, timeout, stop)
-        distances = [child - self.rank for child in reversed(self._children)]
-        self._send(round, {self.rank + each: pickle.dumps(values[each : 2 * each]) for each in distances}, timeout)
-        return values[0]
+        children = self._children[::-1]  # The largest subtree has the longest way.
+        received = values if self._parent is None else self._receive(round, self._parent, timeout, stop)
+        if self._parent is None and all(each is values[0] for each in values):
+            received = _Everyone(pickle.dumps(values[0]))
+        if isinstance(received, _Everyone):  # It is passed on before it is parsed, which takes long for a plan.
+            self._send(round, dict.fromkeys(children, pickle.dumps(received)), timeout)
+            return values[0] if self._parent is None else cast(T, pickle.loads(received.payload))
+        distances = [child - self.rank for child in children]
+        self._send(round, {self.rank + each: pickle.dumps(received[each : 2 * each]) for each in distances}, timeout)
+        return cast(T, received[0])
 
     def announce(self, notice: Notice, content: Any = None) -> None:
         """Tell all ranks, this one too. However many announce the same, it crosses a connection twice at most."""

@@ -86,6 +86,7 @@ def test_messages_and_index_grow_with_the_ranks_and_not_with_ranks_times_tensors
         return scaling.ours(scaling.Llama(layers, 512, 1024, 128, 1024), ranks, 1)
 
     small, deep, wide, both = (measure(layers, ranks) for ranks in (32, 128) for layers in (16, 64))
-    for name in ("first_bytes", "later_bytes", "index_bytes"):
-        assert both[name] - deep[name] < 1.3 * (wide[name] - small[name]), name
+    # With ranks times tensors, the factor would be 4. A first save's plan goes once to each of log2(ranks) branches.
+    for name, factor in (("first_bytes", 2), ("later_bytes", 1.3), ("index_bytes", 1.3)):
+        assert both[name] - deep[name] < factor * (wide[name] - small[name]), name
     assert measure(40, 8)["balance"] < 1.1
