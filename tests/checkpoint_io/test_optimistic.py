@@ -95,5 +95,5 @@ def test_the_watchdog_finds_ranks_that_have_skipped_different_calls():
     for channel in channels:
         channel.report_progress()
     for channel in channels:
-        with pytest.raises(RanksParted, match="parted ways.*an evaluation"):
+        with pytest.raises(RanksParted, match=r"parted ways.*an evaluation"):
             channel.all_reduce("a barrier", 1, max, 30)
