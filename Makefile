@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MODEL ?= distilbert/distilgpt2
 DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test test-slow test-all test-colossalai lint demo benchmark soak
+.PHONY: test test-slow test-all test-gpu test-colossalai lint demo benchmark soak
 
 test: $(VENV)/.ready
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -20,6 +20,12 @@ test-slow: $(VENV)/.ready $(VENV)/azurite
 	$(PYTEST) -m slow $(ARGS)
 
 test-all: test test-slow
+
+# It installs nothing, so that it runs on a machine without a network. Without an environment, it uses PYTHON as it is.
+test-gpu: AS_IT_IS := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu:
+	$(AS_IT_IS) -m tests.devices $(ARGS)
+	$(AS_IT_IS) -m benchmarks.device
 
 test-colossalai: $(VENV)/.ready $(COLOSSALAI)/.ready
 	MAIN_PYTHON=$(BIN)/python $(COLOSSALAI)/bin/pytest tests/colossalai/suite.py $(ARGS)

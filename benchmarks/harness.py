@@ -147,7 +147,7 @@ def tensors_of(subject: Subject, *, moments: bool = True) -> list[torch.Tensor]:
 def status(field: str) -> float:
     """A figure of this process's memory, in MiB."""
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+    return next((int(line.split()[1]) for line in lines if line.startswith(field)), 0) / 1024
 
 
 class Sample(NamedTuple):
@@ -178,7 +178,8 @@ def measure(action: Callable[[], object], *, trim: bool = False, collect: bool =
     if trim:
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
+    with suppress(OSError):  # A sandbox may keep no peak.
+        Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     synchronise()
     start = time.perf_counter()

@@ -5,16 +5,18 @@ import socket
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from booster.checkpoint_io.storage import retry
 from tests import s3
 from tests.accelerator import build
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The device tests also run where it is not installed.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 # No test may find real credentials, ask a cloud's metadata service for some, or fall back on a cloud's endpoint.
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "FSSPEC_", "GCE_", "GOOGLE_"))]:
     del os.environ[name]
@@ -29,7 +31,8 @@ os.environ |= {
 }
 torch.set_num_threads(1)
 # Ranks inherit this. Without it, gloo's polling thread preempts the thread that it waits for, and spins.
-os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+with contextlib.suppress(OSError):  # A sandbox may not allow it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(tryfirst=True)

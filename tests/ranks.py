@@ -14,24 +14,8 @@ import torch.distributed as dist
 
 from tests import accelerator
 
-MODELS = "bert gpt2 llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe"
-PRELOAD = [
-    "torch._dynamo",
-    *(f"booster.{name}" for name in "booster cli.commands launchers checkpoint_io.manager.manager".split()),
-    *(f"booster.plugins.{name}" for name in "ddp deepspeed fsdp gemini hybrid single zero".split()),
-    "pytest",
-    "torchdata.stateful_dataloader",
-    *(f"transformers.models.{name}.modeling_{name}" for name in MODELS.split()),
-    "transformers.models.auto.modeling_auto",
-    "peft",
-    "s3fs",
-    *(f"booster.integrations.{name}" for name in "accelerate fabric lightning transformers".split()),
-    "booster.dcp",
-    "hypothesis",
-    *(f"tests.{name}" for name in "faults splitting training checkpoint_io.test_huggingface preloaded".split()),
-]
 FORKSERVER = multiprocessing.get_context("forkserver")
-FORKSERVER.set_forkserver_preload(PRELOAD)
+FORKSERVER.set_forkserver_preload(["tests.preloaded"])
 
 
 def _rank_main(call, environment, launch, result):

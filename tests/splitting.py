@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from booster import Booster
 from booster.plugins import Policy, get_plugin
 from tests.ranks import run
 from tests.training import assert_same, rank, values_of
+
+transformers = pytest.importorskip("transformers", "5.27")  # The device tests run with whatever is installed.
 
 VOCABULARY = 33
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4}
@@ -90,7 +91,7 @@ def sequential():
     )
 
 
-causal = partial(pretrained, AutoModelForCausalLM)
+causal = partial(pretrained, transformers.AutoModelForCausalLM)
 MODELS = {
     "llama": causal("LlamaConfig", **TEXT, tie_word_embeddings=True),
     "qwen2": causal("Qwen2Config", **TEXT),
@@ -100,8 +101,8 @@ MODELS = {
     "mixtral": causal("MixtralConfig", **MOE, num_local_experts=4),
     "qwen2_moe": causal("Qwen2MoeConfig", **QWEN_MOE, shared_expert_intermediate_size=8),
     "qwen3_moe": causal("Qwen3MoeConfig", **QWEN_MOE, head_dim=4),
-    "bert": pretrained(AutoModelForMaskedLM, "BertConfig", **BERT),
-    "bert classifier": pretrained(AutoModelForSequenceClassification, "BertConfig", **BERT),
+    "bert": pretrained(transformers.AutoModelForMaskedLM, "BertConfig", **BERT),
+    "bert classifier": pretrained(transformers.AutoModelForSequenceClassification, "BertConfig", **BERT),
     "own": Own,
     "sequential": sequential,
 }

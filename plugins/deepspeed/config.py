@@ -204,6 +204,8 @@ class Config:
             if zero.pop(key, 0):  # it can make leaves of modules whose gradients DeepSpeed then never reduces
                 warnings.warn(f"{key} in {self.name} has no effect under Booster.", stacklevel=5)
         zero.setdefault("reduce_bucket_size", max(1, min(elements, 500_000_000)))  # DeepSpeed allocates all of it
+        # Its timer of throughput synchronises the device twice a step, and reports only with `steps_per_print`.
+        config.setdefault("timers", {"throughput": {"enabled": "steps_per_print" in config}})
         types = config["data_types"] = {**(config.get("data_types") or {}), "keep_in_fp32_modules": []}
         if stage == 1:  # it reduces after the backward pass, so that ranks may use different parameters
             for section, key in ((zero, "overlap_comm"), (types, "grad_accum_dtype")):

@@ -10,6 +10,7 @@ import torch
 from booster.plugins import distributed
 from tests import accelerator
 from tests.ranks import run
+from tests.training import DEEPSPEED, GEMINI
 
 ON_DEVICE = {"device": None}
 """The options of a Booster that finds its own device."""
@@ -17,6 +18,20 @@ ON_DEVICE = {"device": None}
 needs_counters = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the simulated accelerator's counters")
 needs_two = pytest.mark.skipif(accelerator.device_count() < 2, reason="needs two devices")
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+
+HOST_GEMINI = "gemini:offload_optim_frac=1,offload_param_frac=0.5,pin_memory"
+FAMILIES = {
+    "common": ["ddp", "zero3", HOST_GEMINI],
+    "zero": ["zero1", "zero2", "zero2:cpu_offload", "zero3:cpu_offload"],
+    "gemini": [GEMINI, "gemini_auto", "gemini_auto:memory_budget=1MB"],
+    "hybrid": [f"hybrid:zero_stage={stage}" for stage in range(4)],
+    "deepspeed": [*DEEPSPEED, f"{DEEPSPEED[1]},offload_optimizer", f"{DEEPSPEED[2]},offload_optimizer,offload_param"],
+}
+MARKS = {"common": [], "deepspeed": [pytest.mark.slow, needs_deepspeed]}
+every_family = pytest.mark.parametrize(
+    "plugins", [pytest.param(each, id=name, marks=MARKS.get(name, pytest.mark.slow)) for name, each in FAMILIES.items()]
+)
+"""Runs a test on all plugins and ways to offload, a few in each job. The quick suite has only the first few."""
 
 
 def ranks():

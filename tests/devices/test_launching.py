@@ -129,5 +129,10 @@ def test_no_thread_opens_a_context_on_device_0(tmp_path):
         partial(checkpoints, "gemini:offload_optim_frac=1,pin_memory", tmp_path / "gemini"),
         partial(checkpoints_without_a_booster, tmp_path / "plain"),
         partial(pinning_loader, range(32)),
-        partial(pinning_loader, Numbers()),
     )
+
+
+@needs_two
+def test_the_loader_of_a_stream_opens_no_context_on_device_0():
+    pytest.importorskip("torchdata")
+    on_devices(partial(pinning_loader, Numbers()))

@@ -1,0 +1,53 @@
+"""Tensor, sequence, pipeline and expert parallelism on devices, and exports for transformers."""
+
+from functools import partial
+
+import pytest
+
+from tests import accelerator
+from tests.devices.jobs import on_devices
+from tests.splitting import job, stored_values, transformers
+from tests.training import assert_same, values_of
+
+pytestmark = pytest.mark.gpu
+SPLITS = {
+    "unsplit": (1, [("hybrid:zero_stage=3,num_microbatches=2", "llama"), ("moe", "mixtral"), ("zero3", "gpt2")]),
+    "common": (2, [("hybrid:tp_size=2", "llama"), ("hybrid:pp_size=2", "gpt2"), ("moe:ep_size=2", "mixtral")]),
+    "others": (
+        2,
+        [
+            ("hybrid:tp_size=2,enable_sequence_parallelism", "gpt2"),
+            ("hybrid:pp_size=2,pp_style=interleaved,activation_checkpointing", "llama"),
+            ("moe:ep_size=2,zero_stage=1", "qwen2_moe"),
+        ],
+    ),
+    "combined": (4, [("hybrid:tp_size=2,pp_size=2", "llama"), ("hybrid:pp_size=2,zero_stage=3", "llama")]),
+}
+
+
+def train_and_export(plugin, name, folder):
+    trained = job(plugin, name, "adamw", device=None)
+    trained.train(2)
+    trained.save(folder / "run", use_async=True)
+    resumed = job(plugin, name, "adamw", device=None, meta=True)
+    trained.booster.wait()
+    resumed.load(folder / "run").train(1)
+    resumed.save(folder / "run")
+    resumed.booster.save_pretrained(resumed.model, folder / "export")
+
+
+@pytest.mark.slow_except("common")
+@pytest.mark.parametrize("split", SPLITS)
+def test_split_models_train_resume_and_export(tmp_path, split):
+    needed, choices = SPLITS[split]
+    if accelerator.device_count() < needed:
+        pytest.skip(f"needs {needed} devices")
+    cases = [partial(train_and_export, *choice, tmp_path / str(number)) for number, choice in enumerate(choices)]
+    on_devices(*cases, world_size=needed)
+    for number, (plugin, name) in enumerate(choices):
+        reference, folder = job(None, name, "adamw"), tmp_path / str(number)
+        reference.train(3)
+        saved = stored_values(folder / "run", name, "adamw")
+        assert_same(saved, values_of(reference.model, reference.optimizer), 1e-4, plugin)
+        exported = transformers.AutoModelForCausalLM.from_pretrained(folder / "export")
+        assert_same(values_of(exported)["weights"], saved["weights"])
