@@ -363,8 +363,8 @@ class Plugin:
         return type(self).__name__
 
     def runtime_info(self) -> RuntimeInfo:
-        setting = vars(self).get("setting")
-        return RuntimeInfo(self.label(), *((setting.device, setting.scaler) if setting else ()))
+        setting, steps = vars(self).get("setting"), self._latest_loop.steps
+        return RuntimeInfo(self.label(), *((setting.device, setting.scaler) if setting else ()))._replace(steps=steps)
 
     def owns(self, value: object) -> bool:
         if isinstance(value, nn.Module):

@@ -1,11 +1,13 @@
 """`ddp`: every rank holds the whole model, and DistributedDataParallel averages the gradients."""
 
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from booster.plugins import distributed, gradients, sparse_gradients
 from booster.plugins.base import Plugin
 from booster.plugins.colossalai_options import DDP, accepting
 from booster.plugins.engine import ComputeConfig, Engine
+from booster.plugins.groups import ParallelGroup
 from booster.plugins.torch_internals import after_backward, prepare_reducer, will_run
 
 
@@ -100,10 +103,17 @@ class DDPEngine(Engine):
     def _end_reduction(self) -> None:
         self._armed = self._reducing = False
 
+    def after_backward(self, parameters: list[torch.Tensor]) -> None:
+        self._average_rest(parameters, after_pass=True)
+
     def before_step(self, parameters: list[torch.Tensor]) -> None:
+        self._average_rest(parameters, after_pass=False)
+
+    def _average_rest(self, parameters: list[torch.Tensor], *, after_pass: bool) -> None:
         """Average what DDP has not: the gradients of a backward pass that followed no call of its `forward`."""
         ours = [parameter for parameter in parameters if parameter in self.reduced]
-        gradients.average_where_any(ours, self._unaveraged.take(ours), self.setting.device)
+        anywhere = self.unaveraged_anywhere(ours, self._unaveraged.take(ours), after_pass=after_pass)
+        gradients.average(list(compress(ours, anywhere)), self.setting.device, ParallelGroup.everyone())
         self._expected.difference_update(ours)
 
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
@@ -149,6 +159,8 @@ class TorchDDPPlugin(Plugin):
 
     def make_engine(self, module: nn.Module) -> Engine:
         find_unused = self.find_unused_parameters
+        if find_unused is None and distributed.size() > 1:  # torch would advise against an option that nobody passed.
+            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified in DDP constructor")
         return DDPEngine(
             module,
             self.setting,

@@ -121,7 +121,7 @@ def mean_over_ranks(values: list[float], device: torch.device) -> list[float]:
     """It goes through the device, so it waits for the work that is queued there."""
     if size() == 1:
         return values
-    tensor = torch.tensor(values, dtype=torch.float64, device=device)
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
     dist.all_reduce(tensor)
     return [total / size() for total in tensor.tolist()]
 

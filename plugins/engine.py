@@ -14,7 +14,7 @@ from torch import nn
 from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
 from booster.checkpoint_io.layouts.layout import ModelLayout, canonical_fqn
-from booster.plugins import control, distributed, master_weights, meta_init
+from booster.plugins import checks, control, distributed, master_weights, meta_init
 from booster.plugins.buffers import SizeCheck, persistent_buffers
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_changes import ModelOutline
@@ -49,7 +49,7 @@ class Engine:
     def __init__(self, module: nn.Module, setting: ComputeConfig, *, share_buffers: bool = False) -> None:
         self.module, self.setting = module, setting
         self._share_buffers = share_buffers and distributed.size() > 1
-        self._buffer_sizes = SizeCheck()
+        self._buffer_sizes, self._stray_gradients = SizeCheck(), checks.RareEvent("an optimizer's step")
         self.deferred = False
         """Whether the last forward pass that recorded gradients ran under `no_sync`."""
         self.reduced: set[torch.Tensor] = set()
@@ -141,8 +141,29 @@ class Engine:
     def after_weights_changed(self) -> None:
         """Bring any copies of the weights up to date. All ranks must call it."""
 
+    def after_backward(self, parameters: list[torch.Tensor]) -> None:
+        """Finish the gradients of a backward pass for which `leaves_gradients_local` was true."""
+        self.before_step(parameters)
+
     def before_step(self, parameters: list[torch.Tensor]) -> None:
         """Finish the gradients that an optimizer is about to use."""
+
+    def unaveraged_anywhere(self, parameters: list[torch.Tensor], here: list[bool], *, after_pass: bool) -> list[bool]:
+        """For each parameter, whether any rank has a gradient that is not averaged yet. All ranks must call it.
+
+        Right after a backward pass, ranks usually have all. Later they have none, unless a pass went unnoticed.
+        """
+        if after_pass:
+            return checks.any_rank(ParallelGroup.everyone(), "the end of a backward pass", here)
+
+        def too_late() -> str:
+            return (
+                f"'{self.parameter_names().get(parameters[here.index(True)])}' has a gradient on rank "
+                f"{distributed.rank()} from a backward pass that other ranks did not make, and they have already taken "
+                "the step. Add that term to the loss of booster.backward(), or make the pass on all ranks."
+            )
+
+        return self._stray_gradients.any_rank(ParallelGroup.everyone(), here, too_late)
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         # Here rather than before each forward pass, as in DDP: buffers then agree whenever a checkpoint is taken, two

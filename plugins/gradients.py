@@ -1,14 +1,16 @@
 """Arithmetic on gradients that may be replicated or sharded, done on each rank's own memory."""
 
+import operator
 import warnings
 from collections.abc import Iterable
 from itertools import compress
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
 from booster.checkpoint_io.core.torch_internals import is_dtensor, local_tensor, tensor_version
-from booster.plugins import checks, distributed
+from booster.plugins import checks, distributed, sparse_gradients
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.torch_internals import scale_in_place
 
@@ -99,7 +101,13 @@ def _norm(values: list[torch.Tensor], norm_type: float, device: torch.device) ->
         values = [
             torch.linalg.vector_norm(v, norm_type, dtype=torch.promote_types(v.dtype, torch.float32)) for v in values
         ]
-    return torch.nn.utils.get_total_norm(values, norm_type).to(device, torch.float32)
+    # torch would copy each tensor's norm to the first tensor's device, and wait for each copy.
+    norms = [
+        torch.nn.utils.get_total_norm([value for value in values if value.device == place], norm_type)
+        for place in dict.fromkeys(value.device for value in values)
+    ]
+    norms = [norm.to(device, torch.float32, non_blocking=norm.is_cpu) for norm in norms]
+    return norms[0] if len(norms) == 1 else cast(torch.Tensor, torch.linalg.vector_norm(torch.stack(norms), norm_type))
 
 
 def average_where_any(
@@ -117,7 +125,11 @@ def average(parameters: list[torch.Tensor], device: torch.device, peers: Paralle
     if peers.size == 1:
         return
     by_type: dict[torch.dtype, list[torch.Tensor]] = {}
-    for parameter in parameters:
+    dense_here = [parameter.grad is not None and not parameter.grad.is_sparse for parameter in parameters]
+    dense = checks.any_rank(peers, f"the averaging of {len(parameters)} dense or sparse gradients", dense_here)
+    for parameter in compress(parameters, map(operator.not_, dense)):
+        parameter.grad = sparse_gradients.average(_sparse_gradient(parameter), peers.group)
+    for parameter in compress(parameters, dense):
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         elif parameter.grad.is_sparse:
@@ -128,3 +140,11 @@ def average(parameters: list[torch.Tensor], device: torch.device, peers: Paralle
         dist.all_reduce(flat, group=peers.group)
         for values, mean in zip(bucket, flat.split([values.numel() for values in bucket]), strict=True):
             values.copy_(mean.view(values.shape))
+
+
+def _sparse_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    """The gradient of an embedding, which has no rows if this rank has not used it."""
+    if parameter.grad is not None:
+        return parameter.grad
+    rows = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
+    return torch.sparse_coo_tensor(rows, parameter.detach()[:0], parameter.shape, check_invariants=False)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import Boosted, OptimizerLayout
-from booster.plugins import devices, distributed, gradients, master_weights, shard_errors, weighting
+from booster.plugins import control, devices, distributed, gradients, master_weights, shard_errors, weighting
 from booster.plugins.data import epoch_end
 from booster.plugins.data.history import LatestLoop
 from booster.plugins.engine import ComputeConfig, Engine
@@ -135,8 +135,9 @@ class OptimizerWrapper(Optimizer, Boosted):
         return [engine for engine in self._engines if engine.syncing and engine.leaves_gradients_local()]
 
     def _average_gradients(self, engines: list[Engine]) -> None:
+        """Finish a backward pass."""
         for engine in engines:
-            engine.before_step(self.parameters)
+            engine.after_backward(self.parameters)
         self._average_loose_gradients()
 
     def backward_by_grad(
@@ -153,7 +154,9 @@ class OptimizerWrapper(Optimizer, Boosted):
                 "The last forward pass ran under no_sync(), so the ranks' gradients are not combined. Run the last "
                 "micro-batch before a step outside no_sync()."
             )
-        self._average_gradients(self._engines)
+        for engine in self._engines:
+            engine.before_step(self.parameters)
+        self._average_loose_gradients()
         if scaler is not None:
             if scaler.backward_passes == self._passes_at_last_step and gradients.local_values(parameters):
                 raise RuntimeError(
@@ -193,6 +196,8 @@ class OptimizerWrapper(Optimizer, Boosted):
                 loss = None if closure is None else closure()
             self._finish_gradients()
             PROCESS.step_guard.before_step()
+            if parting := control.parting():  # An aborted collective may have left anything in the gradients.
+                raise RuntimeError(parting)
             self.step_was_skipped = self._overflow
             if self._overflow:
                 mark_stepped(self.optim)

@@ -35,8 +35,8 @@ class DeepSpeedPlugin(Plugin):
     offload_param: bool | None = None
     """Stage 3: keep the parameters' partitions in host memory too."""
     check_control_flow: bool = True
-    """Stages 2 and 3: check that all ranks are about to exchange the same tensors. It costs a small message on the host
-    for each bucket of gradients, and under stage 3 for each gather."""
+    """Stages 2 and 3: check that all ranks are about to exchange the same tensors. While they do what they did before,
+    it sends nothing."""
     broadcast_buffers: bool = True
     """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
 

@@ -1,8 +1,11 @@
 """Stages 2 and 3 pair their collectives by order alone. Ranks that differ in it would hang, abort or mix up tensors."""
 
+from functools import partial
+
 from torch import nn
 
-from booster.plugins import distributed
+from booster.plugins.checks import Routine
+from booster.plugins.groups import ParallelGroup
 
 
 class Lockstep:
@@ -13,6 +16,12 @@ class Lockstep:
         self._numbers = {module: number for number, module in enumerate(root.modules())}
         self._places += ["at the end of the forward pass", "about to reduce gradients"]
         self._history = self._latest_module = 0
+        self._everyone, self._routine = ParallelGroup.everyone(), Routine(partial(_different_paths, self._places))
+        self.restart("DeepSpeed's start")
+
+    def restart(self, topic: str) -> None:
+        """What follows is expected to go as it did after the last call with this topic."""
+        self._routine.restart(topic)
 
     def note(self, event: int) -> None:
         self._history = (self._history * 1_000_003 + event + 1) % (2**61 - 1)
@@ -34,12 +43,17 @@ class Lockstep:
 
     def _compare(self, place: int) -> None:
         history, self._history = self._history, 0
-        last, negated_first, high, negated_low = distributed.all_reduce_max([place, -place, history, -history])
-        if last != -negated_first or high != -negated_low:
-            where = f"they are {self._places[last]} after different modules or gradients"
-            if last != -negated_first:
-                where = f"one is {self._places[-negated_first]} and another {self._places[last]}"
-            raise RuntimeError(
-                f"Ranks take different paths through the model: {where}. DeepSpeed's stages 2 and 3 need all ranks to "
-                "use the same parameters in the same order. Use 'deepspeed:stage=1', or the plugin 'zero3'."
-            )
+        if problem := self._routine.compare(self._everyone, (place, history)):
+            raise RuntimeError(problem)
+
+
+def _different_paths(places: list[str], found: dict[tuple[int, int], str]) -> str:
+    ((one, _), one_holder), ((another, _), another_holder) = sorted(found.items())
+    where = f"one is {places[one]} and another {places[another]}"
+    if one == another:
+        where = f"they are {places[one]} after different modules or gradients"
+    return (
+        f"Ranks take different paths through the model: {where} ({one_holder} and {another_holder}). DeepSpeed's "
+        "stages 2 and 3 need all ranks to use the same parameters in the same order. Use 'deepspeed:stage=1', or the "
+        "plugin 'zero3'."
+    )

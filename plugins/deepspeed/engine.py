@@ -202,6 +202,8 @@ class DeepSpeedEngine(Engine):
         with torch.inference_mode(False), torch.set_grad_enabled(recording):
             zero = self.zero or self.start(None)
             zero.end_backward()
+            if self._lockstep is not None:
+                self._lockstep.restart("a pass under DeepSpeed" + " without gradients" * (not recording))
             with torch.autocast(self.setting.device.type, enabled=False):
                 outputs = zero.engine(method, *args, **kwargs)
         if self._lockstep is not None and self.stage == 3:
@@ -232,7 +234,7 @@ class DeepSpeedEngine(Engine):
 
     def hide_gradients(self) -> None:
         """Average the gradients into the partitions, and leave a `.grad` that says where they are."""
-        self.finish_gradients()
+        self.finish_gradients(after_pass=True)
         self.place_stand_ins()
 
     def place_stand_ins(self) -> None:
@@ -261,7 +263,7 @@ class DeepSpeedEngine(Engine):
         if not self._started().unreduced:
             self._stand_ins.place(parameter for parameter in self.used if parameter.grad is None)
 
-    def finish_gradients(self) -> None:
+    def finish_gradients(self, *, after_pass: bool = False) -> None:
         """Make the partitions hold the average of all gradients so far. All ranks must call it."""
         self.lift_stand_ins()
         zero = self._started()
@@ -273,7 +275,8 @@ class DeepSpeedEngine(Engine):
                 "module whose inputs need no gradient. Take it out of the config's leaf_module."
             )
         if self.stage == 1:
-            anywhere = distributed.all_reduce_max([parameter.grad is not None for parameter in zero.ranges])
+            here = [parameter.grad is not None for parameter in zero.ranges]
+            anywhere = self.unaveraged_anywhere(list(zero.ranges), here, after_pass=after_pass)
             for parameter in (parameter for parameter, used in zip(zero.ranges, anywhere, strict=True) if used):
                 self.used.add(parameter)
                 if parameter.grad is None:
@@ -298,6 +301,8 @@ class DeepSpeedEngine(Engine):
                 stacklevel=1,
             )
         self._has_stepped = True
+        if self._lockstep is not None:
+            self._lockstep.restart("DeepSpeed's step")
         stepped = self._started().step() if self.used else True
         self._masters.mark_in_step()
         self._stepped = self.used | self.zeroed
