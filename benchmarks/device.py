@@ -54,24 +54,24 @@ def report(plugin: str, subject: Subject, seconds: dict[str, list[float]]) -> No
     harness.print_table(title, ["", "booster", "dcp", "dcp / booster"], rows)
 
 
-def simulate() -> None:
-    """Build the tests' accelerator in the launching process, and start it in the ranks."""
+def simulate() -> int:
+    """Build the tests' accelerator in the launching process, and start it in the ranks. Returns its size."""
     from tests import accelerator
 
     accelerator.build.library()
-    os.environ.setdefault("SIMULATED_DEVICES", ",".join(map(str, range(accelerator.device_count()))))
+    os.environ.setdefault("SIMULATED_DEVICES", "0,1")
     if "RANK" in os.environ and not accelerator.is_simulated():
         accelerator.start()
+    return accelerator.device_count()
 
 
 def main() -> None:
     gpus = torch.cuda.device_count()
+    devices = gpus or simulate()
     parser = harness.make_parser(__doc__, rounds=3)
     harness.add_state_options(parser)
-    parser.set_defaults(ranks=gpus or 2, gigabytes=0.6 if gpus else 0.05)
+    parser.set_defaults(ranks=devices, gigabytes=0.6 if gpus else 0.05)
     args = parser.parse_args()
-    if not gpus:
-        simulate()
     harness.become_ranks("benchmarks.device", args.ranks)
     results = {}
     for plugin in args.plugins:

@@ -4,6 +4,8 @@
 CPU's, but it keeps CUDA's rules for devices, contexts and streams, and NCCL's for collectives.
 """
 
+import os
+
 import torch
 
 from tests.accelerator.activation import is_simulated, pinned_bytes, start
@@ -11,9 +13,7 @@ from tests.accelerator.counters import contexts, counting
 
 __all__ = ["contexts", "counting", "device_count", "is_simulated", "pinned_bytes", "start"]
 
-SIMULATED_DEVICES = 4
-
 
 def device_count():
-    """How many devices the ranks of a job with `gpu=True` will find."""
-    return torch.cuda.device_count() or SIMULATED_DEVICES
+    """How many devices the ranks of a job with `gpu=True` will find. SIMULATED_DEVICES=0 simulates only one."""
+    return torch.cuda.device_count() or len(os.environ.get("SIMULATED_DEVICES", "0,1,2,3").split(","))

@@ -6,6 +6,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -38,6 +39,7 @@ def library():
 def _compile(target):
     # It needs no path to torch's libraries, as it is only loaded into processes that have loaded them.
     command = [compiler(), *FLAGS, SOURCES / "backend.cpp", "-o", target, f"-I{TORCH / 'include'}"]
+    command.append(f"-I{Path(sys.prefix, 'include')}")  # where conda puts torch's headers
     result = subprocess.run([*command, f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu"], capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(

@@ -27,6 +27,10 @@ def is_initialized():
     return bool(contexts())
 
 
+def _lazy_init():
+    """Without this function, older torch takes the accelerator for unused, and `synchronize` returns at once."""
+
+
 def _is_in_bad_fork():
     return False
 

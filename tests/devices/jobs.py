@@ -36,7 +36,9 @@ every_family = pytest.mark.parametrize(
 
 def ranks():
     """Two simulated devices show all that more would. Of real ones, as many as divide the tests' batches."""
-    return max(count for count in (1, 2, 4, 8) if count <= (torch.cuda.device_count() or 2))
+    return max(
+        count for count in (1, 2, 4, 8) if count <= (torch.cuda.device_count() or min(2, accelerator.device_count()))
+    )
 
 
 def on_devices(*cases, world_size=None, **options):

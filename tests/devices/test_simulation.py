@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from tests import accelerator
+from tests.devices.jobs import needs_counters, needs_two
 from tests.ranks import run
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.is_available(), reason="tests the simulation")]
+pytestmark = [pytest.mark.gpu, needs_counters, needs_two]
 
 
 def in_thread(function):
