@@ -30,15 +30,15 @@ class Bucket:
     def launch(self, *, take: bool) -> None:
         """Move the gradients into the buffer, so that they need memory only once, and start to average it.
 
-        A missing gradient counts as zero. One that cannot be moved, such as one with a graph, stays in `.grad`.
+        A missing gradient counts as zero. One that cannot be moved, such as a sparse one, stays in `.grad`.
         """
         sizes = [parameter.numel() for parameter in self.parameters]
         flat = self.parameters[0].new_zeros(sum(sizes))
         self._parts = [part.view(p.shape) for p, part in zip(self.parameters, flat.split(sizes), strict=True)]
         for parameter, part in zip(self.parameters, self._parts, strict=True):
             grad = parameter.grad
-            if take and grad is not None and grad.dtype == flat.dtype and not grad.requires_grad:
-                torch.div(grad.to_dense(), self.peers.size, out=part)
+            if take and grad is not None and grad.dtype == flat.dtype and not (grad.is_sparse or grad.requires_grad):
+                torch.div(grad, self.peers.size, out=part)
                 parameter.grad = None
                 self.taken.add(parameter)
         start = 0
@@ -72,7 +72,7 @@ class Bucket:
             elif parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter).copy_(part)
             else:
-                parameter.grad.add_(part)
+                parameter.grad = parameter.grad.to_dense().add_(part)
         self._parts, self._works = [], []
 
 

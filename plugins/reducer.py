@@ -11,6 +11,7 @@ collectives among the same ranks, buckets are launched only at those, by a rule 
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 from torch import nn
@@ -22,9 +23,6 @@ from booster.plugins.gradient_buckets import Bucket, make_buckets
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.sync_batchnorm import HostSyncBatchNorm
 from booster.plugins.torch_internals import accumulates_all_gradients, current_backward_id, will_run
-
-_NONE, _IN_BUCKET, _LATE = range(3)
-"""Where a parameter's gradient is. The highest value among the peers counts."""
 
 
 @dataclass
@@ -55,6 +53,9 @@ class Reducer:
         """For the parameters whose average only one peer needs, that peer."""
         self._trained = {parameter for parameter in groups if parameter.requires_grad}
         """Those that any peer trained at the last `finish`. A rank's own flags could give it buckets of its own."""
+        embeddings = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        self._sparse = {each.weight for each in embeddings if each.sparse}
+        """A bucket would make their gradients dense, so they are averaged after the pass."""
         self._hidden = set(groups)
         """Those that may get a gradient without being in the pass's graph, as under reentrant checkpointing."""
         self._open: _Reduction | None = None
@@ -68,7 +69,8 @@ class Reducer:
         """The coming backward pass is the last before `finish`. All ranks must call it."""
         members = sorted(self._groups.keys() & set(parameters), key=self.positions.__getitem__, reverse=True)
         if members and self._open is None:
-            buckets = make_buckets({p: self._groups[p] for p in members if p in self._trained}, self.owners)
+            dense = self._trained - self._sparse
+            buckets = make_buckets({p: self._groups[p] for p in members if p in dense}, self.owners)
             ordered = sorted(buckets, key=self._position_of, reverse=True)
             self._open = _Reduction(members, deque(ordered), self._current_stream())
 
@@ -150,15 +152,13 @@ class Reducer:
             return True
         buckets = [bucket for bucket in reduction.launched if bucket.peers is peers]
         taken = set() if reduction.dropped else {parameter for bucket in buckets for parameter in bucket.taken}
-        places = [_LATE if p.grad is not None else _IN_BUCKET if p in taken else _NONE for p in members]
         flags = [reduction.dropped or reduction.interrupted, not reduction.dropped]
-        failed, kept, *agreed = peers.highest([*flags, *places, *(p.requires_grad for p in members)])
-        places, trained = agreed[: len(members)], agreed[len(members) :]
-        self._trained.difference_update(members)
-        self._trained.update(parameter for parameter, flag in zip(members, trained, strict=True) if flag)
-        if late := [parameter for parameter, place in zip(members, places, strict=True) if place == _LATE]:
-            gradients.average_where_any(late, [True] * len(late), self._device, peers)
-        used = {parameter for parameter, place in zip(members, places, strict=True) if kept and place != _NONE}
+        flags += [flag for p in members for flag in (p in taken, p.grad is not None, p.requires_grad)]
+        failed, kept, *agreed = peers.highest([*flags])
+        in_buckets, late, trained = (list(compress(members, agreed[kind::3])) for kind in range(3))
+        self._trained = self._trained.difference(members).union(trained)
+        gradients.average(late, self._device, peers)
+        used = set(in_buckets)
         for bucket in buckets:
             bucket.add_to_gradients(used)
         return not (failed and kept)

@@ -78,6 +78,13 @@ def share_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
+def run_first_after_accumulation(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """If a tensor has hooks from `register_post_accumulate_grad_hook`, put this one before them, once."""
+    hooks: Any = tensor._post_accumulate_grad_hooks
+    if hooks and hook not in hooks.values():
+        hooks.move_to_end(tensor.register_post_accumulate_grad_hook(hook).id, last=False)
+
+
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 

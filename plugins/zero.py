@@ -174,7 +174,7 @@ class PartitionedLayout(OptimizerLayout):
 _DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 _STAGE_OPTIONS = {
     1: (*_DDP_OPTIONS, "reduce_to_owner"),
-    2: ("block_classes", "check_control_flow", "cpu_offload"),
+    2: ("block_classes", "check_control_flow", "cpu_offload", "pin_memory"),
 }
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from booster.checkpoint_io.core.streams import select_used_device
 from booster.checkpoint_io.errors import CheckpointError
 
 
@@ -50,6 +51,7 @@ class BackgroundRunner:
         def run() -> None:
             if claim.acquire(blocking=False):
                 try:
+                    select_used_device()
                     task()
                 except BaseException as error:
                     outcome.set_exception(error)

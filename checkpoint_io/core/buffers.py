@@ -63,10 +63,11 @@ def pooled_buffer(*, pinned: bool) -> Iterator[Buffer]:
 
 
 class CopyStream:
-    """Copies tensors for one thread. Device copies run on a side stream, and `flush` waits for them."""
+    """Copies tensors for one thread. Device copies go to its current stream, and `flush` waits for them."""
 
     def __init__(self) -> None:
-        self._streams: dict[torch.device, torch.Stream] = {}
+        self._events: dict[torch.device, torch.Event] = {}
+        self._pending: set[torch.device] = set()
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if target.is_cpu and source.is_cpu:
@@ -82,14 +83,17 @@ class CopyStream:
                 target.copy_(source)
             return
         host, device = (target, source.device) if target.is_cpu else (source, target.device)
-        if device not in self._streams:
-            self._streams[device] = torch.Stream(device)
-        with self._streams[device]:
-            target.copy_(source, non_blocking=host.is_contiguous())
+        self._pending.add(device)
+        target.copy_(source, non_blocking=host.is_contiguous())
 
     def flush(self) -> None:
-        for stream in self._streams.values():
-            stream.synchronize()
+        """Threads share the stream, so each waits for an event of its own."""
+        while self._pending:
+            device = self._pending.pop()
+            if device not in self._events:
+                self._events[device] = torch.Event(device)
+            self._events[device].record(torch.accelerator.current_stream(device))
+            self._events[device].synchronize()
 
 
 def is_contiguous_host(tensor: torch.Tensor) -> bool:

@@ -1,14 +1,17 @@
 """The thread pool behind all parallel I/O.
 
 It is not a `ThreadPoolExecutor`, which takes no work once the interpreter is exiting. A background save may still be
-running then.
+running then. Its threads last as long as the process, and it has as many as were ever busy at once.
 """
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,6 +19,36 @@ U = TypeVar("U")
 
 MAX_REQUESTS = 16
 """How many small requests to remote storage are in flight at once."""
+
+
+_Inbox = SimpleQueue[tuple[Callable[[], None], threading.Event]]
+_IDLE_NAME = "booster-idle"
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _start(task: Callable[[], None]) -> threading.Event:
+    """Run a task that raises nothing on an idle thread, or on a new one. The event is set when it has ended."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name=_IDLE_NAME, daemon=True).start()
+    ended = threading.Event()
+    inbox.put((task, ended))
+    return ended
+
+
+def _serve(inbox: _Inbox) -> None:
+    thread = threading.current_thread()
+    while True:
+        task, ended = inbox.get()
+        thread.name = "booster-io"
+        task()
+        del task  # An idle thread must keep no tensors alive.
+        thread.name = _IDLE_NAME
+        _idle.append(inbox)
+        ended.set()
 
 
 def run_workers(
@@ -50,16 +83,10 @@ def run_workers(
         finally:
             working.discard(threading.current_thread())
 
-    pool = [
-        threading.Thread(target=run, args=(queue,), name="booster-io", daemon=True)
-        for queue in map(deque, queues)
-        for _ in range(min(threads, len(queue)))
-    ]
+    tasks = [partial(run, queue) for queue in map(deque, queues) for _ in range(min(threads, len(queue)))]
     try:
-        for thread in pool:
-            thread.start()
-        for thread in pool:
-            thread.join()
+        for ended in list(map(_start, tasks)):
+            ended.wait()
     except BaseException as interrupt:
         errors.append(interrupt)
         on_interrupt()

@@ -148,6 +148,14 @@ def run_load_hooks(optimizer: torch.optim.Optimizer) -> None:
         hook(optimizer)
 
 
+def empty_host_cache() -> None:
+    """Unpin the memory that torch keeps for later pinned tensors. In torch 2.11 this has no public name."""
+    empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    device = torch.accelerator.current_accelerator()
+    if empty is not None and device is not None and device.type in ("cuda", "xpu"):  # It crashes without such a cache.
+        empty()
+
+
 def rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *_: object) -> torch.Tensor:
     """Rebuild a tensor from the arguments that `torch.save` pickles, without its backward hooks."""
     tensor: torch.Tensor = torch._utils._rebuild_tensor_v2(storage, offset, size, stride, False, OrderedDict())

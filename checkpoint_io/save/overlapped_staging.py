@@ -10,6 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from booster.checkpoint_io.core.monitor import Monitor
+from booster.checkpoint_io.core.streams import Fence
 from booster.checkpoint_io.core.torch_internals import disable_dynamo, tensor_version
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError, join_truncated
@@ -94,7 +96,9 @@ class OverlappedSnapshot(StagedSnapshot):
                 self._versions += [(key, tensor, tensor_version(tensor)), (key, view, tensor_version(view))]
         self.is_warmup = any(name not in history for name in self._deferred.values())
         self._samples = _Samples({key: self.pieces[key].view for key in self._deferred})
-        self._samples_at_call = self._samples.take()
+        self._samples_at_call = self._samples.copy()
+        self._samples_of_copies: dict[PieceKey, bytes] = {}
+        self._fence = Fence(piece.view for piece in self.pieces.values())
         self._changed: set[PieceKey] = set()
         self._watching, self._abandoned = True, False
         self._copy_ended, self._lock = threading.Event(), threading.Lock()
@@ -107,13 +111,18 @@ class OverlappedSnapshot(StagedSnapshot):
             self._eager = {}
         self.is_warmup = comm.broadcast(any(comm.gather(self.is_warmup)))
 
+    def reading(self) -> AbstractContextManager[None]:
+        self._fence.wait()
+        return self._fence.on_copy_streams()
+
     def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
         self.pieces = {key: self.pieces[key] for key in needed}
-        deferred = {key: piece for key, piece in self.pieces.items() if key in self._deferred}
-        copies = self._stager.stage(deferred, comm.on_progress, self._folder)
+        # The small clones leave the device too, so that the write does not queue behind the training that follows.
+        left = {key: piece for key, piece in self.pieces.items() if key in self._deferred or not piece.view.is_cpu}
+        copies = self._stager.stage(left, comm.on_progress, self._folder, self._fence)
         self.pieces |= copies
         # Sampling the copies catches a change that is undone again before the next step.
-        self._note_changes(_Samples({key: piece.view for key, piece in copies.items()}))
+        self._samples_of_copies = _Samples({key: copies[key].view for key in copies.keys() & self._deferred}).take()
         self._copy_ended.set()
         if self.is_warmup:
             comm.barrier()  # The call is still waiting, so it can raise any rank's error.
@@ -135,16 +144,16 @@ class OverlappedSnapshot(StagedSnapshot):
                 return
             try:
                 self._changed |= {key for key, tensor, version in self._versions if tensor_version(tensor) != version}
-                self._note_changes(self._samples)
+                with self._fence.on_callers_streams():  # An edit that is queued there must be over.
+                    at_call, now = self._samples_at_call.take(), self._samples.take()
+                for samples in (self._samples_of_copies, now):
+                    self._changed |= {key for key, value in samples.items() if value != at_call[key]}
             except BaseException:
                 self._abandoned = True  # The tensors cannot be compared later, so the save must not commit.
                 raise
             finally:
                 self._watching, self._versions, self._samples = False, [], _Samples({})
                 self._guard.snapshot = None
-
-    def _note_changes(self, samples: "_Samples") -> None:
-        self._changed |= {key for key, value in samples.take().items() if value != self._samples_at_call[key]}
 
     def abandon(self) -> None:
         """Called if the call is interrupted, so that the copy may never begin. If it does begin, the save fails."""
@@ -181,6 +190,13 @@ class _Samples:
                 (size - 1) // (SAMPLES - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
             self._groups[tensor.device, tensor.dtype][key] = tensor.as_strided((SAMPLES,), (stride,))
+
+    def copy(self) -> "_Samples":
+        """The present values. They stay on their devices, so that the host does not wait."""
+        copied = _Samples({})
+        for kind, views in self._groups.items():
+            copied._groups[kind] = dict(zip(views, torch.cat(list(views.values())).split(SAMPLES), strict=True))
+        return copied
 
     def take(self) -> dict[PieceKey, bytes]:
         taken: dict[PieceKey, bytes] = {}

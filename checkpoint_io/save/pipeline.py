@@ -47,7 +47,7 @@ def save(
     """
     managed, targets = request.managed, [each.target for each in request.sets]
     with comm.sharing_errors():
-        with monitor.phase("plan"):
+        with monitor.phase("plan"), snapshot.reading():
             plan = exchange_plan(comm, request, snapshot.pieces, cache)
             request.release_tensors()
 

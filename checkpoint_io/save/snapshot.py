@@ -1,6 +1,7 @@
 """The tensors that a save writes: the live ones, or copies that let training go on."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from booster.checkpoint_io.core.torch_internals import tensor_version
@@ -17,6 +18,10 @@ class Snapshot:
 
     def __init__(self, request: SaveRequest) -> None:
         self.pieces = request.pieces()
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Surrounds any look at the tensors' values before they are staged."""
+        return nullcontext()
 
     def verify(self) -> None:
         """Raise if the values may have changed since the save was called. It is called before the commit."""

@@ -10,6 +10,8 @@ import torch
 
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
 from booster.checkpoint_io.core.geometry import range_boxes
+from booster.checkpoint_io.core.streams import Fence
+from booster.checkpoint_io.core.torch_internals import empty_host_cache
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.rank_plan import PieceKey
 from booster.checkpoint_io.storage.base import OnProgress
@@ -26,10 +28,24 @@ class Stager:
         self._slabs: list[Buffer] = []
         self._file: MmapFile | None = None
 
+    def release(self) -> None:
+        """Give the memory or the file back. The next save allocates anew."""
+        pinned = any(slab.pinned for slab in self._slabs)
+        self._slabs, self._file = [], None
+        if pinned:
+            empty_host_cache()
+
     def stage(
-        self, all_pieces: Mapping[PieceKey, Piece], on_progress: OnProgress, folder: Path | None
+        self,
+        all_pieces: Mapping[PieceKey, Piece],
+        on_progress: OnProgress,
+        folder: Path | None,
+        fence: Fence | None = None,
     ) -> dict[PieceKey, Piece]:
-        """Copy the pieces that are not memory-mapped, over the last copies. With a `folder`, they go to a file."""
+        """Copy the pieces that are not memory-mapped, over the last copies. With a `folder`, they go to a file.
+
+        The copies follow `fence`, or without one, all that this thread has queued.
+        """
         pieces = {key: piece for key, piece in all_pieces.items() if piece.on_disk is None}
         tensors = [piece.view for piece in pieces.values()]
         views, backing = (self._allocate(tensors), None) if folder is None else self._allocate_file(tensors, folder)
@@ -51,7 +67,7 @@ class Stager:
                     jobs.append(partial(_copy, batch))
                     batch, size = [], 0
         with releasing_pages([backing], on_progress) as progress:
-            run_jobs([[*jobs, partial(_copy, batch)]], tensors, progress)
+            run_jobs([[*jobs, partial(_copy, batch)]], fence or tensors, progress)
         return {**all_pieces, **copies}
 
     def _allocate_file(self, tensors: list[torch.Tensor], folder: Path) -> tuple[list[torch.Tensor], MmapBacking]:
@@ -75,7 +91,7 @@ class Stager:
             if number == len(used):
                 # torch rounds pinned allocations up to a power of two, so all of that is put to use.
                 slab_size = 1 << (max(size, min(left, _SLAB), 4096) - 1).bit_length()
-                # On a new thread, pinning would otherwise open a context on device 0.
+                # Pinning opens a context on the current device.
                 with torch.accelerator.device_index(device.index if device else None):
                     self._slabs.append(Buffer(slab_size, pinned=pinned))
                 used.append(0)

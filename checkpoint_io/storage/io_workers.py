@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from booster.checkpoint_io.core.buffers import Buffer, CopyStream, pooled_buffer
+from booster.checkpoint_io.core.streams import Fence, select_used_device
 from booster.checkpoint_io.core.thread_pool import run_workers
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import OnProgress
@@ -66,25 +67,23 @@ Job = Callable[[IOWorker], object]
 
 def run_jobs(
     queues: Sequence[Sequence[Job]],
-    tensors: Iterable[torch.Tensor],
+    tensors: Iterable[torch.Tensor] | Fence,
     on_progress: OnProgress,
     threads: int = THREADS,
     on_interrupt: Callable[[], None] = lambda: None,
 ) -> None:
     """Run each queue's jobs in order, on threads of its own. The first error stops all queues, and is raised.
 
-    `tensors` are those that the jobs read or write. `on_progress` is called after each job.
+    `tensors` are those that the jobs read or write. The jobs follow what this thread has queued for them. Any other
+    thread than the script's passes a fence that the script's has made. `on_progress` is called after each job.
     """
-    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-    for device in devices:
-        with torch.accelerator.device_index(device.index):  # A background thread starts on device 0.
-            torch.accelerator.synchronize(device)  # The workers' streams do not wait for the training streams.
+    fence = tensors if isinstance(tensors, Fence) else Fence(tensors)
+    fence.wait()
 
     def work(jobs: Iterator[Job]) -> None:
-        with ExitStack() as cleanup, torch.inference_mode():
-            for device in devices:
-                torch.accelerator.set_device_index(device)  # Otherwise pinning would open a context on device 0.
-            worker = IOWorker(cleanup, pinned=bool(devices))
+        select_used_device()
+        with fence.on_copy_streams(), ExitStack() as cleanup, torch.inference_mode():
+            worker = IOWorker(cleanup, pinned=bool(fence.devices))
             for job in jobs:
                 job(worker)
                 on_progress()

@@ -33,6 +33,9 @@ class TorchFSDPPlugin(Plugin):
     """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
     cpu_offload: Any = False
     """Keep the shards of parameters, gradients and optimizer state in host memory, and step there."""
+    pin_memory: bool = False
+    """Pin the offloaded shards and gradients, so that their copies overlap the passes. torch rounds each pinned tensor
+    up to a power of two, so turn it off if host memory is short."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,12 +53,10 @@ class TorchFSDPPlugin(Plugin):
     def make_engine(self, module: nn.Module) -> Engine:
         return self._shard(module, reshard_after_forward=True)
 
-    def _shard(
-        self, module: nn.Module, *, reshard_after_forward: bool, host_share: float = 0.0, pin_memory: bool = False
-    ) -> Engine:
+    def _shard(self, module: nn.Module, *, reshard_after_forward: bool, host_share: float = 0.0) -> Engine:
         blocks = find_blocks(module, self.block_classes)
         options = ShardingOptions(
-            blocks, reshard_after_forward, self.check_control_flow, max(host_share, self.cpu_offload), pin_memory
+            blocks, reshard_after_forward, self.check_control_flow, max(host_share, self.cpu_offload), self.pin_memory
         )
         return FSDPEngine(module, self.setting, options, share_buffers=self.broadcast_buffers)
 

@@ -99,9 +99,7 @@ class GeminiPlugin(TorchFSDPPlugin):
             warnings.warn(f"{self._folder} is in memory, so offloading saves none. Set offload_dir.", stacklevel=4)
 
     def make_engine(self, module: nn.Module) -> Engine:
-        return self._shard(
-            module, reshard_after_forward=True, host_share=self.offload_param_frac, pin_memory=self.pin_memory
-        )
+        return self._shard(module, reshard_after_forward=True, host_share=self.offload_param_frac)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         require_same_training(optimizer, Split.SLICES, "gemini", self.setting.device)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,7 @@ from booster.checkpoint_io.storage.io_workers import run_jobs
 from booster.plugins import distributed
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.gemini.placement import Chunk, PlacementPolicy, make_chunks
-from booster.plugins.gemini.stream import State, Stream
+from booster.plugins.gemini.stream import Mover, State, Stream
 from booster.plugins.gemini.tiers import Disk, InMemory, Tier
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.sliced_step import is_elementwise, one_step, state_types
@@ -48,7 +48,10 @@ class TieredOptimizer(OptimizerWrapper):
         self._tiers: dict[torch.Tensor, Tier] = {}
         self._homes: dict[torch.Tensor, dict[str, InMemory]] = defaultdict(dict)
         self._disk = Disk(offloading.folder, 0)
+        self._movers = Mover("booster-fetch", "second"), Mover("booster-offload", "main")
         self._measured = self._torn = False
+        self._any_disk = False
+        """Whether any rank keeps state on a disk, which could fail in a step."""
 
     @property
     def placement(self) -> dict[str, int]:
@@ -101,6 +104,7 @@ class TieredOptimizer(OptimizerWrapper):
             reserve = sum(align(size) for p in moving if tiers[p] is Tier.DISK for size in sizes[p])
             self._disk = Disk(offloading.folder, reserve)
         self._chunks, self._tiers = chunks, tiers
+        self._any_disk = bool(distributed.all_reduce_max([Tier.DISK in tiers.values()])[0])
         for parameter in moving:
             self._homes.pop(parameter, None)
         with self._on_all_ranks("Nothing is lost. Repair the disk, or choose another offload_dir"):
@@ -130,7 +134,7 @@ class TieredOptimizer(OptimizerWrapper):
             else:
                 device = values.device if tier is Tier.DEVICE else torch.device("cpu")
                 pinned = self._offloading.pin_memory and device != values.device
-                home = InMemory(torch.empty(values.shape, dtype=dtype, device=device, pin_memory=pinned))
+                home = InMemory(torch.empty(values.shape, dtype=dtype, device=device, pin_memory=pinned), pinned=pinned)
             self._homes[parameter][key] = home
         return home
 
@@ -157,8 +161,10 @@ class TieredOptimizer(OptimizerWrapper):
         if self._trained() != self._tiers.keys() or (offloading.policy.measures and not self._measured):
             self._place(warm=True)
         self._measured = True
-        with self._on_all_ranks("The step is incomplete. Resume from a checkpoint"), one_step(self.optim) as update:
-            stream = Stream({p: self._settle(p) for p in self._tiers if p.grad is not None}, self._home_for, update)
+        fix = "The step is incomplete. Resume from a checkpoint"
+        with self._on_all_ranks(fix) if self._any_disk else nullcontext(), one_step(self.optim) as update:
+            before = {p: self._settle(p) for p in self._tiers if p.grad is not None}
+            stream = Stream(before, self._home_for, update, *self._movers)
             self._torn = True
             for parameter, state in stream.run(self._chunks, offloading.chunk_elements, offloading.prefetch).items():
                 self.state[parameter] = state.others | {key: home.view for key, home in state.homes.items()}

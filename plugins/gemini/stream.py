@@ -3,11 +3,12 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import torch
 
+from booster.checkpoint_io.core.streams import Fence, Lane, select_used_device
 from booster.checkpoint_io.core.torch_internals import local_tensor
 from booster.checkpoint_io.storage.direct_io import align
 from booster.checkpoint_io.storage.io_workers import Job, run_jobs
@@ -71,13 +72,41 @@ class _Fetch(NamedTuple):
     done: Future[None] | None
 
 
+class Mover:
+    """Copies windows in one direction, one after another. It serves all of an optimizer's steps."""
+
+    def __init__(self, name: str, lane: Lane) -> None:
+        self._thread, self._lane = ThreadPoolExecutor(1, name), lane
+        self._latest: list[Future[None]] = []
+
+    def start(self, jobs: list[Job], window: _Window) -> Future[None] | None:
+        """The jobs follow the kernels that are queued by now, which may use the same memory, and no later ones."""
+        if not jobs:
+            return None
+        fence = Fence((local_tensor(part.parameter) for part in window.parts), self._lane)
+        self._latest = [self._thread.submit(_run, jobs, fence)]
+        return self._latest[0]
+
+    def drain(self) -> None:
+        wait(self._latest)
+        self._latest = []
+
+
+def _run(jobs: list[Job], fence: Fence) -> None:
+    select_used_device()
+    run_jobs([jobs], fence, lambda: None)
+
+
 class Stream:
     def __init__(
         self,
         before: Mapping[torch.Tensor, State],
         home_for: Callable[[torch.Tensor, str, torch.dtype], InMemory],
         update: Update,
+        reader: Mover,
+        writer: Mover,
     ) -> None:
+        self._reader, self._writer = reader, writer
         self._before, self._home_for, self._update = before, home_for, update
         self._after: dict[torch.Tensor, State] = {}
 
@@ -85,21 +114,24 @@ class Stream:
         """Step the parameters that have a gradient, and return their new state."""
         stages = [_Stage() for _ in range(prefetch + 2)]
         fetches: deque[_Fetch] = deque()
-        with ThreadPoolExecutor(1, "booster-fetch") as reader, ThreadPoolExecutor(1, "booster-offload") as writer:
+        try:
             for number, window in enumerate(_windows(chunks, elements)):
-                fetches.append(self._fetch(window, stages[number % len(stages)], reader))
+                fetches.append(self._fetch(window, stages[number % len(stages)]))
                 if len(fetches) > prefetch:
-                    self._step(fetches.popleft(), writer)
+                    self._step(fetches.popleft())
             while fetches:
-                self._step(fetches.popleft(), writer)
+                self._step(fetches.popleft())
             for stage in stages:
                 _wait(stage.written)
+        finally:
+            self._reader.drain()
+            self._writer.drain()
         for state in self._after.values():
             for home in state.homes.values():
                 home.rewritten()
         return self._after
 
-    def _fetch(self, window: _Window, stage: _Stage, reader: ThreadPoolExecutor) -> _Fetch:
+    def _fetch(self, window: _Window, stage: _Stage) -> _Fetch:
         _wait(stage.written)
         states, absent, wishes = [], [], []
         for parameter, start, stop in window.parts:
@@ -115,9 +147,9 @@ class Stream:
         for (state, key, home, start), room in zip(absent, stage.carve(wishes), strict=True):
             state[key] = room
             jobs += home.reads(start, room)
-        return _Fetch(window, stage, states, _start(reader, jobs, window))
+        return _Fetch(window, stage, states, self._reader.start(jobs, window))
 
-    def _step(self, fetch: _Fetch, writer: ThreadPoolExecutor) -> None:
+    def _step(self, fetch: _Fetch) -> None:
         _wait(fetch.done)
         slices = [
             Slice(_flat(parameter)[start:stop], _flat(parameter.grad)[start:stop], state, parameter)
@@ -137,16 +169,11 @@ class Stream:
                     jobs += home.writes(start, value.detach().contiguous())
                 elif own.data_ptr() != value.data_ptr():
                     own.copy_(value.detach())
-        fetch.stage.written = _start(writer, jobs, fetch.window)
+        fetch.stage.written = self._writer.start(jobs, fetch.window)
 
 
 def _flat(tensor: Any) -> torch.Tensor:
     return local_tensor(tensor).detach().reshape(-1)
-
-
-def _start(thread: ThreadPoolExecutor, jobs: list[Job], window: _Window) -> Future[None] | None:
-    tensors = [local_tensor(part.parameter) for part in window.parts]
-    return thread.submit(run_jobs, [jobs], tensors, lambda: None) if jobs else None
 
 
 def _wait(work: Future[None] | None) -> None:

@@ -24,8 +24,8 @@ class Tier(Enum):
 class InMemory:
     """One state tensor of one parameter. Ranges count its flattened elements."""
 
-    def __init__(self, view: torch.Tensor) -> None:
-        self.view = view
+    def __init__(self, view: torch.Tensor, *, pinned: bool) -> None:
+        self.view, self._pinned = view, pinned
         self.place: MmapBacking | None = None
 
     def in_place(self, start: int, stop: int, device: torch.device) -> torch.Tensor | None:
@@ -33,10 +33,19 @@ class InMemory:
         return self.view.view(-1)[start:stop] if self.view.device == device else None
 
     def reads(self, start: int, target: torch.Tensor) -> Iterator[Job]:
-        yield partial(_copy, target, self.view.view(-1)[start : start + len(target)])
+        return self._copies(target, self.view.view(-1)[start : start + len(target)])
 
     def writes(self, start: int, source: torch.Tensor) -> Iterator[Job]:
-        yield partial(_copy, self.view.view(-1)[start : start + len(source)], source)
+        return self._copies(self.view.view(-1)[start : start + len(source)], source)
+
+    def _copies(self, target: torch.Tensor, source: torch.Tensor) -> Iterator[Job]:
+        """The driver copies pageable memory slowly and without overlap, so that goes through pinned chunks."""
+        if self._pinned or target.is_cpu == source.is_cpu:
+            yield partial(_copy, target, source)
+            return
+        step = CHUNK_BYTES // source.element_size()
+        for at in range(0, len(source), step):
+            yield partial(_copy_through_chunk, target[at : at + step], source[at : at + step])
 
     def rewritten(self) -> None:
         """All of it has been written."""
@@ -45,6 +54,12 @@ class InMemory:
 def _copy(target: torch.Tensor, source: torch.Tensor, worker: IOWorker) -> None:
     worker.stream.copy(target, source)
     worker.stream.flush()
+
+
+def _copy_through_chunk(target: torch.Tensor, source: torch.Tensor, worker: IOWorker) -> None:
+    chunk = worker.buffer.view(0, source.dtype, tuple(source.shape))
+    _copy(chunk, source, worker)
+    _copy(target, chunk, worker)
 
 
 class _Files:

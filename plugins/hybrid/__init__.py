@@ -93,7 +93,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
             (self.tp_size == 1, ("enable_sequence_parallelism",), "tp_size=1"),
             (
                 self.zero_stage < 2,
-                ("block_classes", "check_control_flow", "cpu_offload"),
+                ("block_classes", "check_control_flow", "cpu_offload", "pin_memory"),
                 f"zero_stage={self.zero_stage}",
             ),
         ):
@@ -167,7 +167,9 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         sharding = None
         if self.zero_stage > 1:
             blocks = find_blocks(module, self.block_classes)
-            sharding = ShardingOptions(blocks, self.zero_stage == 3, self.check_control_flow, float(self.cpu_offload))
+            sharding = ShardingOptions(
+                blocks, self.zero_stage == 3, self.check_control_flow, float(self.cpu_offload), self.pin_memory
+            )
         splitting = Splitting(
             self.custom_policy or find_policy(module),
             self.pp_size * self._chunks,

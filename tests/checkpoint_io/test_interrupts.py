@@ -55,8 +55,8 @@ def interrupted(visited, stride):
 
 
 def passing_threads():
-    """The threads of the job's network last as long as the job."""
-    lasting = ("MainThread", "booster-link", "booster-watchdog")
+    """The threads of the job's network, and idle workers, last as long as the job."""
+    lasting = ("MainThread", "booster-link", "booster-watchdog", "booster-idle")
     return [thread for thread in threading.enumerate() if thread.name not in lasting]
 
 
@@ -68,7 +68,8 @@ def leftovers():
     handler = signal.getsignal(signal.SIGTERM)
     while getattr(handler, "listener", True) is None:
         handler = handler.previous
-    return sorted(thread.name for thread in threading.enumerate()), handler, gc.isenabled()
+    names = sorted(thread.name for thread in threading.enumerate() if thread.name != "booster-idle")
+    return names, handler, gc.isenabled()
 
 
 def interrupt_everywhere(folder, call, stride):
@@ -143,7 +144,6 @@ def test_nothing_is_written_after_an_interrupted_load_has_raised(tmp_path, reque
         booster.load_model(model, tmp_path / "model.safetensors")
     with torch.no_grad():
         model.weight.zero_()
-    for thread in threading.enumerate():
-        if thread.name == "booster-io":
-            thread.join()
+    while any(thread.name == "booster-io" for thread in threading.enumerate()):
+        time.sleep(0.01)
     assert reads and not model.weight.any()

@@ -238,6 +238,28 @@ def test_one_loss_for_several_models_and_optimizers(plugin):
     assert_same(run(2, two_models_and_three_optimizers, plugin), [two_models_and_three_optimizers(None)] * 2, 1e-6)
 
 
+def sparse(plugin):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 1))
+    optimizers = [torch.optim.SparseAdam(model[0].parameters()), torch.optim.SGD(model[1].parameters(), 0.1)]
+    if plugin is not None:
+        booster = Booster("cpu", plugin=plugin)
+        optimizers = [booster.boost(model, optimizer)[1] for optimizer in optimizers]
+        model = booster.boost(model)[0]
+    for step in range(3):
+        tokens = torch.arange(4) + step
+        model(tokens.chunk(2)[rank()] if plugin else tokens).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return values_of(model)
+
+
+@pytest.mark.parametrize("plugin", REDUCERS)
+def test_sparse_gradients_stay_sparse(plugin):
+    assert_same(run(2, sparse, plugin), [sparse(None)] * 2, 1e-6)
+
+
 def split_job(plugin, name, folder, **arguments):
     watch_collectives(events := [])
     trained = job(plugin, name, **arguments)
