@@ -1,12 +1,10 @@
 """Finding a model's persistent buffers, and checking that one rank's fit into the others' before they are sent."""
 
-import zlib
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
-from booster.plugins import distributed
 from booster.plugins.checks import Routine
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.torch_internals import is_persistent, own_buffers
@@ -48,27 +46,3 @@ def _difference(outlines: dict[Outline, str]) -> str:
         "ranks cannot share it after a step. If it is a cache, register it with persistent=False. Otherwise give it "
         "the same size on all ranks."
     )
-
-
-_NO_CHECKSUM = -(2**32)
-
-
-def check_same_sizes(buffers: Mapping[str, torch.Tensor | None], stage: int = 0, stages: int = 1) -> None:
-    """All ranks call it, and those of a pipeline stage compare. A broadcast of unequal sizes aborts the process."""
-    outline = {name: f"{list(each.shape)} ({each.dtype})" for name, each in buffers.items() if each is not None}
-    checksum = zlib.crc32(repr(outline).encode())
-    values = [_NO_CHECKSUM] * (2 * stages)
-    values[2 * stage : 2 * stage + 2] = checksum, -checksum
-    extremes = distributed.all_reduce_max(values)
-    if extremes[::2] == [-value for value in extremes[1::2]]:
-        return
-    firsts: dict[int, tuple[int, dict[str, str]]] = {}
-    for rank, (their_stage, theirs) in enumerate(distributed.all_gather_object((stage, outline))):
-        first_rank, first = firsts.setdefault(their_stage, (rank, theirs))
-        for name in (*first, *theirs):
-            if first.get(name) != theirs.get(name):
-                raise RuntimeError(
-                    f"The buffer '{name}' is {first.get(name)} on rank {first_rank} and {theirs.get(name)} on rank "
-                    f"{rank}, so the ranks cannot share it after a step. If it is a cache, register it with "
-                    "persistent=False. Otherwise give it the same size on all ranks."
-                )

@@ -45,39 +45,38 @@ class RareEvent:
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
-        self._calls = 0
+        self._usual_in_a_row = 0
         self._has_happened = False
 
     @disable_dynamo
-    def any_rank(self, peers: ParallelGroup, flags: Sequence[bool], if_late: Callable[[], str]) -> list[bool]:
-        """For each flag, whether any rank has set it. Once one has, the ranks always ask.
+    def any_rank(
+        self, peers: ParallelGroup, flags: Sequence[bool], if_late: Callable[[], str], usual: Sequence[bool] = ()
+    ) -> list[bool]:
+        """For each flag, whether any rank has set it. The event is a flag that is not set in `usual`.
 
-        If the first time is late, and on only some ranks, the others have gone on. All then fail with `if_late()`.
+        Once it has happened, the ranks always ask. If the first time is late, and on only some ranks, the others have
+        gone on. All then fail with `if_late()`.
         """
         if peers.size == 1 or not flags:
             return list(flags)
-        if self._has_happened:
-            return any_rank(peers, self._topic, flags)
-        bits = self._all_reduce(peers, _as_bits(flags), operator.or_, any(flags), if_late) or 0
-        self._has_happened = bits != 0
+        channel, own, expected = control.channel(peers.ranks), _as_bits(flags), _as_bits(usual)
+        is_usual = own == expected and self._usual_in_a_row >= _WARM_UP_CALLS and not self._has_happened
+        try:
+            bits = channel.all_reduce(self._topic, own, operator.or_, control.TIMEOUT_SECONDS, is_usual=is_usual)
+        except Overtaken:
+            if own & ~expected:
+                raise channel.part(if_late()) from None
+            bits = None
+        bits = expected if bits is None else bits
+        self._usual_in_a_row = self._usual_in_a_row + 1 if bits == expected else 0
+        self._has_happened |= bool(bits & ~expected)
         return _as_flags(bits, len(flags))
 
-    @disable_dynamo
-    def first_problem(self, peers: ParallelGroup, problem: str | None) -> str | None:
+    def first_problem(self, problem: str | None) -> str | None:
         """The problem of the lowest rank that has one, for all to raise. If others have gone on, it raises itself."""
-        if peers.size == 1:
-            return problem
-        return self._all_reduce(peers, problem, lambda a, b: a or b, problem is not None, lambda: str(problem))
-
-    def _all_reduce(
-        self, peers: ParallelGroup, value: V, combine: Callable[[V, V], V], happens: bool, if_late: Callable[[], str]
-    ) -> V | None:
-        self._calls += 1
-        channel, is_usual = control.channel(peers.ranks), self._calls > _WARM_UP_CALLS and not happens
-        try:
-            return channel.all_reduce(self._topic, value, combine, control.TIMEOUT_SECONDS, is_usual=is_usual)
-        except Overtaken as error:
-            raise channel.part(if_late() if happens else _lost_contact(self._topic, error)) from None
+        if self.any_rank(ParallelGroup.everyone(), [problem is not None], lambda: str(problem))[0]:
+            return distributed.first_problem(problem)[1]
+        return None
 
 
 class Routine(Generic[V]):

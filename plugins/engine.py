@@ -148,6 +148,11 @@ class Engine:
     def before_step(self, parameters: list[torch.Tensor]) -> None:
         """Finish the gradients that an optimizer is about to use."""
 
+    def any_unaveraged(self, example: torch.Tensor | None, *, after_pass: bool) -> bool:
+        """Whether any rank has a gradient that is not averaged yet. `example` is a parameter with one on this rank."""
+        examples = [] if example is None else [example]
+        return self.unaveraged_anywhere(examples, [example is not None], after_pass=after_pass)[0]
+
     def unaveraged_anywhere(self, parameters: list[torch.Tensor], here: list[bool], *, after_pass: bool) -> list[bool]:
         """For each parameter, whether any rank has a gradient that is not averaged yet. All ranks must call it.
 

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from booster.plugins import distributed
 from booster.plugins.engine import ComputeConfig
 from booster.plugins.gradient_placeholder import is_placeholder, placeholder_for
 from booster.plugins.groups import ParallelGroup
@@ -68,10 +67,11 @@ class OwnedGradientsEngine(ReducingEngine):
             elif averaged is not None and parameter.grad is averaged:
                 averaged.mul_(self._peers.size)
 
-    def before_step(self, parameters: list[torch.Tensor]) -> None:
+    def finish_gradients(self, parameters: list[torch.Tensor], *, after_pass: bool) -> None:
         under_way = self.reducer.parameters  # They may be another optimizer's.
         members = [parameter for parameter in dict.fromkeys([*parameters, *under_way]) if parameter in self.reduced]
-        if not under_way and not distributed.all_reduce_max([not self._pending.isdisjoint(members)])[0]:
+        pending = next((parameter for parameter in members if parameter in self._pending), None)
+        if not under_way and not self.any_unaveraged(pending, after_pass=after_pass):
             return
         self._reopen(members)
         self.reducer.begin(members)

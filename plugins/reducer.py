@@ -17,7 +17,8 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from booster.plugins import gradients
+from booster.plugins import distributed, gradients
+from booster.plugins.checks import RareEvent
 from booster.plugins.engine import Engine
 from booster.plugins.gradient_buckets import Bucket, make_buckets
 from booster.plugins.groups import ParallelGroup
@@ -32,7 +33,6 @@ class _Reduction:
     stream: torch.Stream | None
     """The stream of the script, on which the buckets are filled. None on the CPU."""
     launched: list[Bucket] = field(default_factory=list)
-    arrived: set[torch.Tensor] = field(default_factory=set)
     side_streams: dict[torch.Tensor, torch.Stream] = field(default_factory=dict)
     """For the gradients that the model accumulates on streams of its own."""
     in_graph: set[torch.Tensor] = field(default_factory=set)
@@ -59,6 +59,7 @@ class Reducer:
         self._hidden = set(groups)
         """Those that may get a gradient without being in the pass's graph, as under reentrant checkpointing."""
         self._open: _Reduction | None = None
+        self._irregular = {peers: RareEvent("the averaging of gradients") for peers in groups.values()}
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -93,7 +94,6 @@ class Reducer:
             while reduction.waiting and reduction.expected.isdisjoint(reduction.waiting[0].parameters):
                 self._launch_next(reduction)
             reduction.expected.discard(parameter)
-        reduction.arrived.add(parameter)
         if (stream := self._current_stream()) is not None and stream != reduction.stream:
             reduction.side_streams[parameter] = stream
 
@@ -137,8 +137,6 @@ class Reducer:
         self.launch_rest()
         reduction, self._open = self._open, None
         sound = [self._finish_group(peers, members, reduction) for peers, members in groups.items()]
-        if reduction is not None:
-            self._hidden = self._hidden.difference(reduction.parameters) | (reduction.arrived - reduction.in_graph)
         if not all(sound):
             raise RuntimeError(
                 "A backward pass failed while its gradients were being averaged, and the ranks went on without "
@@ -154,14 +152,25 @@ class Reducer:
         taken = set() if reduction.dropped else {parameter for bucket in buckets for parameter in bucket.taken}
         flags = [reduction.dropped or reduction.interrupted, not reduction.dropped]
         flags += [flag for p in members for flag in (p in taken, p.grad is not None, p.requires_grad)]
-        failed, kept, *agreed = peers.highest([*flags])
+        usual = [False, True, *(flag for p in members for flag in (p in self._trained, False, p in self._trained))]
+        failed, kept, *agreed = self._irregular[peers].any_rank(peers, flags, _too_late, usual)
         in_buckets, late, trained = (list(compress(members, agreed[kind::3])) for kind in range(3))
         self._trained = self._trained.difference(members).union(trained)
         gradients.average(late, self._device, peers)
         used = set(in_buckets)
+        # One that only other peers have used may come by the same hidden way here next time.
+        self._hidden = self._hidden.difference(members) | (used.union(late) - reduction.in_graph)
         for bucket in buckets:
             bucket.add_to_gradients(used)
         return not (failed and kept)
+
+
+def _too_late() -> str:
+    return (
+        f"On rank {distributed.rank()} alone, a backward pass failed, a parameter was unfrozen, or a gradient came "
+        "after its average had been taken, and the other ranks have gone on. Make the same passes on all ranks, and "
+        "checkpoint activations with use_reentrant=False."
+    )
 
 
 def _is_in_graph(parameter: torch.Tensor) -> bool:
@@ -184,6 +193,15 @@ class ReducingEngine(Engine):
     def can_overlap(self) -> bool:
         """Whether buckets can be launched in the same order with any such collectives on all ranks."""
         return not self.has_collectives()
+
+    def after_backward(self, parameters: list[torch.Tensor]) -> None:
+        self.finish_gradients(parameters, after_pass=True)
+
+    def before_step(self, parameters: list[torch.Tensor]) -> None:
+        self.finish_gradients(parameters, after_pass=False)
+
+    def finish_gradients(self, parameters: list[torch.Tensor], *, after_pass: bool) -> None:
+        raise NotImplementedError
 
     def begin_reduction(self, parameters: list[torch.Tensor]) -> None:
         self.reducer.begin(parameters)

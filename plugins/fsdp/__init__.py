@@ -27,8 +27,8 @@ class TorchFSDPPlugin(Plugin):
     """The modules that are gathered one at a time, by class or class name; the rest is gathered for the whole pass.
     By default, the blocks that a transformers model declares, and the large members of other models' lists."""
     check_control_flow: bool = True
-    """Before each block, check that all ranks are about to run the same one. It costs a small message on the host.
-    Without it, ranks that take different paths hang or mix up parameters."""
+    """Before each block, check that all ranks are about to run the same one. While they do what they did before, it
+    sends nothing. Without it, ranks that take different paths hang or mix up parameters."""
     broadcast_buffers: bool = True
     """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
     cpu_offload: Any = False

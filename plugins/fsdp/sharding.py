@@ -117,6 +117,7 @@ class Sharding:
                 parameter.data = parameter.data.to(device)
             size = sum(parameter.numel() for parameter in own)
             on_host = left > size / 2
+            unsharded = {parameter: parameter.data for parameter in own if parameter not in ignored}
             left -= size * on_host
             fully_shard(
                 unit,
@@ -129,6 +130,8 @@ class Sharding:
                 else OffloadPolicy(),
                 ignored_params=ignored,
             )
+            for parameter, data in unsharded.items():  # FSDP has left the replaced ones on the device, whole.
+                parameter.data = data
             meta_init.materialise_shards(unit, torch.device("cpu") if on_host else device)
         if hasattr(root, "generate"):  # it may call an encoder without passing through `forward`
             register_fsdp_forward_method(root, "generate")

@@ -200,7 +200,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
         batch = devices.move_to(next(data_iter), device)
         if self.tp_size * self.pp_size * self._ep_size > 1 or self._passes_are_collective():
             epoch_end.meet(device)
-        batch = microbatches.from_first_replica(batch, self._grid, device)
+        batch = engine.batches.from_first_peer(batch)
         count = self._count_microbatches(rows_of(batch))
         parts = microbatches.divide(batch, count, engine.module, by_tokens=self.loss_weighting == "tokens")
         trainer = as_hybrid(optimizer) if optimizer is not None and torch.is_grad_enabled() else None
@@ -209,7 +209,8 @@ class HybridParallelPlugin(TorchFSDPPlugin):
 
     def _count_microbatches(self, rows: int) -> int:
         """Ranks whose passes have collectives must make equally many, though their batches may differ in size."""
-        peers = self._grid.data if self._passes_are_collective() else ParallelGroup(0, 1)
+        divides = self.microbatch_size or (self.num_microbatches or self.pp_size) > 1
+        peers = self._grid.data if divides and self._passes_are_collective() else ParallelGroup(0, 1)
         most, negated_fewest = peers.highest([rows, -rows])
         wanted = -(-most // self.microbatch_size) if self.microbatch_size else self.num_microbatches or self.pp_size
         return max(1, min(wanted, -negated_fewest))

@@ -18,12 +18,14 @@ from booster.checkpoint_io.core.geometry import Shape
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import huggingface
-from booster.plugins.buffers import check_same_sizes, persistent_buffers
+from booster.plugins.buffers import persistent_buffers
+from booster.plugins.checks import RareEvent
 from booster.plugins.engine import ComputeConfig, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
 from booster.plugins.hybrid.grad_sync import Averaging
 from booster.plugins.hybrid.mesh import ParallelDims
+from booster.plugins.hybrid.microbatches import BatchSharing
 from booster.plugins.hybrid.pipeline import Pipeline
 from booster.plugins.hybrid.policy import Policy
 from booster.plugins.hybrid.shard_spec import ShardSpecs, named_tensors
@@ -87,6 +89,7 @@ class HybridEngine(ReducingEngine):
             self._stages = Stages(module, policy, grid, specs, splitting.stages, splitting.layers_per_stage)
             self.pipeline = Pipeline(module, grid, splitting.stages, setting.device)
         self._turn: tuple[int, Handover | None] | None = None
+        self._seed: int | None = None
         self._has_cache = is_pretrained(module) and "use_cache" in inspect.signature(module.forward).parameters
         self.averaging = Averaging(grid, specs, setting.device)
         split = self._tensor_plan.split_modules() if self._tensor_plan else []
@@ -99,6 +102,7 @@ class HybridEngine(ReducingEngine):
             p for p in self.parameters if specs[p].factor != (stages.size if (stages := specs[p].stages) else 1)
         }
         self._steps = 0
+        self._buffer_problems, self.batches = RareEvent("the sharing of buffers"), BatchSharing(grid, setting.device)
         self._watch_for_edits()
         self.reduced = set(self.parameters)
         self.has_half_weights |= self._sharding is not None
@@ -151,15 +155,19 @@ class HybridEngine(ReducingEngine):
             self._sharding = Sharding(self._root, self.setting, grid.data, options)
         specs.follow(module)
 
+    def batch_seed(self) -> int:
+        """A number that is the same on all tensor peers, from which a batch's passes take their seeds."""
+        return self._tensor.shared_seed() if self._tensor else 0
+
     @contextmanager
-    def turn(self, stage: int, received: Handover | None) -> Iterator[None]:
+    def turn(self, stage: int, received: Handover | None, seed: int) -> Iterator[None]:
         """Within it, a call of the model runs one stage."""
-        self._turn = stage, received
+        self._turn, self._seed = (stage, received), seed
         try:
             with self._not_syncing():  # The gradients are averaged after the last microbatch.
                 yield
         finally:
-            self._turn = None
+            self._turn = self._seed = None
 
     def switches(self) -> str:
         """What decides the form of a `Handover`, besides the batch."""
@@ -202,7 +210,7 @@ class HybridEngine(ReducingEngine):
             self.reducer.before_forward()
             self._watch()  # Some may have been unfrozen.
             self._side_terms.warn_of_hooks()
-        with self._tensor.one_pass(split_sequences=split_sequences) if self._tensor else nullcontext():
+        with self._tensor.one_pass(self._seed, split_sequences=split_sequences) if self._tensor else nullcontext():
             if self._sharding is None:
                 outputs = compute()
             else:
@@ -261,10 +269,10 @@ class HybridEngine(ReducingEngine):
         self._reshard()
         return super().parameter_names()
 
-    def before_step(self, parameters: list[torch.Tensor]) -> None:
+    def finish_gradients(self, parameters: list[torch.Tensor], *, after_pass: bool) -> None:
         if self._sharding is not None:
             self._sharding.before_step(parameters)
-        self.averaging.finish([parameter for parameter in parameters if parameter in self.parameters])
+        self.averaging.finish(self, [each for each in parameters if each in self.parameters], after_pass=after_pass)
 
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         self._steps += 1
@@ -276,7 +284,8 @@ class HybridEngine(ReducingEngine):
             held = {
                 name: each for name, each in buffers.items() if each is not None and name in specs and specs[name].held
             }
-            check_same_sizes(held, self.grid.pipeline.rank, self.grid.pipeline.size)
+            if problem := self._buffer_problems.first_problem(self._buffer_sizes.problem(held, self.grid.data)):
+                raise RuntimeError(problem)
             for peers in dict.fromkeys([self.grid.data, self.grid.expert_data]):
                 peers.broadcast((each for name, each in held.items() if specs[name].data is peers), self.setting.device)
 

@@ -31,10 +31,11 @@ def execute(
     """The batch's loss on every rank, and its outputs in the last stage. `factor` multiplies only the gradients."""
     engine.refuse_blank_weights()  # It is checked here because all ranks reach this line.
     total, kept = torch.zeros((), device=engine.setting.device), []
+    seed = engine.batch_seed()
     scale = 1.0 if optimizer is None else optimizer.scale_loss(torch.ones_like(total))
 
     def forward(stage: int, number: int, received: Handover | None) -> Any:
-        with engine.turn(stage, received):
+        with engine.turn(stage, received, hash((seed, stage, number))):
             outputs = call_on_batch(model, parts[number].batch)
         return outputs.handover if isinstance(outputs, Opaque) else outputs
 
@@ -60,7 +61,8 @@ def execute(
                         loss.backward()
         else:
             outlines = [microbatches.outline(batch) + engine.switches() for batch, _ in parts]
-            engine.pipeline.run(outlines, forward, loss_of, last_backward, training=optimizer is not None)
+            engine.pipeline.prepare(outlines, forward, with_data_peers=engine.has_collectives())
+            engine.pipeline.run(forward, loss_of, last_backward, training=optimizer is not None)
     if optimizer is not None:
         optimizer._after_backward()
     engine.grid.pipeline.broadcast([total], engine.setting.device, engine.grid.pipeline.size - 1)

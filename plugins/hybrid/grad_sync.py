@@ -8,11 +8,17 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from booster.plugins import distributed
+from booster.plugins.checks import RareEvent
+from booster.plugins.engine import Engine
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.shard_spec import ShardSpec, ShardSpecs
 from booster.plugins.reducer import Reducer
+
+_MISUSED = (
+    "The loss uses parameters directly, as a penalty on the weights does, and this rank has only its own stage's or "
+    "its own share of their gradients. Use the optimizer's weight_decay, or the plugin 'zero1'."
+)
 
 
 class Averaging:
@@ -23,6 +29,7 @@ class Averaging:
         """The parameters that have had a gradient since it was last averaged."""
         self.misused: set[torch.Tensor] = set()
         """Those that a loss has used directly, in a way that this rank cannot follow."""
+        self._misuse = RareEvent("the check of a loss")
         self._reducer: Reducer
 
     def make_reducer(self, module: nn.Module, *, paced: bool) -> Reducer:
@@ -56,21 +63,18 @@ class Averaging:
         ]
         return [peers for peers in groups if peers is not None and peers.size > 1]
 
-    def finish(self, parameters: list[torch.Tensor]) -> None:
+    def finish(self, engine: Engine, parameters: list[torch.Tensor], *, after_pass: bool) -> None:
         """All ranks must call it."""
         under_way = self._reducer.parameters
         parameters = list(dict.fromkeys([*parameters, *under_way]))  # They may be another optimizer's.
-        pending = bool(under_way) or not self.pending.isdisjoint(parameters)
+        pending = next(iter(under_way or self.pending.intersection(parameters)), None)
         self._reducer.launch_rest()
-        anywhere, misused = distributed.all_reduce_max([pending, bool(self.misused)])
-        if anywhere:
+        problem = self._misuse.first_problem(_MISUSED if self.misused else None)
+        if engine.any_unaveraged(pending, after_pass=after_pass):
             self._average(parameters)
-        if misused:
+        if problem:
             self.misused.clear()
-            raise RuntimeError(
-                "The loss uses parameters directly, as a penalty on the weights does, and this rank has only its own "
-                "stage's or its own share of their gradients. Use the optimizer's weight_decay, or the plugin 'zero1'."
-            )
+            raise RuntimeError(problem)
 
     def _average(self, parameters: list[torch.Tensor]) -> None:
         grid = self._grid

@@ -1,12 +1,12 @@
 """Dividing a batch into microbatches whose weighted losses add up to the batch's."""
 
-import zlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from booster.plugins.batches import count_labels, is_already_weighted, leaves_of, map_batch, rows_of
+from booster.plugins.checks import RareEvent, Routine
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.torch_internals import map_leaves
 
@@ -24,21 +24,33 @@ def outline(batch: Any) -> str:
     )
 
 
-def from_first_replica(batch: Any, grid: ParallelDims, device: torch.device) -> Any:
+_DIFFERENT_SHAPES = (
+    "Ranks that share one model got batches of different shapes. Divide the data by plugin.dp_rank and "
+    "plugin.dp_size, as prepare_dataloader() and boost() do, and not by the global rank."
+)
+
+
+class BatchSharing:
     """All ranks that share a model must work on one batch, even if each has drawn its own masks or noise."""
-    if grid.tensor.size * grid.pipeline.size == 1:
+
+    def __init__(self, grid: ParallelDims, device: torch.device) -> None:
+        self._device = device
+        self._outlines = {peers: Routine[str](lambda _: _DIFFERENT_SHAPES) for peers in (grid.pipeline, grid.tensor)}
+        self._mismatch = RareEvent("the start of a batch")
+
+    def from_first_peer(self, batch: Any) -> Any:
+        if all(peers.size == 1 for peers in self._outlines):
+            return batch
+        problem = None
+        for peers, routine in self._outlines.items():
+            routine.restart("the sharing of a batch")
+            problem = routine.compare(peers, outline(batch)) or problem
+        if self._mismatch.first_problem(problem):
+            raise ValueError(_DIFFERENT_SHAPES)
+        batch = map_batch(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, batch)
+        for peers in self._outlines:
+            peers.broadcast((leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor)), self._device)
         return batch
-    mark = zlib.crc32(outline(batch).encode())
-    high, negated_low = grid.pipeline.highest(grid.tensor.highest([mark, -mark]))
-    if grid.data.highest([high != -negated_low])[0]:
-        raise ValueError(
-            "Ranks that share one model got batches of different shapes. Divide the data by plugin.dp_rank and "
-            "plugin.dp_size, as prepare_dataloader() and boost() do, and not by the global rank."
-        )
-    batch = map_batch(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, batch)
-    for peers in (grid.pipeline, grid.tensor):
-        peers.broadcast((leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor)), device)
-    return batch
 
 
 def divide(batch: Any, count: int, model: nn.Module, *, by_tokens: bool) -> list[Microbatch]:

@@ -96,7 +96,7 @@ class HybridOptimizer(PartitionedOptimizer):
     def _after_backward(self) -> None:
         """Leave the true gradients in `.grad`, unless `no_sync` says to wait."""
         for engine in self._engines_to_finish():
-            engine.before_step(self.parameters)
+            engine.after_backward(self.parameters)
         if self._setting.scaler is not None:
             self._setting.scaler.unscale()
         self._seen = self._edit_counts()

@@ -7,6 +7,7 @@ largest microbatch's, so that the last batch of an epoch need not divide evenly.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from torch.distributed.pipelining import (
 )
 
 from booster.checkpoint_io.core.geometry import Shape
+from booster.plugins.checks import any_rank
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.stages import Handover
 
@@ -79,39 +81,47 @@ class Pipeline:
         """What surrounds each of the backward passes that this rank still has to run, from the last to the next."""
         self._schedule: tuple[object, Any] = None, None
 
+    def prepare(self, outlines: list[str], forward: Forward, *, with_data_peers: bool) -> None:
+        """Find the shapes for a batch. `outlines` has one for each microbatch, and each equals the first or the last.
+
+        If a pass has collectives among data peers, they must all make a trial pass when one of them needs it.
+        """
+        new = [outlines[0] not in self._known, outlines[-1] not in self._known and outlines[-1] != outlines[0]]
+        if with_data_peers:
+            new = any_rank(self._grid.data, "the start of a pipeline", new)
+        for number in compress((0, len(outlines) - 1), new):
+            self._known[outlines[number]] = self._probe(number, forward)
+        self._forms = [self._known[each] for each in outlines]
+
     def run(
         self,
-        outlines: list[str],
         forward: Forward,
         loss: Callable[[int, Any], torch.Tensor],
         last_backward: Callable[[], AbstractContextManager[None]],
         *,
         training: bool,
     ) -> None:
-        """`outlines` has one for each microbatch, and each equals the first or the last.
+        """Run the batch that was prepared.
 
         `last_backward` surrounds this rank's last backward pass. Its only message after that is the pass's result, and
         every replica ends its stages in the same order. So collectives among data peers are safe within it.
         """
-        for number in (0, len(outlines) - 1):
-            if self._grid.data.highest([outlines[number] not in self._known])[0]:  # data peers share collectives
-                self._known[outlines[number]] = self._probe(number, forward)
-        self._forms = [self._known[each] for each in outlines]
+        count = len(self._forms)
         self._rooms = [
             [(max(1, prod(a), prod(b)), dtype) for (a, dtype), (b, _) in zip(one.tensors, other.tensors, strict=True)]
             for one, other in zip(self._forms[0], self._forms[-1], strict=True)
         ]
-        if self._schedule[0] != (key := (self._rooms, len(outlines), training)):
+        if self._schedule[0] != (key := (self._rooms, count, training)):
             self._schedule = None, None
-            self._schedule = key, self._make_schedule(len(outlines))
-        schedule, numbers = self._schedule[1], torch.arange(len(outlines), device="cpu")
+            self._schedule = key, self._make_schedule(count)
+        schedule, numbers = self._schedule[1], torch.arange(count, device="cpu")
 
         def with_loss(stage: int, number: int, received: Handover | None) -> Any:
             result = forward(stage, number, received)
             return loss(number, result) if stage == self._stages - 1 else result
 
         self._forward = with_loss
-        passes = len(outlines) * self._stages // self._grid.pipeline.size
+        passes = count * self._stages // self._grid.pipeline.size
         self._backward_passes = [last_backward, *[nullcontext] * (passes - 1)]
         try:
             step = schedule.step if training else schedule.eval

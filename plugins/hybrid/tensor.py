@@ -4,7 +4,6 @@ torch's own styles make the parameters DTensors. Those cannot describe a fused Q
 untie embeddings, and optimizers' foreach kernels refuse them beside the parameters that are not split.
 """
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -41,7 +40,6 @@ class TensorParallel:
         self._peers, self._device = peers, device
         self._in_layers = {module for layer in layers for module in layer.modules()}
         self._sequences, self._lengths = True, SequenceLengths(peers)
-        self._seeds: random.Random | None = None
         self._copied: tuple[torch.Tensor, torch.Tensor] | None = None
         self._strays: list[torch.Tensor] = []
         for module, attribute in plan.divided:
@@ -67,23 +65,14 @@ class TensorParallel:
             forward = self._column if style.kind == "column" else self._row
             module.forward = partial(forward, module, style, size, number)
 
-    def _shared_seed(self) -> int:
+    def shared_seed(self) -> int:
         """Peers must drop out the same elements of what they all compute, however the script has seeded them."""
         seed: int = self._peers.share(int(torch.randint(1 << 31, (), device="cpu")), 0)
         return seed
 
     @contextmanager
-    def one_batch(self) -> Iterator[None]:
-        """The passes within, one for each microbatch, take their seeds from one message."""
-        self._seeds = random.Random(self._shared_seed())
-        try:
-            yield
-        finally:
-            self._seeds = None
-
-    @contextmanager
-    def one_pass(self, *, split_sequences: bool) -> Iterator[None]:
-        seed = self._shared_seed() if self._seeds is None else self._seeds.getrandbits(31)
+    def one_pass(self, seed: int | None, *, split_sequences: bool) -> Iterator[None]:
+        seed = self.shared_seed() if seed is None else seed
         devices = [] if self._device.type == "cpu" else [self._device]
         self._sequences = split_sequences
         try:

@@ -1,0 +1,157 @@
+"""A step that goes as usual sends no control message, and ranks that part ways late still get a clear error."""
+
+import time
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from booster import Booster, CheckpointError, CheckpointManager
+from booster.checkpoint_io.distributed.optimistic import OptimisticChannel
+from tests.ranks import run
+from tests.training import DEEPSPEED, EVERY_ENGINE, Block, assert_same, rank, start, values_of, with_options
+
+
+def exchanges():
+    """Every control message that a rank waits for goes through this."""
+    return mock.patch.object(OptimisticChannel, "_exchange", autospec=True, side_effect=OptimisticChannel._exchange)
+
+
+def steady_steps(plugins, folder):
+    found = {}
+    for plugin in plugins:
+        trained = start(plugin, "adamw", "max_norm=1", batchnorm=True)
+        with CheckpointManager(trained.booster, folder / str(len(found)), trained.state, every_seconds=3600) as manager:
+            for step in range(1, 9):
+                with exchanges() as exchange:
+                    trained.train(1, micros=2)
+                    with torch.no_grad():
+                        trained.model(trained.batch()[0])
+                    manager.maybe_save(step)
+                    manager.should_stop()
+        found[plugin] = [call.args[2] for call in exchange.call_args_list]
+    return found
+
+
+def test_a_steady_step_waits_for_no_control_message(tmp_path):
+    plugins = [*EVERY_ENGINE[:-1], "gemini", "hybrid", "hybrid:zero_stage=1", "hybrid:zero_stage=3"]
+    assert run(2, steady_steps, plugins, tmp_path) == [{plugin: [] for plugin in plugins}] * 2
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(0.0) for _ in range(3))
+        self.rare = nn.Parameter(torch.ones(10))
+
+    def forward(self, x, skip=None, rare=False, pause=0):
+        for number, block in enumerate(self.blocks):
+            time.sleep(pause * (number == 1))
+            x = x if number == skip else block(x)
+        return (x * self.rare if rare else x).square().mean()
+
+
+def branching(plugin):
+    torch.manual_seed(0)
+    model = Branching()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
+    booster = Booster("cpu", plugin=plugin and with_options(plugin))
+    return booster, *booster.boost(model, optimizer)[:2]
+
+
+def step(booster, model, optimizer, **path):
+    booster.backward(model(torch.linspace(-1, 1, 40).view(4, 10), **path), optimizer)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def all_change_their_path(plugin):
+    booster, model, optimizer = branching(plugin)
+    for skip in (None, None, None, None, 1, None, 2, 2, 0, None):
+        time.sleep(0.02 * (rank() == skip))
+        step(booster, model, optimizer, skip=skip)
+    return values_of(model)
+
+
+@pytest.mark.slow_except("zero3")
+@pytest.mark.parametrize("plugin", ["zero3", *DEEPSPEED[1:]])
+def test_ranks_that_change_their_path_together_train_on(plugin):
+    assert_same(run(3, all_change_their_path, plugin)[0], all_change_their_path("single"), 1e-6)
+
+
+def one_rank_uses_a_rare_parameter(plugin):
+    booster, model, optimizer = branching(plugin)
+    for number in range(8):
+        step(booster, model, optimizer, rare=(number, rank()) == (6, 1))
+    return values_of(model)["weights"]["rare"]
+
+
+@pytest.mark.slow_except("zero3")
+@pytest.mark.parametrize("plugin", ["zero3", "hybrid", DEEPSPEED[0]])
+def test_a_parameter_that_one_rank_first_uses_late_gets_its_step(plugin):
+    expected = run(2, one_rank_uses_a_rare_parameter, "ddp")[0]
+    assert not expected.equal(torch.ones(10))
+    assert_same(run(2, one_rank_uses_a_rare_parameter, plugin), [expected] * 2, 1e-6)
+
+
+def part_late(plugin, late_rank, folder):
+    """The late rank is either the one that strays, so that the others are in a collective by then, or another."""
+    booster, model, optimizer = branching(plugin)
+    for _ in range(5):
+        step(booster, model, optimizer)
+    with pytest.raises(RuntimeError, match="Ranks take different paths through the model") as caught:
+        step(booster, model, optimizer, skip=1 if rank() == 2 else None, pause=0.5 * (rank() == late_rank))
+    if late_rank == 2:
+        with pytest.raises(CheckpointError, match="parted ways"):
+            booster.save_model(model, folder, shard=True)
+    return str(caught.value)
+
+
+@pytest.mark.slow_except("2-zero3")
+@pytest.mark.parametrize("plugin", ["zero3", *DEEPSPEED[1:], "hybrid:zero_stage=3,block_classes=Block"])
+@pytest.mark.parametrize("late_rank", [2, 0])
+def test_ranks_that_part_ways_late_all_get_the_reason(tmp_path, plugin, late_rank):
+    assert len(set(run(3, part_late, plugin, late_rank, tmp_path))) == 1
+
+
+def penalty_on_one_rank(first_step):
+    booster, model, optimizer = branching("ddp")
+    for number in range(first_step + 2):
+        booster.backward(model(torch.ones(4, 10), rare=True), optimizer)
+        if number >= first_step and rank() == 1:
+            time.sleep(0.2)
+            model.rare.square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return values_of(model)
+
+
+def late_penalty():
+    with pytest.raises(RuntimeError, match="'rare' has a gradient on rank 1 from a backward pass"):
+        penalty_on_one_rank(5)
+
+
+def test_a_backward_pass_on_one_rank_alone_is_averaged_if_it_starts_early_and_refused_if_late():
+    first, second = run(2, penalty_on_one_rank, 0)
+    assert_same(first, second)
+    run(2, late_penalty)
+
+
+def extra_pass_on_one_rank():
+    """Both have an answer as usual to each check, so only the watchdog can tell that they are at different ones."""
+    booster, model, optimizer = branching("zero3")
+    inputs = torch.ones(4, 10)
+    for _ in range(3):
+        step(booster, model, optimizer, rare=True)
+        with torch.no_grad():
+            model(inputs)
+    with pytest.raises(RuntimeError, match=r"parted ways: one is at .* and another at"):
+        with torch.set_grad_enabled(rank() == 0):
+            model(inputs)
+        time.sleep(2.5)
+        model(inputs)
+
+
+def test_the_watchdog_finds_ranks_in_different_passes():
+    run(2, extra_pass_on_one_rank)
