@@ -33,6 +33,7 @@ class _Reduction:
     stream: torch.Stream | None
     """The stream of the script, on which the buckets are filled. None on the CPU."""
     launched: list[Bucket] = field(default_factory=list)
+    arrived: set[torch.Tensor] = field(default_factory=set)
     side_streams: dict[torch.Tensor, torch.Stream] = field(default_factory=dict)
     """For the gradients that the model accumulates on streams of its own."""
     in_graph: set[torch.Tensor] = field(default_factory=set)
@@ -94,6 +95,7 @@ class Reducer:
             while reduction.waiting and reduction.expected.isdisjoint(reduction.waiting[0].parameters):
                 self._launch_next(reduction)
             reduction.expected.discard(parameter)
+        reduction.arrived.add(parameter)
         if (stream := self._current_stream()) is not None and stream != reduction.stream:
             reduction.side_streams[parameter] = stream
 
@@ -158,8 +160,9 @@ class Reducer:
         self._trained = self._trained.difference(members).union(trained)
         gradients.average(late, self._device, peers)
         used = set(in_buckets)
-        # One that only other peers have used may come by the same hidden way here next time.
-        self._hidden = self._hidden.difference(members) | (used.union(late) - reduction.in_graph)
+        self._hidden.difference_update(members)
+        if reduction.arrived - reduction.in_graph:  # Those that only other peers have used may come that way next.
+            self._hidden |= used.union(late) - reduction.in_graph
         for bucket in buckets:
             bucket.add_to_gradients(used)
         return not (failed and kept)

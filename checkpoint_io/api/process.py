@@ -42,6 +42,12 @@ class ProcessState:
         with monitor.progress_bar() if monitor else nullcontext():
             self.saves.wait()
 
+    def release_staging(self) -> None:
+        """Free the snapshot's memory, unless a save is still using it."""
+        if not self.saves.is_running:
+            self.stager.release()
+            self.eager_stager.release()
+
     def at_exit(self) -> None:
         try:
             self.saves.wait()

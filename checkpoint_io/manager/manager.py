@@ -186,13 +186,14 @@ class CheckpointManager:
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
-        """Wait for the background save and copy, then give up the folder and the signal handlers."""
+        """Wait for the background save and copy, then free the snapshot, the folder and the signal handlers."""
         try:
             self.wait()
         finally:
             release, self._release, self._entered = self._release, None, False
             if release is not None:
                 release()
+            PROCESS.release_staging()
 
     def resume(
         self,

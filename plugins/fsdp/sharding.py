@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from booster.checkpoint_io.core.torch_internals import disable_dynamo, local_tensor
 from booster.plugins import checks, half_weights, master_weights, meta_init
 from booster.plugins.engine import ComputeConfig
-from booster.plugins.fsdp import internals
+from booster.plugins.fsdp import internals, pinned
 from booster.plugins.fsdp.exits import Exits, Slot
 from booster.plugins.fsdp.replaced import hand_over, run_gradient_hooks
 from booster.plugins.fsdp.side_calls import SideCalls
@@ -202,6 +202,8 @@ class Sharding:
             with torch.inference_mode(False), torch.set_grad_enabled(for_backward):
                 yield
             self._enter_block(len(self._options.blocks))
+            if self._options.pin_memory and self._options.host_share and self._setting.device.type != "cpu":
+                pinned.after_forward(self.shards, self._setting.device)
         finally:
             self._checking = self._side_calls.in_pass = False
 
