@@ -61,15 +61,16 @@ class RareEvent:
             return list(flags)
         channel, own, expected = control.channel(peers.ranks), _as_bits(flags), _as_bits(usual)
         is_usual = own == expected and self._usual_in_a_row >= _WARM_UP_CALLS and not self._has_happened
+        sent = own | (own != expected) << len(flags)  # The extra bit keeps the warm-up going while any rank differs.
         try:
-            bits = channel.all_reduce(self._topic, own, operator.or_, control.TIMEOUT_SECONDS, is_usual=is_usual)
+            bits = channel.all_reduce(self._topic, sent, operator.or_, control.TIMEOUT_SECONDS, is_usual=is_usual)
         except Overtaken:
             if own & ~expected:
                 raise channel.part(if_late()) from None
             bits = None
         bits = expected if bits is None else bits
         self._usual_in_a_row = self._usual_in_a_row + 1 if bits == expected else 0
-        self._has_happened |= bool(bits & ~expected)
+        self._has_happened |= any(_as_flags(bits & ~expected, len(flags)))
         return _as_flags(bits, len(flags))
 
     def first_problem(self, problem: str | None) -> str | None:

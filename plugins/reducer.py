@@ -59,6 +59,7 @@ class Reducer:
         """A bucket would make their gradients dense, so they are averaged after the pass."""
         self._hidden = set(groups)
         """Those that may get a gradient without being in the pass's graph, as under reentrant checkpointing."""
+        self._ever_hidden: set[torch.Tensor] = set()
         self._open: _Reduction | None = None
         self._irregular = {peers: RareEvent("the averaging of gradients") for peers in groups.values()}
 
@@ -160,9 +161,10 @@ class Reducer:
         self._trained = self._trained.difference(members).union(trained)
         gradients.average(late, self._device, peers)
         used = set(in_buckets)
-        self._hidden.difference_update(members)
-        if reduction.arrived - reduction.in_graph:  # Those that only other peers have used may come that way next.
-            self._hidden |= used.union(late) - reduction.in_graph
+        # One that this rank has left out for once will come by the same hidden way again.
+        self._ever_hidden |= reduction.arrived - reduction.in_graph
+        still_hidden = self._ever_hidden.intersection([*used, *late]) - reduction.in_graph
+        self._hidden = self._hidden.difference(members) | still_hidden
         for bucket in buckets:
             bucket.add_to_gradients(used)
         return not (failed and kept)

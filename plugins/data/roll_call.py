@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from booster.checkpoint_io.core.torch_internals import default_store
-from booster.checkpoint_io.distributed.rendezvous import polling
+from booster.checkpoint_io.distributed.rendezvous import polling, wait_for_key
 from booster.plugins import distributed
 
 ANSWER_SECONDS = 10.0
@@ -21,9 +21,7 @@ def all_answer(name: str) -> bool:
     store = _store(name)
     if store.add("present", 1) == distributed.size():
         store.compare_set("result", "", "all")
-    for _ in polling(ANSWER_SECONDS):
-        if store.check(["result"]):
-            break
+    wait_for_key(store, "result", ANSWER_SECONDS)
     return store.compare_set("result", "", "some") == b"all"
 
 

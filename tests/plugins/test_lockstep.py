@@ -1,15 +1,19 @@
 """A step that goes as usual sends no control message, and ranks that part ways late still get a clear error."""
 
 import time
+import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from booster import Booster, CheckpointError, CheckpointManager
 from booster.checkpoint_io.distributed.optimistic import OptimisticChannel
 from tests.ranks import run
+from tests.splitting import job
 from tests.training import DEEPSPEED, EVERY_ENGINE, Block, assert_same, rank, start, values_of, with_options
 
 
@@ -35,8 +39,56 @@ def steady_steps(plugins, folder):
 
 
 def test_a_steady_step_waits_for_no_control_message(tmp_path):
-    plugins = [*EVERY_ENGINE[:-1], "gemini", "hybrid", "hybrid:zero_stage=1", "hybrid:zero_stage=3"]
+    plugins = [
+        *EVERY_ENGINE[:-1],
+        "gemini",
+        "hybrid",
+        "hybrid:zero_stage=1",
+        "zero1:reduce_to_owner",
+        "hybrid:zero_stage=3",
+    ]
     assert run(2, steady_steps, plugins, tmp_path) == [{plugin: [] for plugin in plugins}] * 2
+
+
+def split_steps(plugin, name, depths):
+    """What a rank waits for in the last of some steps, for models of different depths."""
+    found = []
+    for depth in depths:
+        trained = job(plugin, name, num_hidden_layers=depth)
+        for _ in range(4):
+            trained.step = 0  # A batch of a new shape is compared between the ranks that share it.
+            with exchanges() as exchange:
+                trained.train(1)
+        found.append([call.args[2] for call in exchange.call_args_list])
+    return found
+
+
+@pytest.mark.slow_except("sequence")
+@pytest.mark.parametrize(
+    ("plugin", "name", "expected"),
+    [
+        # Tensor peers share a seed for dropout.
+        ("hybrid:tp_size=2,enable_sequence_parallelism,activation_checkpointing,num_microbatches=3", "llama", 1),
+        ("hybrid:pp_size=2,num_microbatches=4", "llama", 0),
+        ("moe:ep_size=2", "mixtral", 0),
+    ],
+)
+def test_a_split_models_messages_grow_with_neither_layers_nor_microbatches(plugin, name, expected):
+    assert run(2, split_steps, plugin, name, [2, 4]) == [[["a broadcast"] * expected] * 2] * 2
+
+
+def sequences_of_two_lengths_in_one_backward_pass(plugin):
+    trained = job(plugin, "llama")
+    batches = [torch.arange(2 * length).view(2, length) for length in (8, 7)]  # Rank 0 has 4 tokens of both.
+    loss = sum(trained.model(input_ids=each, labels=each).loss for each in batches)
+    trained.booster.backward(loss, trained.optimizer)
+    return float(trained.optimizer.clip_grad_by_norm(1e9))
+
+
+def test_recomputation_knows_the_length_of_each_forward_pass():
+    plugin = "hybrid:tp_size=2,enable_sequence_parallelism,activation_checkpointing"
+    expected = sequences_of_two_lengths_in_one_backward_pass("single")
+    assert run(2, sequences_of_two_lengths_in_one_backward_pass, plugin) == [pytest.approx(expected, rel=1e-5)] * 2
 
 
 class Branching(nn.Module):
@@ -93,6 +145,24 @@ def test_a_parameter_that_one_rank_first_uses_late_gets_its_step(plugin):
     expected = run(2, one_rank_uses_a_rare_parameter, "ddp")[0]
     assert not expected.equal(torch.ones(10))
     assert_same(run(2, one_rank_uses_a_rare_parameter, plugin), [expected] * 2, 1e-6)
+
+
+def reentrant_block_left_out_once(plugin):
+    booster, model, optimizer = branching(plugin)
+    for block in model.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=plugin != "ddp")
+    for number in range(8):
+        inputs = torch.linspace(-1, 1, 40).view(4, 10).requires_grad_()
+        time.sleep(0.1 * rank() * (number >= 5))
+        with mock.patch("booster.plugins.distributed._BUCKET_BYTES", 1):
+            booster.backward(model(inputs, skip=0 if (number, rank()) == (5, 1) else None, rare=True), optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+    return values_of(model)
+
+
+def test_one_rank_may_leave_out_a_checkpointed_block_late_in_a_run():
+    assert_same(run(2, reentrant_block_left_out_once, "hybrid"), run(2, reentrant_block_left_out_once, "ddp"), 1e-6)
 
 
 def part_late(plugin, late_rank, folder):
@@ -155,3 +225,30 @@ def extra_pass_on_one_rank():
 
 def test_the_watchdog_finds_ranks_in_different_passes():
     run(2, extra_pass_on_one_rank)
+
+
+def warnings_of_a_default_run(plugin):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        booster, model, optimizer = branching(plugin)
+        step(booster, model, optimizer, rare=True)
+    return [str(each.message) for each in caught if "unused" in str(each.message)]
+
+
+def test_torch_advises_against_looking_for_unused_parameters_only_if_the_script_asked_for_it():
+    assert run(2, warnings_of_a_default_run, "ddp") == [[], []]
+    assert all(run(2, warnings_of_a_default_run, "ddp:find_unused_parameters"))
+
+
+def sparse_outside_the_model(plugin):
+    booster, model, _ = branching(plugin)
+    table = nn.Embedding(6, 10, sparse=True)
+    optimizer = booster.boost(model, torch.optim.SparseAdam(table.parameters(), 0.1))[1]
+    rows = torch.tensor([0, 1, 1, 4]).chunk(booster.plugin.dp_size)[booster.plugin.dp_rank]
+    booster.backward(table(rows).square().mean(), optimizer)
+    optimizer.step()
+    return table.weight.detach()
+
+
+def test_sparse_gradients_outside_the_model_stay_sparse():
+    assert_same(run(2, sparse_outside_the_model, "ddp"), [sparse_outside_the_model("single")] * 2, 1e-6)
