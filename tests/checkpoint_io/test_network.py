@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partialmethod
+from unittest import mock
 
 import pytest
 import torch
@@ -20,14 +21,15 @@ from booster.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.distributed.rendezvous import Rendezvous
 from booster.plugins import distributed
 from tests.ranks import FORKSERVER, run
+from tests.splitting import job
 from tests.training import assert_same, rank, start
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 13, 64, 100, 4096])
 def test_an_agreement_takes_logarithmic_hops_and_two_messages_a_rank(size):
-    job = SimulatedJob(size)
-    assert job.agree(lambda rank: rank, range(size)) == list(range(size))
-    totals = job.totals()
+    simulated = SimulatedJob(size)
+    assert simulated.agree(lambda rank: rank, range(size)) == list(range(size))
+    totals = simulated.totals()
     assert totals["messages"] == 2 * (size - 1)
     assert totals["hops"] == 2 * math.floor(math.log2(size))
     assert totals["connections"] == math.ceil(math.log2(size))
@@ -125,3 +127,34 @@ def test_a_process_with_a_store_in_a_file_changes_jobs_and_exits_cleanly_during_
     ranks = [subprocess.Popen([sys.executable, "-c", EXITING, tmp_path, r], stderr=subprocess.PIPE) for r in "01"]
     assert [(each.communicate(timeout=120)[1], each.returncode) for each in ranks] == [(b"", 0)] * 2
     assert all((tmp_path / job / "model.safetensors.index.json").exists() for job in "01")
+
+
+def backends_of_new_groups():
+    with mock.patch.object(dist.distributed_c10d, "new_group", side_effect=dist.new_group) as new_group:
+        job("hybrid:pp_size=3", "gpt2").train(1)  # Its tied embedding needs a group without the middle stage.
+    return {call.kwargs.get("backend") for call in new_group.call_args_list}
+
+
+def test_subgroups_use_the_jobs_own_backend():
+    """With a device_id, ranks outside a new group wait for an NCCL split, which those in a gloo group never make."""
+    assert run(3, backends_of_new_groups) == [{None}] * 3
+
+
+def sockets_beside_another_backend():
+    """The job is launched as for an accelerator, of which only the gloo half is then made."""
+    init = dist.init_process_group
+    with (
+        mock.patch.object(dist, "get_default_backend_for_device", return_value="nccl"),
+        mock.patch.object(dist, "init_process_group", lambda _, **options: init("gloo", **options)),
+    ):
+        before = control.sockets()
+        distributed.init_process_group(device=torch.device("cuda", 0))
+    opened, total = control.sockets() - before, torch.ones(1)
+    dist.barrier()
+    dist.all_reduce(total)
+    return opened, total.item()
+
+
+def test_torchs_gloo_group_beside_an_accelerators_connects_only_when_used():
+    outcomes = run(6, sockets_beside_another_backend, launch=False)
+    assert {total for _, total in outcomes} == {6} and min(opened for opened, _ in outcomes) == 2  # One is the store's.
