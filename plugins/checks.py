@@ -89,12 +89,14 @@ class Routine(Generic[V]):
     def __init__(self, describe: Callable[[dict[V, str]], str]) -> None:
         """`describe` makes an error's text from two different values, each with who has it, such as "rank 3"."""
         self._describe = describe
-        self._topic, self._place = "", 0
+        self._topic, self._place, self._topic_is_new = "", 0, False
         self._expected: dict[int, V] = {}
         """By the hash of the values before it."""
 
-    def restart(self, topic: str) -> None:
-        self._topic, self._place = topic, hash(topic)
+    def restart(self, topic: str, part: str = "") -> None:
+        """What follows is expected to go as it did after the last call with the same arguments."""
+        self._topic_is_new |= topic != self._topic
+        self._topic, self._place = topic, hash((topic, part))
 
     @disable_dynamo
     def compare(self, peers: ParallelGroup, value: V) -> str | None:
@@ -111,6 +113,9 @@ class Routine(Generic[V]):
                 raise channel.part(_lost_contact(self._topic, error)) from None
             raise channel.part(self._describe({self._expected[place]: "other ranks"} | own)) from None
         if seen is None:
+            if self._topic_is_new:  # If this rank alone evaluates, say, the watchdog's next report would be too late.
+                self._topic_is_new = False
+                channel.report_progress()
             return None
         if len(seen) > 1:
             self._expected.clear()

@@ -65,7 +65,7 @@ class CheckpointGroup:
             raise _absence_error(f"{call} waited {timeout:g} s for", error.ranks) from None
         arrival = self._meet(joined, _Arrival(ascii(call), None, self._transfers is None), call, timeout)
         if arrival.needs_new_transfers:
-            self._transfers = Transfers(self._round_store(joined), self.rank, self.size, joined.address)
+            self._transfers = Transfers(self._round_store(joined), self.rank, self.size, joined.address, timeout)
         if arrival.other_call is not None:
             raise CheckpointError(
                 f"Ranks disagree: one called {arrival.other_call} while another called {arrival.call}. Every rank must "

@@ -67,6 +67,7 @@ class Membership:
             store, address = self._rendezvous.store, self._rendezvous.address
             links = Links(dist.PrefixStore("tree", store), self._rank, self._size, address)
             self._joined = Joined(Network(self._rank, self._size, links), store, address)
+            links.wait_until_connected()
         return self._joined
 
 
@@ -80,7 +81,7 @@ def membership(ranks: Ranks = None) -> Membership | None:
         del _memberships[outdated]
     if job is None or (ranks is not None and len(ranks) == 1):
         return None
-    if ranks == tuple(range(dist.get_world_size())):
+    if ranks is not None and len(ranks) == dist.get_world_size() and ranks == tuple(range(len(ranks))):
         ranks = None
     if ranks not in _memberships:
         _memberships[ranks] = Membership(job, ranks)

@@ -35,6 +35,8 @@ class Links:
         self._outboxes: dict[int, SimpleQueue[tuple[bytes, threading.Event] | None]] = {}
         self._threads: list[threading.Thread] = []
         self._connected: list[int] = []
+        self._attempts: SimpleQueue[str | None] = SimpleQueue()
+        """For each peer, why connecting to it has failed, or None if it has not."""
         self._process = os.getpid()
 
     def open(self, peers: list[int], deliver: Callable[[int, bytes | None], None]) -> None:
@@ -45,6 +47,15 @@ class Links:
                 thread = threading.Thread(target=target, args=args, name="booster-link", daemon=True)
                 thread.start()
                 self._threads.append(thread)
+
+    def wait_until_connected(self) -> None:
+        """Connecting needs the store, which serves one thread at a time. So nothing else may wait there before."""
+        for _ in self._outboxes:
+            if failure := self._attempts.get():
+                raise RuntimeError(
+                    f"{failure}\nIf that rank is alive, a firewall may block its port, or it listens on the wrong "
+                    "network interface. Name the right one in GLOO_SOCKET_IFNAME."
+                )
 
     def send(self, peer: int, message: bytes) -> threading.Event:
         """Returns at once. The event is set when the message has left this process, or the peer is gone."""
@@ -77,9 +88,7 @@ class Links:
 
     def _read(self, peer: int, deliver: Callable[[int, bytes | None], None]) -> None:
         try:
-            # The first use of a peer connects to it.
-            frames = deque(self._expect(peer, bytearray(_FRAME_BYTES), _FRAME_TAG) for _ in range(_FRAMES_AHEAD))
-            self._connected.append(peer)
+            frames = self._connect(peer)
             while frames:
                 frame, work = frames.popleft()
                 work.wait(_FOREVER)
@@ -96,6 +105,20 @@ class Links:
             pass  # The peer has exited, or this rank has closed the connection.
         finally:
             deliver(peer, None)
+
+    def _connect(self, peer: int) -> deque[tuple[bytearray, Any]]:
+        """gloo connects to a peer when it is first used."""
+        try:
+            frames = deque([self._expect(peer, bytearray(_FRAME_BYTES), _FRAME_TAG)])
+        except RuntimeError as error:
+            self._attempts.put(f"Cannot connect to rank {peer}: {error}")
+            raise
+        self._connected.append(peer)
+        self._attempts.put(None)
+        with suppress(RuntimeError):  # The peer may have sent one message, and exited.
+            while len(frames) < _FRAMES_AHEAD:
+                frames.append(self._expect(peer, bytearray(_FRAME_BYTES), _FRAME_TAG))
+        return frames
 
     def _expect(self, peer: int, buffer: bytearray, tag: int) -> tuple[bytearray, Any]:
         return buffer, self._backend.recv([torch.frombuffer(buffer, dtype=torch.uint8)], peer, tag)

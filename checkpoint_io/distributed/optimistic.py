@@ -48,6 +48,8 @@ class OptimisticChannel:
         self.rank, self.size = network.rank, network.size
         self._calls: deque[_Call] = deque([_Call("", 0, False)], _KEPT_CALLS)
         self._count = self._reported = 0
+        self._reports_ahead: dict[int, _Call] = {}
+        """What neighbours have reported of calls that this rank has not reached yet."""
         self.overtakings = 0
         """How often this rank has heard that some rank was overtaken."""
         self._parting = Notice(Round(name, 0), _PARTED)
@@ -71,6 +73,7 @@ class OptimisticChannel:
                 round = Round(self._name, self._count + 1)
             skips = is_usual and not network.has_heard(Notice(round, _ASKED))
             self._record(topic, is_skipped=skips)
+            self.raise_if_parted()
         if skips:
             return None
         try:
@@ -88,6 +91,12 @@ class OptimisticChannel:
     def _record(self, topic: str, *, is_skipped: bool) -> None:
         self._calls.append(_Call(topic, zlib.crc32(topic.encode(), self._calls[-1].checksum), is_skipped))
         self._count += 1
+        if (theirs := self._reports_ahead.pop(self._count, None)) is not None:
+            self._compare(self._calls[-1], theirs)
+
+    def _compare(self, own: _Call, theirs: _Call) -> None:
+        if own.checksum != theirs.checksum:
+            self.part(_different_calls(own.topic, theirs.topic))
 
     def _exchange(self, round: Round, topic: str, value: T, combine: Callable[[T, T], T], timeout: float) -> T:
         def merge(first: tuple[set[str], T], second: tuple[set[str], T]) -> tuple[set[str], T]:
@@ -137,8 +146,10 @@ class OptimisticChannel:
                 self._network.announce(Notice(notice.round, _OVERTAKEN), own.topic)
             elif notice.kind == _OVERTAKEN:
                 self.overtakings += 1
-            elif notice.kind == _PROGRESS and own is not None and own.checksum != content.checksum:
-                self.part(_different_calls(own.topic, content.topic))
+            elif notice.kind == _PROGRESS and own is not None:
+                self._compare(own, content)
+            elif notice.kind == _PROGRESS and behind < 0:
+                self._reports_ahead[notice.round.number] = content
             elif notice.kind == _PARTED:
                 self.parting = content
                 self._network.announce(Notice(Round(self._name, self._count), _ABORTED), "")  # This ends any wait.

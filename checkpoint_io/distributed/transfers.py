@@ -1,10 +1,8 @@
 """Connections for tensors' bytes, between those ranks that exchange some in a save or a load."""
 
 import resource
-import threading
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,41 +19,34 @@ class Transfers:
     Its methods raise RuntimeError if a peer dies or times out, and it is then of no further use.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, address: str | None) -> None:
-        self._store, self._rank, self._size, self._address = store, rank, size, address
-        self._backend: Any = None
-        self._lock = threading.Lock()
+    def __init__(self, store: dist.Store, rank: int, size: int, address: str | None, timeout: float) -> None:
+        """It publishes this rank's address at once. A background save that waited for one would block the store."""
+        self._backend, self._rank = lazy_gloo(store, rank, size, address, timeout), rank
         self._linked: set[int] = set()
-
-    def _gloo(self, timeout: float) -> Any:
-        with self._lock:
-            if self._backend is None:
-                _allow_more_sockets(self._size)
-                self._backend = lazy_gloo(self._store, self._rank, self._size, self._address, timeout)
-            return self._backend
 
     def link(self, peer: int, timeout: float) -> None:
         """Connect to a rank, which must make the same call for this one."""
         if peer not in self._linked:
+            _allow_sockets(len(self._linked) + 1)
             greet = self.send if peer > self._rank else self.receive
             greet(torch.zeros(1, dtype=torch.uint8, device="cpu"), peer, _GREETING_TAG, timeout)
             self._linked.add(peer)
 
     def send(self, data: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
-        self._gloo(timeout).send([data], rank, tag).wait(timedelta(seconds=timeout))
+        self._backend.send([data], rank, tag).wait(timedelta(seconds=timeout))
 
     def receive(self, data: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
-        self._gloo(timeout).recv([data], rank, tag).wait(timedelta(seconds=timeout))
+        self._backend.recv([data], rank, tag).wait(timedelta(seconds=timeout))
 
     def receive_any(self, data: torch.Tensor, tag: int) -> None:
         """Receive from whichever rank sends first, however long that takes. All ranks must be linked."""
         self._backend.recv_anysource([data], tag).wait(timedelta(days=30))
 
 
-def _allow_more_sockets(ranks: int) -> None:
+def _allow_sockets(count: int) -> None:
     """The writer of a file hears from every rank that has a part of it. The usual soft limit is 1,024 descriptors."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * ranks + 512
+    wanted = 2 * count + 768
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(

@@ -7,6 +7,8 @@ from torch import nn
 from booster.plugins.checks import Routine
 from booster.plugins.groups import ParallelGroup
 
+_TRAINING = "training under DeepSpeed"
+
 
 class Lockstep:
     """Each rank keeps a hash of the modules and gradients that it has seen, and all compare it before a collective."""
@@ -17,11 +19,13 @@ class Lockstep:
         self._places += ["at the end of the forward pass", "about to reduce gradients"]
         self._history = self._latest_module = 0
         self._everyone, self._routine = ParallelGroup.everyone(), Routine(partial(_different_paths, self._places))
-        self.restart("DeepSpeed's start")
+        self.before_step()
 
-    def restart(self, topic: str) -> None:
-        """What follows is expected to go as it did after the last call with this topic."""
-        self._routine.restart(topic)
+    def before_forward(self, *, recording: bool) -> None:
+        self._routine.restart(_TRAINING if recording else "a pass without gradients under DeepSpeed")
+
+    def before_step(self) -> None:
+        self._routine.restart(_TRAINING, "step")
 
     def note(self, event: int) -> None:
         self._history = (self._history * 1_000_003 + event + 1) % (2**61 - 1)

@@ -203,7 +203,7 @@ class DeepSpeedEngine(Engine):
             zero = self.zero or self.start(None)
             zero.end_backward()
             if self._lockstep is not None:
-                self._lockstep.restart("a pass under DeepSpeed" + " without gradients" * (not recording))
+                self._lockstep.before_forward(recording=recording)
             with torch.autocast(self.setting.device.type, enabled=False):
                 outputs = zero.engine(method, *args, **kwargs)
         if self._lockstep is not None and self.stage == 3:
@@ -302,7 +302,7 @@ class DeepSpeedEngine(Engine):
             )
         self._has_stepped = True
         if self._lockstep is not None:
-            self._lockstep.restart("DeepSpeed's step")
+            self._lockstep.before_step()
         stepped = self._started().step() if self.used else True
         self._masters.mark_in_step()
         self._stepped = self.used | self.zeroed

@@ -47,8 +47,8 @@ def sockets_of_a_managed_run(folder):
 
 
 def test_checks_saves_and_mirrors_share_one_socket_for_each_neighbour(tmp_path):
-    """Each rank also has one that listens."""
-    assert run(8, sockets_of_a_managed_run, tmp_path) == [1 + links for links in (3, 1, 2, 1, 3, 1, 2, 1)]
+    """Each rank also listens on three: one for these, and one each for the tensors of saves and of the mirror."""
+    assert run(8, sockets_of_a_managed_run, tmp_path) == [3 + links for links in (3, 1, 2, 1, 3, 1, 2, 1)]
 
 
 def messages_of_all_sizes():

@@ -208,23 +208,22 @@ def test_a_backward_pass_on_one_rank_alone_is_averaged_if_it_starts_early_and_re
     run(2, late_penalty)
 
 
-def extra_pass_on_one_rank():
-    """Both have an answer as usual to each check, so only the watchdog can tell that they are at different ones."""
+def evaluation_on_one_rank():
+    """Both have the usual answer to each check, so only the watchdog can tell that they are at different ones."""
     booster, model, optimizer = branching("zero3")
-    inputs = torch.ones(4, 10)
     for _ in range(3):
-        step(booster, model, optimizer, rare=True)
         with torch.no_grad():
-            model(inputs)
+            model(torch.ones(4, 10))
+        step(booster, model, optimizer, rare=True)
     with pytest.raises(RuntimeError, match=r"parted ways: one is at .* and another at"):
-        with torch.set_grad_enabled(rank() == 0):
-            model(inputs)
-        time.sleep(2.5)
-        model(inputs)
+        if rank() == 0:
+            with torch.no_grad():
+                model(torch.ones(4, 10), pause=0.5)
+        step(booster, model, optimizer, rare=True, pause=0.5)
 
 
-def test_the_watchdog_finds_ranks_in_different_passes():
-    run(2, extra_pass_on_one_rank)
+def test_the_watchdog_finds_a_rank_that_evaluates_alone():
+    run(3, evaluation_on_one_rank)
 
 
 def warnings_of_a_default_run(plugin):
