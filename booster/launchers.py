@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from booster.checkpoint_io.core.rng import seed_host
-from booster.plugins import distributed
+from booster.plugins import devices, distributed
 
 
 def launch_from_torch(
@@ -23,6 +23,7 @@ def launch_from_torch(
     if config:
         warnings.warn("config has no effect. Give the options to the plugin.", stacklevel=2)
     distributed.init_process_group(backend)
+    _leave_device_0()
     if seed is not None:
         seed_host(seed)
         torch.manual_seed(seed)
@@ -76,6 +77,13 @@ def launch_from_openmpi(
     if "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
         os.environ["LOCAL_WORLD_SIZE"] = os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"]
     launch(rank, world_size, host, port, backend, local_rank, seed, verbose)
+
+
+def _leave_device_0() -> None:
+    """If the script has made the process group itself and chosen no device, all ranks would take the first."""
+    uses_accelerator = devices.available_accelerator() is not None and torch.distributed.get_backend() != "gloo"
+    if uses_accelerator and torch.accelerator.current_device_index() == 0:
+        devices.find_device()
 
 
 def _numbers(launcher: str, *names: str) -> list[int]:

@@ -35,15 +35,20 @@ class Fence:
         self.devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
         self._copy_streams = [_copy_stream(device, lane) for device in self.devices]
         self._callers_streams = [torch.accelerator.current_stream(device) for device in self.devices]
-        self._events = [stream.record_event() for stream in self._callers_streams]
+        self._events: dict[int, torch.Event] = {}
+        for stream in self._callers_streams:
+            # A thread of the script's may still be on device 0, where using an event would open a context.
+            with torch.accelerator.device_index(stream.device_index):
+                self._events[stream.device_index] = stream.record_event()
 
     def wait(self) -> None:
         """Block until that work is done, whatever has been queued since.
 
         The host waits, and not just a stream, because the work may include copies to or from pinned tensors.
         """
-        for event in self._events:
-            event.synchronize()
+        for index, event in self._events.items():
+            with torch.accelerator.device_index(index):
+                event.synchronize()
 
     def on_copy_streams(self) -> AbstractContextManager[None]:
         """Work within it runs beside the script's. Call `wait` first."""

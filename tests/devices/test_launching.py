@@ -71,6 +71,28 @@ def test_a_device_that_the_script_names_is_the_only_one_used(plugin):
     assert_same(actual, values_of(start(None).train(3).model), 1e-4)
 
 
+def after_the_scripts_own_group(folder):
+    """Like one for "nccl", the group takes no host tensors."""
+    kind = torch.accelerator.current_accelerator().type
+    dist.init_process_group(f"{kind}:{dist.get_default_backend_for_device(kind)}")
+    booster.launch_from_torch(verbose=False)
+    assert torch.ones(1, device=booster.get_current_device()).device.index == dist.get_rank()
+    results = []
+    for plugin in ("ddp", "zero1", "zero3", "gemini_auto", "hybrid"):
+        training = start(plugin, booster=ON_DEVICE).train(2)
+        training.booster.save_checkpoint(folder, training.state, use_async=True)
+        training.booster.load_checkpoint(folder, training.state)
+        assert training.booster.reduce(1, "sum") == 2
+        results.append(values_of(training.train(1).model))
+    return results
+
+
+@needs_two
+def test_a_launcher_chooses_the_device_if_the_script_has_made_the_group(tmp_path):
+    (actual,) = on_devices(partial(after_the_scripts_own_group, tmp_path), world_size=2, launch=False)
+    assert_same(actual, [values_of(start(None).train(3).model)] * 5, 1e-4)
+
+
 def in_a_thread(function):
     """A new thread's current device is 0."""
     errors = []

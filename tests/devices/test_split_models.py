@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from tests import accelerator
-from tests.devices.jobs import on_devices
-from tests.splitting import job, stored_values, transformers
+from tests.devices.jobs import needs_counters, needs_two, on_devices
+from tests.splitting import job, loss_of, stored_values, transformers
 from tests.training import assert_same, values_of
 
 pytestmark = pytest.mark.gpu
@@ -51,3 +51,29 @@ def test_split_models_train_resume_and_export(tmp_path, split):
         assert_same(saved, values_of(reference.model, reference.optimizer), 1e-4, plugin)
         exported = transformers.AutoModelForCausalLM.from_pretrained(folder / "export")
         assert_same(values_of(exported)["weights"], saved["weights"])
+
+
+def steady_step(plugin, name):
+    training = job(plugin, name, "adamw", device=None)
+    batch = {key: value.to(training.booster.device) for key, value in training.batch().items()}
+    for _ in range(4):
+        with accelerator.counting() as counts:
+            training.booster.execute_pipeline(iter([batch]), training.model, loss_of, training.optimizer)
+            training.optimizer.step()
+            training.optimizer.zero_grad()
+    return counts
+
+
+@needs_counters
+@needs_two
+def test_boosters_synchronisations_in_a_step_of_execute_pipeline():
+    """It counts each microbatch's labels, weighs the replicas, and learns how many tokens each layer's experts get."""
+    budgets = {
+        ("hybrid:tp_size=2,enable_sequence_parallelism", "llama"): 0,
+        ("hybrid:pp_size=2", "llama"): 2,
+        ("ddp", "llama"): 2,
+        ("moe:ep_size=2", "mixtral"): 4,
+    }
+    for choice, counts in zip(budgets, on_devices(*(partial(steady_step, *each) for each in budgets)), strict=True):
+        ours = [report for report in counts.of("sync") if report.line.startswith("booster.")]
+        assert len(ours) <= budgets[choice] and not counts.streams, f"{choice}:\n{counts}"

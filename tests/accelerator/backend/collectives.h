@@ -66,6 +66,13 @@ inline Tensor alias_for_gloo(const Tensor& tensor) {
   return alias;
 }
 
+// A group that has only NCCL refuses host tensors, so the aliases go through a stand-in that has its backend for them.
+inline c10::intrusive_ptr<c10d::ProcessGroup> group_for_aliases(c10d::ProcessGroup& group) {
+  auto stand_in = c10::make_intrusive<c10d::ProcessGroup>(group.getRank(), group.getSize());
+  stand_in->setBackend(c10::kCPU, c10d::ProcessGroup::BackendType::GLOO, group.getBackend(kType));
+  return stand_in;
+}
+
 // In each of c10d's operators, the first argument receives the result, unless this rank only sends it.
 inline void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
@@ -97,6 +104,7 @@ inline void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* sta
     timeline.record_stream(operands[position].tensor.storage().data(), stream);
   }
 
+  (*stack)[first + *schema.argumentIndexWithName("process_group")] = group_for_aliases(*group);
   op.callBoxed(stack);
   auto on_host = stack->back().toCustomClass<c10d::Work>();
   stack->back() = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<Collective>(on_host, stream, operands, results));
