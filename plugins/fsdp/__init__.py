@@ -33,7 +33,7 @@ class TorchFSDPPlugin(Plugin):
     """Give all ranks the buffers of rank 0, such as BatchNorm's statistics, after each step."""
     cpu_offload: Any = False
     """Keep the shards of parameters, gradients and optimizer state in host memory, and step there."""
-    pin_memory: bool = False
+    pin_memory: bool = True
     """Pin the offloaded shards and gradients, so that their copies overlap the passes. torch rounds each pinned tensor
     up to a power of two, so turn it off if host memory is short."""
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from booster import Booster, read_tensors
+from booster import Booster, CheckpointManager, read_tensors
 from booster.checkpoint_io.core import thread_pool
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES
+from booster.checkpoint_io.core.torch_internals import local_tensor
 from booster.checkpoint_io.save import pipeline
 from booster.checkpoint_io.save.overlapped_staging import OverlappedSnapshot
 from booster.plugins import distributed
@@ -110,6 +111,25 @@ def test_an_overlapped_copy_does_not_wait_for_what_is_queued_after_the_call(tmp_
     assert not any(on_devices(overlapped_copy, tmp_path))
 
 
+def managed(folder):
+    booster, state = build("ddp")
+    step(booster, state)
+    with CheckpointManager(booster, folder, state) as manager:
+        for number in (1, 2):
+            with accelerator.counting() as counts:
+                manager.save(number)
+                manager.wait()
+        assert_within_budget(counts)
+        held = accelerator.pinned_bytes() if accelerator.is_simulated() else None
+    return None if held is None else held - accelerator.pinned_bytes()
+
+
+@pytest.mark.gpu
+def test_a_manager_pins_its_snapshot_once_and_frees_it_when_it_closes(tmp_path):
+    for freed in on_devices(managed, tmp_path):
+        assert freed is None or freed >= 1 << 20
+
+
 def gemini_step(options):
     trained = start(f"gemini:chunk_size_m=0.00003,{options}", booster=ON_DEVICE).train(2)
     inputs, targets = trained.batch()
@@ -147,3 +167,27 @@ def test_workers_keep_their_threads_but_not_their_items():
     assert threads_at_work() == threads_at_work()
     reference, item = weakref.ref(item), None
     assert reference() is None
+
+
+def offloaded(plugin):
+    """Hooks and accumulation read gradients on the host. After a forward pass, a script may edit the weights there."""
+    trained = start(plugin, "sgd", *["cpu_offload"] * bool(plugin), booster=ON_DEVICE).train(1)
+    with accelerator.counting() as counts:
+        trained.train(1)
+    sums = []
+    trained.model.embed.weight.register_post_accumulate_grad_hook(lambda p: sums.append(local_tensor(p.grad).sum()))
+    trained.train(1, micros=2).train(1)
+    assert all(each.isfinite() for each in sums) and len(sums) == 3
+    values, tokens = values_of(trained.model), torch.arange(4, device=trained.batch().device)
+    with torch.no_grad():
+        outputs = trained.model(tokens)
+        assert plugin is None or torch.accelerator.current_stream().query()
+    assert counts.pageable_copies <= 1 and not counts.syncs["copy to host"], str(counts)  # The batch is pageable.
+    return values, outputs.cpu()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plugin", ["zero2", "zero3", "hybrid:zero_stage=3,block_classes=Block"])
+def test_offloaded_shards_are_pinned_and_the_host_waits_before_it_uses_them(plugin):
+    for result in on_devices(offloaded, plugin):
+        assert_same(result, offloaded(None), 1e-4)
