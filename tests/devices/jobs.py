@@ -22,9 +22,9 @@ needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), 
 HOST_GEMINI = "gemini:offload_optim_frac=1,offload_param_frac=0.5,pin_memory"
 FAMILIES = {
     "common": ["ddp", "zero3", HOST_GEMINI],
-    "zero": ["zero1", "zero2", "zero2:cpu_offload", "zero3:cpu_offload,pin_memory"],
+    "zero": ["zero1", "zero2", "zero2:cpu_offload,pin_memory=False", "zero3:cpu_offload"],
     "gemini": [GEMINI, "gemini_auto", "gemini_auto:memory_budget=1MB"],
-    "hybrid": [*(f"hybrid:zero_stage={stage}" for stage in range(3)), "hybrid:zero_stage=3,cpu_offload,pin_memory"],
+    "hybrid": [*(f"hybrid:zero_stage={stage}" for stage in range(3)), "hybrid:zero_stage=3,cpu_offload"],
     "deepspeed": [*DEEPSPEED, f"{DEEPSPEED[1]},offload_optimizer", f"{DEEPSPEED[2]},offload_optimizer,offload_param"],
 }
 MARKS = {"common": [], "deepspeed": [pytest.mark.slow, needs_deepspeed]}

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.gpu
 DS2_OFFLOADED, DS3_OFFLOADED = f"{DEEPSPEED[1]},offload_optimizer", f"{DEEPSPEED[2]},offload_optimizer,offload_param"
 
 SYNCS = {
-    "zero2:cpu_offload": (1, 13),
-    "zero3:cpu_offload,pin_memory": (2, 13),
-    "hybrid:zero_stage=3,cpu_offload,pin_memory": (2, 13),
+    "zero2:cpu_offload,pin_memory=False": (1, 13),
+    "zero3:cpu_offload": (2, 13),
+    "hybrid:zero_stage=3,cpu_offload": (2, 13),
     HOST_GEMINI: (2, 12),
     DEEPSPEED[0]: (0, 3),
     DEEPSPEED[1]: (0, 3),
