@@ -39,7 +39,7 @@ class TwoPhaseCommit:
     ) -> None:
         """`base` is the folder that holds all the files."""
         self._comm, self._base, self._targets = comm, base, targets
-        self._topology = StorageTopology(shared=True, is_leader=False)
+        self.topology = StorageTopology(shared=True, is_leader=False)
         self._root = base if has_manifest else None
         self._transaction: Transaction | None = None
         self._owners: dict[Location, int] = {}
@@ -59,7 +59,7 @@ class TwoPhaseCommit:
 
         Only the coordinator's `documents` and `owners` count. `owners` has the writer of each file of each target.
         """
-        comm, self._topology, state = self._comm, topology, None
+        comm, self.topology, state = self._comm, topology, None
         proposal = secrets.token_hex(8), [relative(path, self._base) for path in documents]
         self.save_id, names = topology.broadcast_to_leaders(comm, proposal)
         if topology.is_leader:
@@ -86,7 +86,7 @@ class TwoPhaseCommit:
             for path, rank in zip(self.files[-1], ranks, strict=True):
                 self._owners[path] = rank
                 assignments[rank].own_files.append(relative(path, self._base))
-                assignments[self._topology.leaders[rank]].disk_files.append(relative(path, self._base))
+                assignments[self.topology.leaders[rank]].disk_files.append(relative(path, self._base))
         return assignments
 
     def _name_files(self, target: SaveTarget, number: int, taken: set[str]) -> list[Location]:
@@ -109,7 +109,7 @@ class TwoPhaseCommit:
 
     def commit(self, documents: dict[Location, bytes], manifest_content: Content) -> int:
         """Publish the files with the coordinator's documents and manifest. Returns the checkpoint's size in bytes."""
-        comm, topology, transaction = self._comm, self._topology, self._transaction
+        comm, topology, transaction = self._comm, self.topology, self._transaction
         if comm.is_coordinator and self._root is not None:
             documents = documents | {self._root / MANIFEST: self._build_manifest(documents, manifest_content)}
         for path, data in documents.items() if comm.is_coordinator else ():
@@ -135,19 +135,19 @@ class TwoPhaseCommit:
     def _files_by_leader(self) -> dict[int, dict[str, FileInfo]]:
         files: dict[int, dict[str, FileInfo]] = defaultdict(dict)
         for path, rank in self._owners.items():
-            files[self._topology.leaders[rank]][relative(path, self._base)] = self._written[path]
+            files[self.topology.leaders[rank]][relative(path, self._base)] = self._written[path]
         return files
 
     def _leader_messages(
         self, documents: dict[Location, bytes]
     ) -> list[tuple[dict[str, bytes], dict[str, FileInfo]] | None]:
         named, files = {relative(path, self._base): data for path, data in documents.items()}, self._files_by_leader()
-        return [(named, files[rank]) if leader == rank else None for rank, leader in enumerate(self._topology.leaders)]
+        return [(named, files[rank]) if leader == rank else None for rank, leader in enumerate(self.topology.leaders)]
 
     def _build_manifest(self, documents: dict[Location, bytes], content: Content) -> bytes:
-        if not self._topology.shared:
+        if not self.topology.shared:
             hosts = [
-                {"name": f"{self._topology.identities[rank].host}, with rank {rank}", "files": list(files)}
+                {"name": f"{self.topology.identities[rank].host}, with rank {rank}", "files": list(files)}
                 for rank, files in self._files_by_leader().items()
             ]
             content = content | {"hosts": hosts}

@@ -33,11 +33,12 @@ class NonFiniteCheck:
                 for number in range(run[0].start // CHUNK_BYTES, -(-(run[-1].start + run[-1].nbytes) // CHUNK_BYTES)):
                     self._runs[number].append(run)
 
-    def check(self, number: int, chunk: memoryview) -> None:
+    def check(self, number: int, chunk: memoryview, start: int, stop: int) -> None:
+        """Look at a range of a chunk's bytes."""
         origin = number * CHUNK_BYTES
 
         def is_finite(first: FileEntry, last: FileEntry) -> bool:
-            data = chunk[max(0, first.start - origin) : max(0, last.start + last.nbytes - origin)]
+            data = chunk[max(start, first.start - origin) : max(start, min(stop, last.start + last.nbytes - origin))]
             return all(_finite_stretches(data, DTYPES[first.dtype].to_real()))
 
         for run in self._runs.get(number, ()):

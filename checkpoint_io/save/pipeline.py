@@ -23,10 +23,12 @@ from booster.checkpoint_io.planning.rank_plan import FileKey
 from booster.checkpoint_io.save.dedup import LinkedFiles, link_unchanged_files
 from booster.checkpoint_io.save.index_builder import build_index
 from booster.checkpoint_io.save.non_finite import NonFiniteCheck
+from booster.checkpoint_io.save.open_file import FileTask
 from booster.checkpoint_io.save.plan_exchange import PlanCache, SavePlan, exchange_plan
 from booster.checkpoint_io.save.request import SaveRequest
+from booster.checkpoint_io.save.sharing import share_files
 from booster.checkpoint_io.save.snapshot import Snapshot, StagedSnapshot
-from booster.checkpoint_io.save.writer import FileTask, write_files
+from booster.checkpoint_io.save.writer import write_files
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.remote import Location, relative
 
@@ -153,7 +155,10 @@ def _write(
             if target.shard_bytes is None:  # A single file has no index, so its header holds the content.
                 body = {"kind": target.kind, "content": plan.contents[file.set_index]}
             tasks.append(FileTask(file, path, body, NonFiniteCheck(file, request.sets[file.set_index].trainable)))
-        infos = write_files(comm, tasks, to_send, snapshot.pieces, monitor, sequential=commit.sequential)
+        cowritten = share_files(comm, request, plan.global_plan, commit, tasks, to_send)
+        infos = write_files(
+            comm, tasks, to_send, snapshot.pieces, monitor, sequential=commit.sequential, cowritten=cowritten
+        )
         for task in tasks:
             if scratch := scratch_files.get(task.plan.key):
                 to_state_dict = request.sets[task.plan.set_index].to_state_dict
@@ -161,7 +166,8 @@ def _write(
                 on_progress = monitor.count_jobs(None, comm.on_progress)
                 infos[paths[task.plan.key]] = repack(scratch, paths[task.plan.key], arrange, on_progress)
                 fs.remove(scratch)
-    non_finite = sorted(name for task in tasks for name in task.non_finite.found)
+    checks = [task.non_finite for task in tasks] + [file.non_finite for file in cowritten or ()]
+    non_finite = sorted(name for check in checks for name in check.found)
     return {paths[file.key]: infos[paths[file.key]] for file in to_write}, non_finite[:_NAMED_WEIGHTS]
 
 

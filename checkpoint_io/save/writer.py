@@ -1,128 +1,26 @@
 """Writing one rank's files: it fills, hashes and writes their chunks, and sends other ranks the pieces they need."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
-from booster.checkpoint_io.core.dtypes import PACKED_FP4
 from booster.checkpoint_io.core.monitor import Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.checksummed_json import compact_json
 from booster.checkpoint_io.formats.index import FileInfo
-from booster.checkpoint_io.formats.safetensors_header import DIGEST_BYTES, block_digests, block_size, build_header
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.fragments import Fragment, fragments_of, group_messages, pack
 from booster.checkpoint_io.planning.rank_plan import FilePlan, PieceKey
-from booster.checkpoint_io.save.non_finite import NonFiniteCheck
-from booster.checkpoint_io.storage import fs
-from booster.checkpoint_io.storage.base import FileWriter
-from booster.checkpoint_io.storage.direct_io import align
+from booster.checkpoint_io.save.cowriting import CowrittenFile, hand_over_digests
+from booster.checkpoint_io.save.open_file import FileTask, HashedFile, OpenFile
 from booster.checkpoint_io.storage.io_workers import THREADS, IOWorker, Job, run_jobs, threads_for
 from booster.checkpoint_io.storage.mmap_file import releasing_pages
 from booster.checkpoint_io.storage.remote import Location
-from booster.checkpoint_io.storage.sequential import WriteAborted
 
-
-@dataclass
-class FileTask:
-    plan: FilePlan
-    path: Location
-    body: dict[str, Any]
-    """Booster's description in the header."""
-    non_finite: NonFiniteCheck
-    digests: bytes | None = None
-    """The checksums of the data's blocks, if a pass before the write has computed them."""
-
-    def header(self, digests: bytes) -> tuple[bytes, str]:
-        return build_header(self.plan.derive(describe_entries), self.plan.size, self.body, digests)
-
-
-class _HashedFile:
-    """Computes a file's checksums without writing it."""
-
-    def __init__(self, task: FileTask) -> None:
-        self.task = task
-        self._block = block_size(task.plan.size)
-        self.digests = bytearray(-(-task.plan.size // self._block) * DIGEST_BYTES)
-
-    def write(self, number: int, buffer: Buffer) -> None:
-        start = number * CHUNK_BYTES
-        digests = block_digests(buffer.bytes[: min(CHUNK_BYTES, self.task.plan.size - start)], self._block)
-        first = start // self._block * DIGEST_BYTES
-        self.digests[first : first + len(digests)] = digests
-
-    def abandon(self) -> None:
-        """Called when a chunk has failed, so that the file cannot be finished."""
-
-    def close(self) -> None:
-        """Called when all threads have ended."""
-
-
-class _OpenFile(_HashedFile):
-    """A file that is being written. The thread that writes its last chunk makes it durable.
-
-    The header holds the data's checksums, so it is written last, unless an earlier pass has computed them.
-    """
-
-    def __init__(self, task: FileTask, *, sequential: bool) -> None:
-        super().__init__(task)
-        self._sequential = sequential
-        self._data_start = len(task.header(bytes(self.digests))[0])
-        self._chunks_left = max(1, task.plan.chunks)
-        self._lock = threading.Lock()
-        self._writer: FileWriter | None = None
-        self._abandoned = False
-        self.info: FileInfo | None = None
-
-    def _open(self) -> FileWriter:
-        with self._lock:
-            if self._abandoned:
-                raise WriteAborted
-            if self._writer is None:
-                size = self._data_start + self.task.plan.size
-                self._writer = fs.open_writer(self.task.path, size, sequential=self._sequential)
-                if self._sequential:
-                    self._writer.write(0, memoryview(self.task.header(self.task.digests or b"")[0]))
-            return self._writer
-
-    def write(self, number: int, buffer: Buffer) -> None:
-        writer, start, size = self._open(), number * CHUNK_BYTES, self.task.plan.size
-        super().write(number, buffer)
-        self.task.non_finite.check(number, buffer.bytes)
-        writer.write(self._data_start + start, buffer.bytes[: align(min(CHUNK_BYTES, size - start))])
-        with self._lock:
-            self._chunks_left -= 1
-            if self._chunks_left:
-                return
-        header, digest = self.task.header(bytes(self.digests))
-        if self._sequential and bytes(self.digests) != self.task.digests:
-            raise CheckpointError(f"A tensor of {self.task.path} changed while it was being saved.")
-        for at in range(0, 0 if self._sequential else len(header), CHUNK_BYTES):
-            part = header[at : at + CHUNK_BYTES]
-            buffer.bytes[: len(part)] = part
-            writer.write(at, buffer.bytes[: len(part)])
-        writer.finish()
-        self.close()
-        self.info = FileInfo(self._data_start + size, digest)
-
-    def abandon(self) -> None:
-        with self._lock:
-            self._abandoned = True
-        if self._sequential:  # This releases the threads that are waiting for the failed chunk.
-            self.close()
-
-    def close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
+AnyFile = HashedFile | CowrittenFile
 
 
 class _ChunkExchange:
@@ -182,7 +80,7 @@ class _ChunkExchange:
                 worker.stream.copy(target, view)
 
     def write(
-        self, file: _HashedFile | None, number: int, turn: int, sources: dict[int, list[Fragment]], worker: IOWorker
+        self, file: AnyFile | None, number: int, turn: int, sources: dict[int, list[Fragment]], worker: IOWorker
     ) -> None:
         try:
             for rank, fragments in sources.items():
@@ -200,7 +98,7 @@ class _ChunkExchange:
                 file.abandon()
 
 
-F = TypeVar("F", bound=_HashedFile)
+F = TypeVar("F", bound=HashedFile)
 Pieces = Mapping[PieceKey, Piece]
 
 
@@ -212,21 +110,35 @@ def write_files(
     monitor: Monitor,
     *,
     sequential: bool,
+    cowritten: Sequence[CowrittenFile] | None = None,
 ) -> dict[Location, FileInfo]:
-    """Write this rank's files durably, and send its pieces of `files_to_send` to the ranks that write those."""
+    """Write this rank's files durably, and send its pieces of `files_to_send` to the ranks that write those.
+
+    Into those that are `cowritten`, it writes what it can itself. If any rank passes a list of them, all must.
+    """
     if sequential:  # The header is written first, so its checksums take a pass of their own.
-        for hashed in _assemble(comm, tasks, files_to_send, pieces, _HashedFile, THREADS, monitor):
+        for hashed in _assemble(comm, tasks, files_to_send, (), pieces, HashedFile, THREADS, monitor):
             hashed.task.digests = bytes(hashed.digests)
         comm.barrier()
     threads = max((threads_for(task.path) for task in tasks), default=THREADS)
-    files = _assemble(comm, tasks, files_to_send, pieces, partial(_OpenFile, sequential=sequential), threads, monitor)
+    open_file = partial(OpenFile, sequential=sequential)
+    files = _assemble(comm, tasks, files_to_send, cowritten or (), pieces, open_file, threads, monitor)
+    if cowritten is not None:
+        digests = hand_over_digests(comm, cowritten)
+        jobs = [partial(_complete, file, digests.get(file.task.plan.key, {})) for file in files if file.task.cowriters]
+        run_jobs([jobs], (), comm.on_progress, threads)
     return {file.task.path: file.info for file in files if file.info is not None}
+
+
+def _complete(file: OpenFile, digests: Mapping[int, bytes], worker: IOWorker) -> None:
+    file.complete(digests, worker.buffer)
 
 
 def _assemble(
     comm: Communicator,
     tasks: Sequence[FileTask],
     files_to_send: Sequence[FilePlan],
+    cowritten: Sequence[CowrittenFile],
     pieces: Pieces,
     open_file: Callable[[FileTask], F],
     threads: int,
@@ -244,15 +156,19 @@ def _assemble(
     for task in sorted(tasks, key=lambda task: task.plan.first_turn):
         with exchange.deferring_errors():
             files[task.path] = open_file(task)
-        chunks = fragments_of(task.plan)
+        chunks = task.division.edges
         senders.update(*chunks.values())
         for number in range(max(1, task.plan.chunks)):
             turn = task.plan.first_turn + number
             writes.append(partial(exchange.write, files.get(task.path), number, turn, chunks.get(number, {})))
+    for shared in cowritten:
+        for number, interiors in shared.division.interiors.items():
+            writes.append(partial(exchange.write, shared, number, 0, {comm.rank: interiors}))
+    edges = {shared.plan.key: shared.division.edges for shared in cowritten}
     messages = [
         (plan.first_turn + number, plan.owner, sources[comm.rank])
         for plan in files_to_send
-        for number, sources in fragments_of(plan).items()
+        for number, sources in edges.get(plan.key, fragments_of(plan)).items()
     ]
     messages.sort(key=lambda message: message[:2])
     sends = [partial(exchange.send, fragments, owner, turn) for turn, owner, fragments in messages]
@@ -262,25 +178,10 @@ def _assemble(
         with releasing_pages((piece.on_disk for piece in pieces.values()), advance) as on_progress:
             run_jobs([writes, sends], (piece.view for piece in pieces.values()), on_progress, threads, comm.disconnect)
     finally:
-        for file in files.values():
+        opened: list[AnyFile] = [*files.values(), *cowritten]
+        for file in opened:
             with suppress(OSError):
                 file.close()
     if exchange.errors:
         raise exchange.errors[0]
     return list(files.values())
-
-
-def describe_entries(plan: FilePlan) -> str:
-    """The tensors' part of a safetensors header, as JSON without the outer braces."""
-    table: dict[str, Any] = {}
-    for entry in plan.entries:
-        if entry.key in table or entry.key == "__metadata__":
-            raise CheckpointError(f"The name '{entry.key}' is reserved or used twice. Rename that tensor.")
-        offsets = [entry.start, entry.start + entry.nbytes]
-        shape = entry.box.shape
-        if entry.dtype == PACKED_FP4:
-            if not shape:
-                raise CheckpointError(f"'{entry.key}' is a scalar of two 4-bit values. Give it a dimension.")
-            shape = (*shape[:-1], 2 * shape[-1])
-        table[entry.key] = {"dtype": entry.dtype, "shape": shape, "data_offsets": offsets}
-    return compact_json(table)[1:-1]

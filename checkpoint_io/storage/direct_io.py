@@ -58,12 +58,13 @@ class _File:
 
 
 class DirectWriter(_File):
-    """A new file of known size, into which several threads write aligned chunks."""
+    """A file of known size, into which several threads write aligned chunks."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    def __init__(self, path: Path, size: int, *, exists: bool = False) -> None:
+        """With `exists`, another writer has created the file and reserved its space."""
+        super().__init__(path, os.O_WRONLY | (os.O_NOFOLLOW if exists else os.O_CREAT | os.O_EXCL))
         self._size = size
-        self._reserved = False
+        self._reserved = exists
         self._lock = threading.Lock()
 
     def _reserve(self) -> None:
@@ -87,6 +88,10 @@ class DirectWriter(_File):
     def finish(self) -> None:
         with posix.with_filename(self.path):
             os.ftruncate(self._buffered, self._size)
+        self.flush()
+
+    def flush(self) -> None:
+        with posix.with_filename(self.path):
             posix.flush(self._buffered)
 
 

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -14,6 +15,7 @@ from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.storage.sequential import Append
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
+_FUSE_TYPE = 0x65735546
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 """How a file system says that it lacks a feature."""
@@ -80,6 +82,12 @@ def fallocate(descriptor: int, size: int) -> None:
     while _LIBC.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
         if (code := ctypes.get_errno()) != errno.EINTR:
             raise OSError(code, os.strerror(code))
+
+
+def is_fuse(path: Path) -> bool:
+    """Whether a user's program serves the file system. Many such keep a copy of a file for each who opens it."""
+    status = (ctypes.c_long * 32)()  # Linux's struct statfs begins with the type.
+    return sys.platform == "linux" and not _LIBC.statfs(os.fsencode(path), status) and status[0] == _FUSE_TYPE
 
 
 def fresh_stat(path: Path) -> os.stat_result:

@@ -15,6 +15,7 @@ from booster.checkpoint_io.core.torch_internals import local_tensor
 from booster.checkpoint_io.save import pipeline
 from booster.checkpoint_io.save.overlapped_staging import OverlappedSnapshot
 from booster.plugins import distributed
+from booster.plugins.torch_internals import run_first_after_accumulation
 from tests import accelerator
 from tests.devices.jobs import ON_DEVICE
 from tests.ranks import run
@@ -191,3 +192,16 @@ def offloaded(plugin):
 def test_offloaded_shards_are_pinned_and_the_host_waits_before_it_uses_them(plugin):
     for result in on_devices(offloaded, plugin):
         assert_same(result, offloaded(None), 1e-4)
+
+
+def test_the_wait_for_a_gradient_goes_before_the_scripts_hooks_and_only_where_there_are_some():
+    watched, plain, calls = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    watched.register_post_accumulate_grad_hook(lambda _: calls.append("script"))
+
+    def wait(_):
+        calls.append("wait")
+
+    for tensor in (watched, watched, plain):
+        run_first_after_accumulation(tensor, wait)
+    (watched + plain).backward()
+    assert calls == ["wait", "script"]
