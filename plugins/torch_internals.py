@@ -82,7 +82,10 @@ def run_first_after_accumulation(tensor: torch.Tensor, hook: Callable[[torch.Ten
     """If a tensor has hooks from `register_post_accumulate_grad_hook`, put this one before them, once."""
     hooks: Any = tensor._post_accumulate_grad_hooks
     if hooks and hook not in hooks.values():
-        hooks.move_to_end(tensor.register_post_accumulate_grad_hook(hook).id, last=False)
+        earlier = list(hooks)
+        tensor.register_post_accumulate_grad_hook(hook)
+        for key in earlier:  # Autograd goes by the order of insertion, and would ignore `move_to_end`.
+            hooks[key] = hooks.pop(key)
 
 
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
