@@ -68,9 +68,6 @@ class OptimisticChannel:
         with network.changed:
             self.raise_if_parted()
             round = Round(self._name, self._count + 1)
-            while network.has_heard(aborted := Notice(round, _ABORTED)):  # Its caller has failed, and may try again.
-                self._record(network.content_of(aborted), is_skipped=False)
-                round = Round(self._name, self._count + 1)
             skips = is_usual and not network.has_heard(Notice(round, _ASKED))
             self._record(topic, is_skipped=skips)
             self.raise_if_parted()
@@ -85,7 +82,7 @@ class OptimisticChannel:
         except RanksParted:
             raise
         except BaseException:
-            network.announce(Notice(round, _ABORTED), topic)
+            network.announce(Notice(round, _ABORTED))
             raise
 
     def _record(self, topic: str, *, is_skipped: bool) -> None:
@@ -152,7 +149,7 @@ class OptimisticChannel:
                 self._reports_ahead[notice.round.number] = content
             elif notice.kind == _PARTED:
                 self.parting = content
-                self._network.announce(Notice(Round(self._name, self._count), _ABORTED), "")  # This ends any wait.
+                self._network.announce(Notice(Round(self._name, self._count), _ABORTED))  # This ends any wait.
                 self._on_parting(content)
 
 

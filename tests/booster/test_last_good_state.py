@@ -6,7 +6,6 @@ import math
 import os
 import shutil
 import signal
-import threading
 import time
 import warnings
 import weakref
@@ -28,6 +27,7 @@ from booster import (
 from booster.checkpoint_io.storage import posix
 from tests import faults
 from tests.booster.test_manager import folders, manager_of
+from tests.checkpoint_io.test_interrupts import passing_threads
 from tests.checkpoint_io.test_whole_run import Box
 from tests.ranks import run
 from tests.training import DEEPSPEED, assert_same, flip, from_all, rank, start, values_of
@@ -370,7 +370,7 @@ def sweep(plugin):
         gc.collect()
         counts.append((len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))))
     assert [model() for model in models[:-1]] == [None] * 3
-    assert counts[-1] <= counts[1] and threading.active_count() == 1
+    assert counts[-1] <= counts[1] and not passing_threads()
 
 
 @pytest.mark.slow_except("hybrid|stage=3")

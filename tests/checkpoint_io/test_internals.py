@@ -57,7 +57,10 @@ def test_tensor_names():
     training_internals.scale_in_place([tensor], torch.tensor(2.0))
     assert training_internals.is_view(tensor[:1]) and not training_internals.is_view(tensor)
     assert training_internals.map_tensors(torch.Tensor.tolist, {"a": (tensor, 1)}) == {"a": ([2, 2], 1)}
-    assert training_internals.map_leaves(str, [(1,), {"a": 2}], tuple) == ["(1,)", {"a": "2"}]
+    assert training_internals.map_leaves(str, [(1,), {"a": 2}], lambda node: type(node) is tuple) == [
+        "(1,)",
+        {"a": "2"},
+    ]
     assert training_internals.tensors_in([1, {"a": tensor}])[0] is tensor
 
 
