@@ -131,6 +131,8 @@ def messages(
             [plan] * ranks,
         )
     job.agree(lambda rank: None, [(f"{0:016x}", False, list(own), []) for own in own_files])
+    for _ in range(2):  # The agreements between the writers of one file, without their lists of ranks and checksums.
+        job.agree(lambda rank: [], [{} for _ in own_files])
     job.agree(lambda rank: (own_files[rank], []), [1 << 40] * ranks)
     job.agree(lambda rank: None, [None] * ranks)
     return job.totals()
