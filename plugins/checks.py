@@ -50,17 +50,24 @@ class RareEvent:
 
     @disable_dynamo
     def any_rank(
-        self, peers: ParallelGroup, flags: Sequence[bool], if_late: Callable[[], str], usual: Sequence[bool] = ()
+        self,
+        peers: ParallelGroup,
+        flags: Sequence[bool],
+        if_late: Callable[[], str],
+        usual: Sequence[bool] = (),
+        *,
+        wait: bool = False,
     ) -> list[bool]:
         """For each flag, whether any rank has set it. The event is a flag that is not set in `usual`.
 
         Once it has happened, the ranks always ask. If the first time is late, and on only some ranks, the others have
-        gone on. All then fail with `if_late()`.
+        gone on. All then fail with `if_late()`. With `wait`, this rank does not go on without the answer.
         """
         if peers.size == 1 or not flags:
             return list(flags)
         channel, own, expected = control.channel(peers.ranks), _as_bits(flags), _as_bits(usual)
         is_usual = own == expected and self._usual_in_a_row >= _WARM_UP_CALLS and not self._has_happened
+        is_usual &= not wait
         sent = own | (own != expected) << len(flags)  # The extra bit keeps the warm-up going while any rank differs.
         try:
             bits = channel.all_reduce(self._topic, sent, operator.or_, control.TIMEOUT_SECONDS, is_usual=is_usual)

@@ -59,7 +59,8 @@ class Reducer:
         """A bucket would make their gradients dense, so they are averaged after the pass."""
         self._hidden = set(groups)
         """Those that may get a gradient without being in the pass's graph, as under reentrant checkpointing."""
-        self._ever_hidden: set[torch.Tensor] = set()
+        self._has_seen_hidden = False
+        """Such gradients may come late on one rank in any step, so the peers must always compare."""
         self._open: _Reduction | None = None
         self._irregular = {peers: RareEvent("the averaging of gradients") for peers in groups.values()}
 
@@ -156,15 +157,14 @@ class Reducer:
         flags = [reduction.dropped or reduction.interrupted, not reduction.dropped]
         flags += [flag for p in members for flag in (p in taken, p.grad is not None, p.requires_grad)]
         usual = [False, True, *(flag for p in members for flag in (p in self._trained, False, p in self._trained))]
-        failed, kept, *agreed = self._irregular[peers].any_rank(peers, flags, _too_late, usual)
+        self._has_seen_hidden |= not self._paced and not reduction.arrived <= reduction.in_graph
+        check = self._irregular[peers]
+        failed, kept, *agreed = check.any_rank(peers, flags, _too_late, usual, wait=self._has_seen_hidden)
         in_buckets, late, trained = (list(compress(members, agreed[kind::3])) for kind in range(3))
         self._trained = self._trained.difference(members).union(trained)
         gradients.average(late, self._device, peers)
         used = set(in_buckets)
-        # One that this rank has left out for once will come by the same hidden way again.
-        self._ever_hidden |= reduction.arrived - reduction.in_graph
-        still_hidden = self._ever_hidden.intersection([*used, *late]) - reduction.in_graph
-        self._hidden = self._hidden.difference(members) | still_hidden
+        self._hidden = self._hidden.difference(members) | (reduction.arrived - reduction.in_graph)
         for bucket in buckets:
             bucket.add_to_gradients(used)
         return not (failed and kept)

@@ -116,6 +116,11 @@ class Network:
         """Tell all ranks, this one too. However many announce the same, it crosses a connection twice at most."""
         self._spread(notice, content, source=self.rank)
 
+    def announce_to_others(self, notice: Notice) -> None:
+        """It takes no lock, so a signal handler may call it."""
+        for peer in self._neighbours:
+            self._transport.send(peer, pickle.dumps(("notice", notice, None)))
+
     def tell_neighbours(self, notice: Notice, content: Any) -> None:
         """Only their listeners hear of it, and they do not pass it on."""
         for peer in self._neighbours:

@@ -119,6 +119,10 @@ class OptimisticChannel:
             raise self.part(_different_calls(*sorted(topics)[:2]))
         return result
 
+    def ask_early(self) -> None:
+        """Say that this rank will not skip its next call, so that fewer go on without it. Safe in a signal handler."""
+        self._network.announce_to_others(Notice(Round(self._name, self._count + 1), _ASKED))
+
     def part(self, message: str) -> RanksParted:
         """Make this and all later calls fail, on all ranks. Returns the error to raise."""
         self._network.announce(self._parting, message)
@@ -126,7 +130,7 @@ class OptimisticChannel:
 
     def raise_if_parted(self) -> None:
         if self.parting is not None:
-            raise RanksParted(self.parting)
+            raise RanksParted(self.parting) from None
 
     def report_progress(self) -> None:
         """Let the neighbours compare their calls with this rank's. Skipped calls may differ without anyone asking."""

@@ -177,6 +177,7 @@ class CheckpointManager:
                 )
                 self._mirror.open(self._session.timeout)
             self._poll = Poll(f"{name}/poll", self._session)
+            self._stop.on_request = self._poll.announce_wish
             self._stop.listen()
             self._holders[root] = self
             self._release = weakref.finalize(self, _release, self._directories, self._stop)
@@ -332,7 +333,7 @@ class CheckpointManager:
 
     def request_stop(self) -> None:
         """Do what SIGTERM does. Any one rank, on any thread, may call it."""
-        self._stop.requested = True
+        self._stop.request()
 
     def should_stop(self) -> bool:
         """Whether the ranks have agreed to stop. The step that `maybe_save` was last given is then on the disk.

@@ -1,7 +1,7 @@
 """The question after each step: does any rank want a save that the step's number does not call for?
 
 While none does, nothing is sent and no rank waits. A rank that does is heard at once if the others have not gone on to
-their next step yet, and otherwise at the end of that step.
+their next step by the time its wish reaches them, and otherwise at the end of that step.
 """
 
 from typing import NamedTuple
@@ -36,6 +36,11 @@ class Poll:
         self._steps: int | None = None
         self._settled_overtakings: int | None = None
         """The channel's count when all ranks last took part. Until they do again, none skips a call."""
+
+    def announce_wish(self) -> None:
+        """This rank's next `ask` will have a wish. Ranks that hear that in time wait for it."""
+        if self._channel is not None:
+            self._channel.ask_early()
 
     def ask(self, own: Wishes, *, is_due: bool = False) -> Wishes | None:
         """The wishes of all ranks, or None if they train on. `is_due` says that the step's number calls for a save."""

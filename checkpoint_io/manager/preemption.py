@@ -5,6 +5,7 @@ import signal
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,7 +17,14 @@ class PreemptionHandler:
 
     def __init__(self) -> None:
         self.requested = False
+        self.on_request: Callable[[], None] = lambda: None
+        """It runs within the signal handler."""
         self.links: list[_Link] = []
+
+    def request(self) -> None:
+        was_requested, self.requested = self.requested, True
+        if not was_requested:
+            self.on_request()
 
     def listen(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -50,7 +58,8 @@ class _Link:
         heard = False
         while isinstance(link, _Link):
             if (listener := link.listener) is not None:
-                listener.requested = heard = True
+                listener.request()
+                heard = True
             link = link.previous
         if callable(link):
             link(number, frame)

@@ -29,3 +29,8 @@ def end_forward(unit: Any, outputs: Any) -> Any:
 def begin_backward(unit: Any, grad: torch.Tensor) -> None:
     """Gather the parameters, and have the gradients reduced by the end of the pass. It does nothing a second time."""
     unit._get_fsdp_state()._pre_backward(grad)
+
+
+def is_in_backward(root: Any) -> bool:
+    """It stays true after a backward pass that has raised an error, as FSDP never hears of that pass's end."""
+    return bool(root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued)

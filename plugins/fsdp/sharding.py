@@ -30,7 +30,7 @@ from booster.plugins.fsdp.replaced import hand_over, run_gradient_hooks
 from booster.plugins.fsdp.side_calls import SideCalls
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_changes import EditWatch, changed_after_boost
-from booster.plugins.torch_internals import count_forward_hooks, gradient_hooks, own_parameters
+from booster.plugins.torch_internals import count_forward_hooks, current_backward_id, gradient_hooks, own_parameters
 
 _WATCHED_PASSES = 3
 """In each block's first passes, its weights are compared before and after, to notice that the model edits them."""
@@ -195,6 +195,7 @@ class Sharding:
 
     @contextmanager
     def _one_pass(self, *, for_backward: bool) -> Iterator[None]:
+        self._refuse_failed_backward()
         self._checking, self._side_calls.in_pass = self._check_control_flow, True
         self._blocks_run.restart("a sharded model's forward pass" + " without gradients" * (not for_backward))
         try:
@@ -296,6 +297,7 @@ class Sharding:
 
     def before_step(self, parameters: list[torch.Tensor]) -> None:
         """FSDP gives zeros to parameters that no rank used. In one process they get no gradient and no decay."""
+        self._refuse_failed_backward()
         self.reshard()  # a gathered copy would outlive the update
         for peers in dict.fromkeys([self._peers, *self._options.apart.values()]):
             candidates = [p for p in parameters if p in self._watched and self.shards[p] is peers]
@@ -310,7 +312,22 @@ class Sharding:
     def after_step(self, parameters: list[torch.Tensor]) -> None:
         self._used.difference_update(parameters)
 
+    def _backward_has_failed(self) -> bool:
+        return current_backward_id() == -1 and internals.is_in_backward(self._root)
+
+    def _refuse_failed_backward(self) -> None:
+        if self._backward_has_failed():
+            raise RuntimeError(
+                "A backward pass has failed, and left only some gradients averaged. To go on, call zero_grad() on all "
+                "ranks, which needs torch 2.13 for that, or resume from a checkpoint."
+            )
+
     def after_zero_grad(self, parameters: list[torch.Tensor]) -> None:
+        root: Any = self._root
+        if self._backward_has_failed() and hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+            for gathered in self._replacements:
+                gathered.grad = None
         self._used.difference_update(parameters)
         self._used.update(parameter for parameter in parameters if parameter.grad is not None)
 

@@ -212,6 +212,23 @@ def test_a_stop_on_one_rank_saves_the_same_step_on_all(tmp_path, how):
     assert run(3, preempted, tmp_path, how) in ([(step, [2, 4, 6, step])] * 3 for step in (7, 8))
 
 
+def slow_rank_is_signalled_in_the_last_step(root):
+    trained = start("ddp")
+    with CheckpointManager(trained.booster, root, trained.state) as manager:
+        for step in range(1, 7):
+            if (step, rank()) == (6, 1):
+                signal.raise_signal(signal.SIGTERM)
+                time.sleep(0.3)
+            trained.train(1)
+            time.sleep(0.3 * ((step, rank()) == (6, 1)))
+            manager.maybe_save(step)
+        return manager.should_stop(), manager.steps()
+
+
+def test_a_signal_within_a_step_is_heard_at_its_end_however_slow_that_rank_is(tmp_path):
+    assert run(3, slow_rank_is_signalled_in_the_last_step, tmp_path) == [(True, [6])] * 3
+
+
 def own_loop(root):
     with CheckpointManager(Booster("cpu", plugin="ddp"), root, {}) as manager:
         for step in range(9):

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from booster import Booster, CheckpointError, CheckpointManager
@@ -165,6 +166,25 @@ def test_one_rank_may_leave_out_a_checkpointed_block_late_in_a_run():
     assert_same(run(2, reentrant_block_left_out_once, "hybrid"), run(2, reentrant_block_left_out_once, "ddp"), 1e-6)
 
 
+def layer_applied_twice_on_one_rank(plugin):
+    booster, model, optimizer = branching(plugin)
+    for number in range(7):
+        with mock.patch("booster.plugins.distributed._BUCKET_BYTES", 1):
+            x = torch.linspace(-1, 1, 40).view(4, 10).requires_grad_() * model.module.rare
+            for block in [model.blocks[2]] * ((number, rank()) == (5, 1)) + list(model.blocks):
+                x = checkpoint(block, x, use_reentrant=plugin != "ddp")
+            time.sleep(0.1 * rank() * (number == 5))
+            booster.backward(x.square().mean(), optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+    return values_of(model)
+
+
+def test_a_checkpointed_gradient_may_come_late_on_one_rank_late_in_a_run():
+    expected = run(2, layer_applied_twice_on_one_rank, "ddp")
+    assert_same(run(2, layer_applied_twice_on_one_rank, "hybrid"), expected, 1e-6)
+
+
 def part_late(plugin, late_rank, folder):
     """The late rank is either the one that strays, so that the others are in a collective by then, or another."""
     booster, model, optimizer = branching(plugin)
@@ -251,3 +271,26 @@ def sparse_outside_the_model(plugin):
 
 def test_sparse_gradients_outside_the_model_stay_sparse():
     assert_same(run(2, sparse_outside_the_model, "ddp"), [sparse_outside_the_model("single")] * 2, 1e-6)
+
+
+def skip_a_failed_backward_pass(plugin):
+    """The error comes when the later blocks have their gradients, as running out of memory may."""
+    booster, model, optimizer = branching(plugin)
+    for number in range(6):
+        if number == 3:
+            inputs = torch.ones(4, 10, requires_grad=True).clone()
+            inputs.register_hook(mock.Mock(side_effect=MemoryError, __name__="fail"))
+            with pytest.raises(MemoryError):
+                booster.backward(model(inputs), optimizer)
+            if plugin != "single":
+                with pytest.raises(RuntimeError, match="backward pass has failed"):
+                    optimizer.step()
+            optimizer.zero_grad()
+        step(booster, model, optimizer)
+    return values_of(model)
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this FSDP cannot go on after an error")
+@pytest.mark.parametrize("plugin", ["zero2", "zero3"])
+def test_sharded_training_goes_on_after_a_failed_backward_pass_only_without_its_gradients(plugin):
+    assert_same(run(2, skip_a_failed_backward_pass, plugin)[0], skip_a_failed_backward_pass("single"), 1e-6)
