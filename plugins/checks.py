@@ -40,6 +40,12 @@ def any_rank(peers: ParallelGroup, topic: str, flags: Sequence[bool]) -> list[bo
     return [True] * len(flags) if bits is None else _as_flags(bits, len(flags))
 
 
+@disable_dynamo
+def note_progress(topic: str) -> None:
+    """Let the watchdog see something that all ranks must do at this point."""
+    control.channel().all_reduce(topic, 0, max, control.TIMEOUT_SECONDS, is_usual=True)
+
+
 class RareEvent:
     """Something that most runs never meet. After the first few times, ranks do not wait to hear that it has not."""
 

@@ -3,8 +3,10 @@
 The messages neither wait for a device nor interleave with an engine's collectives.
 """
 
+import sys
 import threading
 import time
+import traceback
 import weakref
 from contextlib import suppress
 
@@ -17,6 +19,8 @@ from booster.plugins.torch_internals import abort, process_groups
 TIMEOUT_SECONDS = 1800.0
 _WATCH_SECONDS = 1.0
 _ABORT_SECONDS = 5.0
+_STALL_SECONDS = 300.0
+"""Half of NCCL's default timeout, which ends the job without saying which rank is missing."""
 
 _channels: weakref.WeakKeyDictionary[Membership, dict[str, OptimisticChannel]] = weakref.WeakKeyDictionary()
 
@@ -49,10 +53,29 @@ def parting() -> str | None:
 
 
 def _watch(reference: weakref.ref[OptimisticChannel]) -> None:
+    lag, since, warned = None, 0.0, False
     while (watched := reference()) is not None:
         watched.report_progress()
+        if (now := watched.lag()) != lag:
+            lag, since, warned = now, time.monotonic(), False
         del watched
+        if lag is not None and not warned and time.monotonic() - since > _STALL_SECONDS:
+            _warn_of_stall(lag[1])
+            warned = True
         time.sleep(_WATCH_SECONDS)
+
+
+def _warn_of_stall(topic: str) -> None:
+    """It may be doing something long by itself, such as an evaluation, so this is no error."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    logger.warning(
+        "Other ranks have been at %s for %g s, and are probably waiting for rank %d. If it has left the loop, or "
+        "makes a call that they do not, the job hangs. It is here:\n%s",
+        topic,
+        _STALL_SECONDS,
+        dist.get_rank() if dist.is_initialized() else 0,
+        "".join(traceback.format_stack(frame)),
+    )
 
 
 def _end_training(message: str) -> None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from booster.plugins import distributed, gradients, sparse_gradients
+from booster.plugins import checks, distributed, gradients, sparse_gradients
 from booster.plugins.base import Plugin
 from booster.plugins.colossalai_options import DDP, accepting
 from booster.plugins.engine import ComputeConfig, Engine
@@ -88,6 +88,7 @@ class DDPEngine(Engine):
             )
 
     def _start_reduction(self, ddp: DistributedDataParallel) -> None:
+        checks.note_progress("a backward pass")  # Otherwise a rank that skips a step would drift away unnoticed.
         self._reducing = True
         after_backward(self._end_reduction)
         if ddp.find_unused_parameters and not ddp.static_graph:

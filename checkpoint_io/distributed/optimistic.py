@@ -132,6 +132,11 @@ class OptimisticChannel:
         if self.parting is not None:
             raise RanksParted(self.parting) from None
 
+    def lag(self) -> tuple[int, str] | None:
+        """If a neighbour is known to be ahead: the number of this rank's calls, and the topic of one that it lacks."""
+        with self._network.changed:
+            return next(((self._count, call.topic) for call in self._reports_ahead.values()), None)
+
     def report_progress(self) -> None:
         """Let the neighbours compare their calls with this rank's. Skipped calls may differ without anyone asking."""
         with self._network.changed:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from booster import Booster, CheckpointError, CheckpointManager
 from booster.checkpoint_io.distributed.optimistic import OptimisticChannel
+from booster.plugins import control
 from tests.ranks import run
 from tests.splitting import job
 from tests.training import DEEPSPEED, EVERY_ENGINE, Block, assert_same, rank, start, values_of, with_options
@@ -244,6 +245,34 @@ def evaluation_on_one_rank():
 
 def test_the_watchdog_finds_a_rank_that_evaluates_alone():
     run(3, evaluation_on_one_rank)
+
+
+def step_skipped_on_one_rank():
+    booster, model, optimizer = branching("ddp")
+    with pytest.raises(RuntimeError, match=r"parted ways.* at a backward pass"):
+        for number in range(200):
+            booster.backward(model(torch.ones(4, 10), pause=0.05), optimizer)
+            if (number, rank()) != (5, 1):
+                optimizer.step()
+
+
+def test_the_watchdog_finds_a_rank_that_skips_a_step():
+    run(2, step_skipped_on_one_rank)
+
+
+def one_rank_is_elsewhere():
+    booster, model, optimizer = branching("ddp")
+    with mock.patch.object(control, "_STALL_SECONDS", 0.1), mock.patch.object(control.logger, "warning") as warning:
+        for number in range(5):
+            while (number, rank()) == (4, 1) and not warning.called:
+                time.sleep(0.1)
+            step(booster, model, optimizer)
+    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
+def test_a_rank_that_the_others_wait_for_says_where_it_is():
+    first, (second,) = run(2, one_rank_is_elsewhere)
+    assert not first and "waiting for rank 1" in second and "in one_rank_is_elsewhere" in second
 
 
 def warnings_of_a_default_run(plugin):
