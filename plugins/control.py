@@ -10,6 +10,8 @@ import traceback
 import weakref
 from contextlib import suppress
 
+import torch.distributed as dist
+
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.distributed.job import Absent, Membership, Ranks, membership
 from booster.checkpoint_io.distributed.optimistic import OptimisticChannel
