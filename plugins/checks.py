@@ -123,7 +123,7 @@ class Routine(Generic[V]):
             seen = channel.all_reduce(self._topic, own, _two_distinct, control.TIMEOUT_SECONDS, is_usual=is_usual)
         except Overtaken as error:
             if error.by_exit or place not in self._expected:
-                raise channel.part(_lost_contact(self._topic, error)) from None
+                raise channel.part(control.lost_contact(self._topic, error)) from None
             raise channel.part(self._describe({self._expected[place]: "other ranks"} | own)) from None
         if seen is None:
             if self._topic_is_new:  # If this rank alone evaluates, say, the watchdog's next report would be too late.
@@ -142,7 +142,3 @@ class Routine(Generic[V]):
 def _two_distinct(first: dict[V, str], second: dict[V, str]) -> dict[V, str]:
     others = ((value, who) for value, who in second.items() if value not in first)
     return dict([*first.items(), *others][:2])
-
-
-def _lost_contact(topic: str, error: Overtaken) -> str:
-    return f"A rank is waiting at {topic}, but {error}. See the other ranks' logs."

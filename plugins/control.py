@@ -54,6 +54,10 @@ def parting() -> str | None:
     return None if main is None else main.parting
 
 
+def lost_contact(topic: str, cause: Exception) -> str:
+    return f"Lost contact with another rank while waiting at {topic}: {cause}. See the other ranks' logs."
+
+
 def _watch(reference: weakref.ref[OptimisticChannel]) -> None:
     lag, since, warned = None, 0.0, False
     while (watched := reference()) is not None:

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from booster.checkpoint_io.core.torch_internals import disable_dynamo
 from booster.checkpoint_io.distributed.addresses import interface_of
 from booster.checkpoint_io.distributed.job import Ranks
+from booster.checkpoint_io.distributed.network import RoundFailed
+from booster.checkpoint_io.distributed.optimistic import Overtaken
 from booster.checkpoint_io.distributed.rendezvous import Rendezvous
 from booster.checkpoint_io.errors import name_ranks
 from booster.plugins import control
@@ -79,11 +81,14 @@ def once_per_job(key: object, create: Callable[[], T]) -> T:
     return found
 
 
-def _all_reduce(topic: str, value: T, combine: Callable[[T, T], T], ranks: Ranks) -> T:
+def _all_reduce(topic: str, value: T, combine: Callable[[T, T], T], ranks: Ranks, channel: str = "training") -> T:
     """It waits for all the ranks. For what they ask in every step, see `checks`."""
     if size() == 1:
         return value
-    return cast(T, control.channel(ranks).all_reduce(topic, value, combine, control.TIMEOUT_SECONDS))
+    try:
+        return cast(T, control.channel(ranks, channel).all_reduce(topic, value, combine, control.TIMEOUT_SECONDS))
+    except (Overtaken, RoundFailed) as error:
+        raise RuntimeError(control.lost_contact(topic, error)) from None
 
 
 @disable_dynamo
@@ -108,7 +113,7 @@ def all_gather_object(value: Any) -> list[Any]:
 
 def barrier() -> None:
     """It has a channel of its own, so that it works after an exception has left the ranks at different checks."""
-    control.channel(name="barrier").all_reduce("a barrier", 0, max, control.TIMEOUT_SECONDS)
+    _all_reduce("a barrier", 0, max, None, channel="barrier")
 
 
 def first_problem(problem: str | None) -> tuple[int, str]:

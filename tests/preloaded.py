@@ -32,7 +32,9 @@ for module in MODULES:
     with contextlib.suppress(Exception, pytest.skip.Exception):
         importlib.import_module(module)
 with contextlib.suppress(ImportError):
+    from deepspeed import ops
     from deepspeed.ops.op_builder import builder
 
+    ops.__compatible_ops__["deepspeed_shm_comm"] = False  # An engine of a test's own would compile it, for minutes.
     builder._cpu_info()  # cached, and two seconds of subprocesses for each rank otherwise
 gc.freeze()  # else each full collection in a rank walks, and so copies, all of this

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import threading
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -33,6 +34,9 @@ def _rank_main(call, environment, launch, result):
         outcome = (True, function(*args, **kwargs))
     except BaseException:
         outcome = (False, traceback.format_exc())
+    for thread in threading.enumerate():  # As Python does when it exits.
+        if thread.name == "booster-abort":
+            thread.join()
     result.write_bytes(pickle.dumps(outcome))
     os._exit(0 if outcome[0] else 1)
 

@@ -18,7 +18,6 @@ def engine_of(seed, stage, precision="fp32"):
     import deepspeed
 
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It only asks whether the processor is fast at it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
     model = Layers(seed)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     zero = {"stage": stage, "stage3_param_persistence_threshold": 10}

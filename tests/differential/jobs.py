@@ -61,7 +61,7 @@ def run_job(cases, train, patience):
                 break
             outcomes = outcomes_in(folder)
             stacks = "".join(file.read_text() for file in sorted(folder.glob("*.stack")))
-            causes = [each for each in outcomes if isinstance(each, Failure) and "gloo" not in each.summary]
+            causes = [each for each in outcomes if isinstance(each, Failure) and not each.is_consequence]
             if len(outcomes) == case.ranks or (causes and "Fatal" not in stacks):
                 verdicts.append(judge(case, outcomes, folder))
             elif "Timeout" in stacks:

@@ -22,6 +22,11 @@ class Failure:
     summary: str
     trace: str
 
+    @property
+    def is_consequence(self):
+        """Whether this rank has only lost its connection to one that failed."""
+        return "gloo" in self.summary or "Lost contact" in self.summary
+
     @classmethod
     def of(cls, error):
         last = error.__traceback__
@@ -73,7 +78,7 @@ def judge(case, outcomes, folder):
     if len(failures) == case.ranks and all(failure.deliberate for failure in failures):
         return Verdict(case, "refused", failures[0].summary, failures[0].trace)
     # The ranks that lose their connection to the first one that failed say nothing of the cause.
-    cause = min(failures, key=lambda failure: ("gloo" in failure.summary, failure.deliberate))
+    cause = min(failures, key=lambda failure: (failure.is_consequence, failure.deliberate))
     return Verdict(case, "error", cause.summary + " (not on every rank)" * cause.deliberate, cause.trace)
 
 
