@@ -20,11 +20,12 @@ _KEPT_PLACES = 1 << 16
 
 
 def _as_bits(flags: Sequence[bool]) -> int:
-    return sum(1 << position for position, flag in enumerate(flags) if flag)
+    """The first flag is the lowest bit. It goes through text, as a shift for each flag would take quadratic time."""
+    return int("".join("1" if flag else "0" for flag in reversed(flags)) or "0", 2)
 
 
 def _as_flags(bits: int, count: int) -> list[bool]:
-    return [bool(bits >> position & 1) for position in range(count)]
+    return [digit == "1" for digit in f"{bits:0{count}b}"[::-1][:count]]
 
 
 @disable_dynamo

@@ -45,7 +45,6 @@ class OptimisticChannel:
     def __init__(self, network: Network, name: str, on_parting: Callable[[str], object] = lambda message: None) -> None:
         """`on_parting` is called on any thread, once the ranks have parted for good, and must not wait."""
         self._network, self._name, self._on_parting = network, name, on_parting
-        self.rank, self.size = network.rank, network.size
         self._calls: deque[_Call] = deque([_Call("", 0, False)], _KEPT_CALLS)
         self._count = self._reported = 0
         self._reports_ahead: dict[int, _Call] = {}
