@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from booster.checkpoint_io.api.arguments import DEFAULT_SHARD_MIB, Async
 from booster.checkpoint_io.api.checkpoint_io import DEFAULT_TIMEOUT
 from booster.checkpoint_io.callbacks import Callback, ReportCallback
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.core.monitor import CheckpointReport
 from booster.checkpoint_io.handlers.load_options import KeyMapping, OnShapeMismatch
 from booster.checkpoint_io.handlers.model_load import IncompatibleKeys
@@ -94,6 +95,7 @@ class Booster:
         if isinstance(criterion, nn.Module):
             criterion.to(self.device)
         wrapped_model, wrapped_optimizer = self.plugin.boost(model, optimizer)
+        heartbeat.beat()
         return wrapped_model, wrapped_optimizer, criterion, loader, lr_scheduler
 
     def backward(self, loss: torch.Tensor, optimizer: Optimizer, *, weight: float | torch.Tensor | None = None) -> None:
@@ -138,6 +140,7 @@ class Booster:
         """
         if not isinstance(data_iter, Iterator):
             raise TypeError("execute_pipeline takes an iterator. Call iter(dataloader) once an epoch, and pass that.")
+        heartbeat.beat()
         wrapper = None if optimizer is None else _boosted(optimizer)
         options = {} if weight is None else {"weight": weight}  # A user's plugin may not take it.
         loss, outputs = self.plugin.execute_pipeline(

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.core.torch_internals import uncompiled
 from booster.checkpoint_io.layouts.layout import Boosted, ModelLayout
 from booster.plugins import shard_errors
@@ -44,6 +45,8 @@ class ModelWrapper(nn.Module, Boosted):
         return self._compute(self._engine.forward, *args, **kwargs)
 
     def _compute(self, method: Callable[[Any, Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            heartbeat.beat()
         self._engine.refuse_blank_weights()
         self._engine.refuse_changes()
         device = self._engine.setting.device

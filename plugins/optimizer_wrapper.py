@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from booster.checkpoint_io.api.process import PROCESS
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import Boosted, OptimizerLayout
 from booster.plugins import control, devices, distributed, gradients, master_weights, shard_errors, weighting
@@ -116,6 +117,7 @@ class OptimizerWrapper(Optimizer, Boosted):
 
     @contextmanager
     def _own_backward(self) -> Iterator[None]:
+        heartbeat.beat()
         self._in_own_backward = True
         try:
             with shard_errors.explained():
@@ -208,6 +210,7 @@ class OptimizerWrapper(Optimizer, Boosted):
             self._passes_at_last_step, self._overflow = scaler.backward_passes, False
         weighting.end(self)
         self._latest_loop.steps += 1
+        heartbeat.note_update()
         for engine in self._engines:
             engine.after_step(self.parameters)
         epoch_end.meet(self._setting.device, trains=True)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.distributed.group import CheckpointGroup
 from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 
@@ -143,6 +144,7 @@ class Communicator:
     def on_progress(self) -> None:
         """Note that this rank is making progress. As long as it does, the others wait for it without timing out."""
         self._made_progress = True
+        heartbeat.beat()
 
     @contextmanager
     def keep_alive(self) -> Iterator[None]:

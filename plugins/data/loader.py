@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, get_worker_info
 
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.layouts.stateful import ValidatedStateful
 from booster.plugins.data import epoch_end, loop_style
 from booster.plugins.data.history import LatestLoop, LoopHistory
@@ -134,6 +135,7 @@ class Loader(DataLoader[Any], ValidatedStateful):
             loop = epoch_end.Loop(batches, self._own_data, None if self._start is None else self._limit)
         try:
             for raw, info, position in loop or batches:
+                heartbeat.beat()
                 if self._to_skip:
                     self._position, self._loop, self._to_skip = position, loop, self._to_skip - 1
                     continue
