@@ -19,6 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from booster.checkpoint_io import ModelLayout, OptimizerLayout, Piece
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.formats.optimizer_state_dict import settings_of
 from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import distributed
@@ -119,6 +120,7 @@ class _Optimizer(OptimizerWrapper):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         self._latest_loop.steps += 1
+        heartbeat.note_update()
         return self._engine.optimizer.step(*args, **kwargs)
 
     @contextmanager

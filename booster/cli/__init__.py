@@ -9,6 +9,9 @@ from booster.cli.arguments import check_average_options, check_output_options, p
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if argv[:1] == ["run"]:
+        return _launch(argv[1:])
     args = parse_arguments(argv)
     try:
         storage_options = parse_storage_options(getattr(args, "storage_options", []))
@@ -31,3 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     display.show(args.command, result, as_json=args.json)
     return status
+
+
+def _launch(argv: list[str]) -> int:
+    """`booster run` has torchrun's flags, so torch parses them."""
+    if sys.platform != "linux":
+        print("booster run needs Linux. Use torchrun, which takes the same flags.", file=sys.stderr)
+        return 2
+    try:
+        from booster.launcher import command
+
+        command.main(argv)
+    except KeyboardInterrupt:
+        return 130

@@ -69,7 +69,9 @@ def _add_output_options(command: argparse.ArgumentParser, *, part_help: str) -> 
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("booster", description="Work with checkpoints of any format.", epilog=_EXIT_CODES)
+    parser = argparse.ArgumentParser(
+        "booster", description="Work with checkpoints of any format, and run training jobs.", epilog=_EXIT_CODES
+    )
     parser.add_argument("--version", action="version", version=LIBRARY_VERSION)
     subparsers = parser.add_subparsers(dest="command", required=True)
 
@@ -89,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         return each
 
+    subparsers.add_parser("run", help="run a training script as torchrun does, with fast restarts")
     inspect = command("inspect", "show what a checkpoint holds, or the checkpoints of a run", "path")
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     command("verify", "list all damage in a checkpoint, or in those of a run", "path")

@@ -24,15 +24,13 @@ class Progress(NamedTuple):
     """The process that writes its stack when it gets `stack_signal()`."""
     beat_at: float = -1
     """By `time.monotonic()`, which all processes of a host share."""
-    updates: float = 0
-    """The optimizer steps of this process."""
     first_step_at: float = -1
     step: float = -1
     resumed_step: float = -1
     tier: float = -1
 
 
-_PID, _BEAT_AT, _UPDATES, _FIRST_STEP_AT, _STEP, _RESUMED_STEP, _TIER = range(len(Progress._fields))
+_PID, _BEAT_AT, _FIRST_STEP_AT, _STEP, _RESUMED_STEP, _TIER = range(len(Progress._fields))
 
 _numbers: Any = list(Progress())
 
@@ -45,7 +43,6 @@ def beat() -> None:
 def note_update() -> None:
     """Note an optimizer step. The first ends the start-up, which may take any time."""
     beat()
-    _numbers[_UPDATES] += 1
     if _numbers[_FIRST_STEP_AT] < 0:
         _numbers[_FIRST_STEP_AT] = time.monotonic()
 
