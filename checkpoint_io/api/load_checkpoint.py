@@ -43,8 +43,12 @@ def load_checkpoint(
     trust_pickle: bool = False,
     options: StorageOptions = None,
     load_options: Callable[[], LoadOptions] = LoadOptions,
+    reported_path: Location | None = None,
 ) -> dict[str, Any]:
-    """Returns the metadata. The `load_options` are made within the load, so that all ranks hear of a bad one."""
+    """Returns the metadata. The `load_options` are made within the load, so that all ranks hear of a bad one.
+
+    Callbacks get any `reported_path` in place of `path`.
+    """
 
     def prepare(context: Context) -> tuple[list[LoadRequest], dict[str, Any]]:
         root, flat = checkpoint_root(context.path), FlatState(state)
@@ -64,7 +68,7 @@ def load_checkpoint(
         context.load_options.warn_of_unused_patterns()
 
         def after_load() -> None:
-            session.last_loaded = checkpoint_root(context.given_path)
+            session.last_loaded = reported_path or checkpoint_root(context.given_path)
             session.callbacks.run("after_load", context.comm, session.last_loaded, metadata)
 
         return [*requests, LoadRequest(identity, apply=after_load)], metadata

@@ -25,10 +25,12 @@ class ProcessState:
     def reset(self) -> None:
         """Forget the save in flight and free the staging memory, as a forked child must."""
         self.saves = BackgroundRunner("booster-save")
+        self.memory_saves = BackgroundRunner("booster-memory")
+        """For overlapped saves to the memory tier alone, which run beside a save to the disk."""
         self.save_monitor: Monitor | None = None
         """That of the background save, for the progress bar of whoever waits for it."""
         self.stager, self.eager_stager = Stager(), Stager()
-        self.step_guard.snapshot = None
+        self.step_guard.snapshots = set()
 
     def group(self, ranks: Ranks = None) -> CheckpointGroup:
         """The channel for these ranks' saves and loads in the current job."""
@@ -41,6 +43,12 @@ class ProcessState:
         monitor, self.save_monitor = self.save_monitor, None
         with monitor.progress_bar() if monitor else nullcontext():
             self.saves.wait()
+        self.wait_for_memory_save()
+
+    def wait_for_memory_save(self) -> None:
+        """Its tensors are watched until the next step, or else until now."""
+        self.memory_saves.wait()
+        self.step_guard.before_step()
 
     def release_staging(self) -> None:
         """Free the snapshot's memory, unless a save is still using it."""

@@ -20,6 +20,7 @@ from booster.checkpoint_io.handlers.rng import add_rng
 from booster.checkpoint_io.handlers.source_archive import SourceArchive
 from booster.checkpoint_io.layouts.layout import PlainLayouts
 from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
+from booster.checkpoint_io.memory.saving import MemorySave
 from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import relative
@@ -37,11 +38,14 @@ def save_checkpoint(
     *,
     options: StorageOptions = None,
     managed: ManagedStep | None = None,
+    memory: MemorySave | None = None,
 ) -> None:
-    with saving_run(session, "save_checkpoint", path, metadata, use_async, options) as (context, request, items):
+    to_disk = memory is None or memory.to_disk
+    call = "save_checkpoint" if to_disk else "saving to memory"
+    with saving_run(session, call, path, metadata, use_async, options, memory) as (context, request, items):
         request.managed = managed
         items |= add_items(context, request, FlatState(state))
-        if context.comm.is_coordinator and (archive := sources.read(context.path)) is not None:
+        if to_disk and context.comm.is_coordinator and (archive := sources.read(context.path)) is not None:
             request.documents[context.path / SOURCES] = archive
         if managed is not None:
             managed.check_metrics()
@@ -51,14 +55,21 @@ def save_checkpoint(
 
 @contextmanager
 def saving_run(
-    session: Session, call: str, path: PathLike, metadata: object, use_async: Async, options: StorageOptions = None
+    session: Session,
+    call: str,
+    path: PathLike,
+    metadata: object,
+    use_async: Async,
+    options: StorageOptions = None,
+    memory: MemorySave | None = None,
 ) -> Iterator[tuple[Context, SaveRequest, dict[str, Content]]]:
     """Like `Session.saving`, for a whole run. The block adds objects to the request, and their entries to the dict."""
-    with session.saving(call, path, use_async, options) as (context, request):
+    with session.saving(call, path, use_async, options, memory) as (context, request):
         comm, root, runtime = context.comm, context.path, context.layouts.runtime_info()
         request.root = root
         request.metadata = simplify_metadata(metadata)
-        session.callbacks.run("before_save", comm, root, request.metadata)
+        if memory is None or not memory.is_trial:
+            session.callbacks.run("before_save", comm, root, request.metadata)
         request.documents[root / METADATA] = serialise_metadata(request.metadata)
         items: dict[str, Content] = {}
         yield context, request, items

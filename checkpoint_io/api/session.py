@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -14,6 +14,7 @@ from booster.checkpoint_io.api import arguments
 from booster.checkpoint_io.api.arguments import Async
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.callbacks import Callbacks
+from booster.checkpoint_io.core.background import BackgroundRunner
 from booster.checkpoint_io.core.monitor import CheckpointReport, Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.group import CheckpointGroup
@@ -30,6 +31,7 @@ from booster.checkpoint_io.layouts.layout import Layouts
 from booster.checkpoint_io.load.multi_host import combine_host_disks
 from booster.checkpoint_io.load.pipeline import PARTLY_LOADED, LoadPlan, LoadRequest, load, plan_load
 from booster.checkpoint_io.load.races import ChangeWatch
+from booster.checkpoint_io.memory.saving import MemorySave
 from booster.checkpoint_io.save.overlapped_staging import OverlappedSnapshot, WatchHistory
 from booster.checkpoint_io.save.pipeline import save
 from booster.checkpoint_io.save.plan_exchange import PlanCache
@@ -86,54 +88,99 @@ class Session:
 
     @contextmanager
     def saving(
-        self, name: str, path: PathLike, use_async: Async = False, options: StorageOptions = None
+        self,
+        name: str,
+        path: PathLike,
+        use_async: Async = False,
+        options: StorageOptions = None,
+        memory: MemorySave | None = None,
     ) -> Iterator[tuple[Context, SaveRequest]]:
         """The block fills in the request. When it ends, the save runs, or starts in the background."""
         overlap, shown = arguments.overlaps(use_async), _for_messages(path)
         mode = f", use_async={use_async if overlap else True!r}" if use_async else ""
         # Each node may keep the checkpoint in a folder of its own. `guess_topology` compares the rest of the path.
         compared = f".../{shown.name}" if isinstance(shown, Path) else shown
-        comm, monitor = self._start("save", shown, f"{name}({compared}{mode})", f"{name}({shown}{mode})")
-        with _releasing_peers(comm), ExitStack() as on_failure:
+        call, label = f"{name}({compared}{mode})", f"{name}({shown}{mode})"
+        to_disk = memory is None or memory.to_disk
+        if memory is None or to_disk:
+            comm, monitor = self._start("save", shown, call, label)
+        else:
+            comm, monitor = self._start_in_memory(memory, shown, call, label)
+        runner = PROCESS.saves if to_disk else PROCESS.memory_saves
+        with _releasing_peers(comm, runner), ExitStack() as on_failure:
+            if memory is not None:
+                on_failure.callback(memory.close)
+                memory.start()
             with monitor.progress_bar(), ExitStack() as layouts:
                 with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
                     location = resolve(path, options, self.storage_options)
-                    request = SaveRequest()
+                    request = SaveRequest(to_disk=to_disk)
                     context = Context(self.layouts, comm, location, self.earlier_models, is_save=True)
                     yield layouts.enter_context(context), request
-                    snapshot = self._take_snapshot(comm, request, use_async, monitor)
-                phases = save(comm, request, snapshot, self._plan_cache, self.callbacks, monitor)
+                    snapshot = self._take_snapshot(comm, request, use_async, monitor, memory)
+                plans = self._plan_cache if memory is None else memory.store.plans
+                phases = save(comm, request, snapshot, plans, self.callbacks, monitor, memory)
                 if isinstance(snapshot, OverlappedSnapshot):
                     on_failure.callback(snapshot.abandon)
                     PROCESS.step_guard.guard(snapshot)
-                if not isinstance(snapshot, OverlappedSnapshot) or snapshot.is_warmup:
+                is_staged_now = not isinstance(snapshot, OverlappedSnapshot) or snapshot.is_warmup
+                if is_staged_now:
                     with _gc_paused():
                         next(phases)
-                if not use_async:
+                goes_on = bool(use_async) and (to_disk or not is_staged_now)
+                if not goes_on:
                     next(phases, None)
-            if use_async:
+            if goes_on:
                 monitor.training_resumes()
-                PROCESS.saves.start(partial(self._finish_in_background, phases, snapshot, monitor))
-                PROCESS.save_monitor = monitor
+                runner.start(partial(self._finish_in_background, phases, snapshot, monitor, memory))
+                if to_disk:
+                    PROCESS.save_monitor = monitor
             else:
-                self._finish(monitor)
+                self._finish_save(monitor, memory)
             on_failure.pop_all()
 
-    def _take_snapshot(self, comm: Communicator, request: SaveRequest, use_async: Async, monitor: Monitor) -> Snapshot:
-        if not use_async:
+    def _start_in_memory(self, memory: MemorySave, path: object, call: str, label: str) -> tuple[Communicator, Monitor]:
+        """It does not wait for a save that is being written to the disk."""
+        monitor = Monitor("memory", str(path), self.group().rank, quiet=not self._progress_bar)
+        with monitor.phase("wait"):
+            PROCESS.wait_for_memory_save()
+            return memory.store.connect(call, label), monitor
+
+    def _take_snapshot(
+        self, comm: Communicator, request: SaveRequest, use_async: Async, monitor: Monitor, memory: MemorySave | None
+    ) -> Snapshot:
+        if not use_async and memory is None:
             return Snapshot(request)
-        folder = self.layouts.runtime_info().snapshot_folder
+        if memory is not None:
+            request.forget_mappings()
+        folder, stager = self.layouts.runtime_info().snapshot_folder, memory or PROCESS.stager
         if use_async != "overlap":
-            return StagedSnapshot(request, PROCESS.stager, folder)
-        snapshot = OverlappedSnapshot(request, PROCESS.stager, folder, monitor, self._watch_history, PROCESS.step_guard)
-        snapshot.stage_eager(comm, PROCESS.eager_stager)
+            return StagedSnapshot(request, stager, folder)
+        snapshot = OverlappedSnapshot(request, stager, folder, monitor, self._watch_history, PROCESS.step_guard)
+        snapshot.stage_eager(comm, PROCESS.eager_stager if memory is None else memory.store.eager_stager)
         return snapshot
 
-    def _finish_in_background(self, phases: Iterator[None], snapshot: Snapshot, monitor: Monitor) -> None:
-        with closing(snapshot):
-            for _ in phases:
-                pass
-        self._finish(monitor)
+    def _finish_in_background(
+        self, phases: Iterator[None], snapshot: Snapshot, monitor: Monitor, memory: MemorySave | None
+    ) -> None:
+        with ExitStack() as cleanup:
+            if memory is not None:
+                cleanup.callback(memory.close)
+            with ExitStack() as watch:
+                watch.callback(snapshot.close)
+                for _ in phases:
+                    pass
+                if memory is not None and not memory.to_disk:
+                    watch.pop_all()  # A copy to memory ends too soon to have seen what a forward pass changes.
+        self._finish_save(monitor, memory)
+
+    def _finish_save(self, monitor: Monitor, memory: MemorySave | None) -> None:
+        if memory is not None:
+            memory.close()
+        if memory is None or memory.to_disk:
+            self._finish(monitor)
+        elif not memory.is_trial:  # The last report stays that of the disk.
+            self.callbacks.report(monitor.finish())
 
     def load(
         self,
@@ -151,7 +198,7 @@ class Session:
         shown = _for_messages(path)
         comm, monitor = self._start("load", shown, name, f"{name}({shown})")
         with (
-            _releasing_peers(comm),
+            _releasing_peers(comm, PROCESS.saves),
             monitor.progress_bar(),
             trusting_pickles(trust_pickle),
             ExitStack() as outermost,
@@ -190,14 +237,14 @@ def _plan_load(context: Context, prepare: PrepareLoad[T], verify_first: bool) ->
 
 
 @contextmanager
-def _releasing_peers(comm: Communicator) -> Iterator[None]:
+def _releasing_peers(comm: Communicator, runner: BackgroundRunner) -> Iterator[None]:
     """If this rank is interrupted between two phases, the others must not wait for it until they time out."""
     try:
         yield
     except CheckpointError:
         raise
     except BaseException:
-        if not PROCESS.saves.is_running:
+        if not runner.is_running:
             comm.disconnect()
         raise
 

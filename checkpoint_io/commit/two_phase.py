@@ -35,16 +35,22 @@ class TwoPhaseCommit:
     """Every rank calls `begin`, writes its files, and calls `collect`, `commit` and `close`."""
 
     def __init__(
-        self, comm: Communicator, base: Location, targets: Sequence[SaveTarget], *, has_manifest: bool
+        self,
+        comm: Communicator,
+        base: Location,
+        targets: Sequence[SaveTarget],
+        *,
+        has_manifest: bool,
+        save_id: str = "",
     ) -> None:
-        """`base` is the folder that holds all the files."""
+        """`base` is the folder that holds all the files. Without a `save_id`, the coordinator draws one."""
         self._comm, self._base, self._targets = comm, base, targets
         self.topology = StorageTopology(shared=True, is_leader=False)
         self._root = base if has_manifest else None
         self._transaction: Transaction | None = None
         self._owners: dict[Location, int] = {}
         self._written: dict[Location, FileInfo] = {}
-        self.save_id = ""
+        self.save_id = save_id
         self.sequential = False
         """Whether files must be written from start to end."""
         self.files: list[list[Location]] = []
@@ -60,7 +66,7 @@ class TwoPhaseCommit:
         Only the coordinator's `documents` and `owners` count. `owners` has the writer of each file of each target.
         """
         comm, self.topology, state = self._comm, topology, None
-        proposal = secrets.token_hex(8), [relative(path, self._base) for path in documents]
+        proposal = self.save_id or secrets.token_hex(8), [relative(path, self._base) for path in documents]
         self.save_id, names = topology.broadcast_to_leaders(comm, proposal)
         if topology.is_leader:
             paths = [self._base / name for name in names]

@@ -31,6 +31,16 @@ class Buffer:
         self.bytes = self.tensor.numpy().data
         self.address = self.tensor.data_ptr()
 
+    @classmethod
+    def over(cls, memory: mmap.mmap) -> "Buffer":
+        """A buffer of a mapped file's memory."""
+        buffer = cls.__new__(cls)
+        with torch.inference_mode(False):
+            buffer.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        buffer.size, buffer.pinned = len(memory), False
+        buffer.bytes, buffer.address = memoryview(memory), buffer.tensor.data_ptr()
+        return buffer
+
     def from_offset(self, position: int) -> "Buffer":
         """A view of this buffer that starts at `position`."""
         rest = copy.copy(self)

@@ -13,6 +13,8 @@ from rich.filesize import decimal as format_size
 
 logger = logging.getLogger("booster")
 
+Operation = Literal["save", "load", "memory"]
+
 PROGRESS_BAR_DELAY = 1.0
 """Seconds before the bar appears, so that a short save shows none."""
 
@@ -21,7 +23,8 @@ PROGRESS_BAR_DELAY = 1.0
 class CheckpointReport:
     """What one finished save or load did. The sizes are those of the whole job, and the times are this rank's."""
 
-    operation: Literal["save", "load"]
+    operation: Operation
+    """A save to the memory tier alone is "memory", and not "save"."""
     path: str
     """The path or URL, without credentials."""
     bytes: int
@@ -42,7 +45,7 @@ class CheckpointReport:
         return {f"checkpoint/{self.operation}/{name}": value for name, value in values.items()}
 
     def __str__(self) -> str:
-        verb = "Saved" if self.operation == "save" else "Loaded"
+        verb = {"save": "Saved", "load": "Loaded", "memory": "Kept in memory"}[self.operation]
         if not self.bytes:  # It had no tensors.
             return f"{verb} {self.path} in {self.total_seconds:.2f} s"
         reused = f" ({format_size(self.reused_bytes)} reused)" if self.reused_bytes else ""
@@ -55,7 +58,7 @@ class CheckpointReport:
 class Monitor:
     """Times one save or load on one rank."""
 
-    def __init__(self, operation: Literal["save", "load"], path: str, rank: int, *, quiet: bool = False) -> None:
+    def __init__(self, operation: Operation, path: str, rank: int, *, quiet: bool = False) -> None:
         """`quiet` turns the progress bar off, for a caller that shows its own."""
         self._operation, self._path, self._rank, self._quiet = operation, path, rank, quiet
         self._started = time.perf_counter()
@@ -103,7 +106,7 @@ class Monitor:
             self._operation, self._path, self.nbytes, self.reused_bytes, blocked, total, dict(self._phases)
         )
         if self._rank == 0:
-            logger.info("%s", report)
+            logger.log(logging.DEBUG if self._operation == "memory" else logging.INFO, "%s", report)
         return report
 
     @contextmanager
@@ -150,7 +153,7 @@ class Monitor:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        title = "Saving" if self._operation == "save" else "Loading"
+        title = "Loading" if self._operation == "load" else "Saving"
         with bar:
             bar.console.show_cursor(True)  # If a signal killed the process, the cursor would stay hidden.
             while not done.is_set():

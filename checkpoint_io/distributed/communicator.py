@@ -52,6 +52,11 @@ class Communicator:
         self._reply: Any = None
         self._inside_block = self._failed = self._made_progress = self._keeping_alive = False
 
+    @property
+    def round_name(self) -> str:
+        """Once connected, a name for this operation that is the same on all ranks, and that no other in the job has."""
+        return self._group.round_name
+
     def connect(self, call: str) -> None:
         """Wait for the other ranks, and check that they describe their `call` in the same words."""
         with self._network_errors():

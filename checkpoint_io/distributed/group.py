@@ -52,6 +52,11 @@ class CheckpointGroup:
         return self._round.number
 
     @property
+    def round_name(self) -> str:
+        """Like `round_number`, and also different for each channel."""
+        return f"{self._round.channel}/{self._round.number}"
+
+    @property
     def is_connected(self) -> bool:
         return self.size == 1 or self._transfers is not None
 
@@ -100,7 +105,7 @@ class CheckpointGroup:
         return absent
 
     def _round_store(self, joined: Joined) -> dist.Store:
-        return dist.PrefixStore(f"{self._round.channel}/{self._round.number}", joined.store)
+        return dist.PrefixStore(self.round_name, joined.store)
 
     def disconnect(self) -> None:
         """Leave the round, so that ranks that are waiting for this one fail at once."""

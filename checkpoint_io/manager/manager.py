@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import time
 import warnings
 import weakref
@@ -10,7 +11,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from numbers import Integral, Real
 from types import TracebackType
 from typing import Any, ClassVar, Protocol
 
@@ -19,9 +19,9 @@ from booster.checkpoint_io.api.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
 from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.api.save_checkpoint import check_state, save_checkpoint
+from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.core.monitor import CheckpointReport, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.distributed.group import CheckpointGroup
 from booster.checkpoint_io.errors import (
     CheckpointError,
     join_truncated,
@@ -29,13 +29,15 @@ from booster.checkpoint_io.errors import (
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
 from booster.checkpoint_io.handlers.load_options import KeyMapping, LoadOptions, OnShapeMismatch
 from booster.checkpoint_io.handlers.source_archive import SourceArchive, SourceFiles
+from booster.checkpoint_io.manager import options
+from booster.checkpoint_io.manager.memory_tier import MemoryTier
 from booster.checkpoint_io.manager.poll import Poll, Wishes
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.manager.resume import Resumption
+from booster.checkpoint_io.manager.tiers import DiskTier, MirrorTier, PendingSave, Tier
 from booster.checkpoint_io.run.directory import RunDirectory
 from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
 from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
-from booster.checkpoint_io.run.mirror import Mirror
 from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, comes_after, commit_order
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve_all
@@ -70,6 +72,9 @@ class CheckpointManager:
         mirror_every: copy every Nth checkpoint; by default, each.
         mirror_keep_last: how many the mirror keeps, if not `keep_last`. The other `keep_` options apply to both.
         storage_options: fsspec's options for `root` and `mirror`, where they are URLs.
+        memory_every: at multiples of this step, and at every save, keep the state in shared memory, from which a
+            restarted job resumes. It takes twice the state's size there.
+        memory_replicas: also keep each host's share of that state on this many other hosts.
     """
 
     _holders: ClassVar[weakref.WeakValueDictionary[Location, CheckpointManager]] = weakref.WeakValueDictionary()
@@ -94,48 +99,47 @@ class CheckpointManager:
         mirror_keep_last: int | None = None,
         reuse_unchanged: bool = True,
         storage_options: StorageOptions = None,
+        memory_every: int | None = None,
+        memory_replicas: int = 0,
     ) -> None:
-        counts = {"every_steps": every_steps, "keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
-        counts |= {"mirror_every": mirror_every, "mirror_keep_last": mirror_keep_last}
-        if mirror is None and (mirror_every or mirror_keep_last):
-            raise ValueError("mirror_every and mirror_keep_last need mirror, the URL or folder to copy to.")
-        for name, value in counts.items():
-            if value is not None and not (isinstance(value, Integral) and value >= 1):
-                raise ValueError(f"{name} must be a positive integer or None, not {value!r}.")
-        if every_seconds is not None and not (isinstance(every_seconds, Real) and every_seconds > 0):
-            raise ValueError(f"every_seconds must be a positive number or None, not {every_seconds!r}.")
-        if best_mode not in ("min", "max"):
-            raise ValueError(f"best_mode must be 'min' or 'max', not {best_mode!r}.")
-        if keep_best is not None and not best_metric:
-            raise ValueError("keep_best needs best_metric, the name of a value in save(metrics=...).")
+        options.check_counts(every_steps=every_steps, keep_last=keep_last, keep_every=keep_every, keep_best=keep_best)
+        options.check_interval(every_seconds)
+        options.check_best(keep_best, best_metric, best_mode)
+        options.check_mirror(mirror, mirror_every, mirror_keep_last)
+        options.check_memory(memory_every, memory_replicas)
         overlaps(use_async)
         io = getattr(booster, "checkpoint_io", booster)
         if not isinstance(io, CheckpointIO):
             raise TypeError(f"CheckpointManager takes a Booster(...) or a CheckpointIO() first, not {booster!r:.80}.")
         check_state(state, io.session)
         self._io, self._session, self._state, self._use_async = io, io.session, state, use_async
-        self._every_steps, self._every_seconds = every_steps, every_seconds
+        self._every_steps, self._every_seconds, self._memory_every = every_steps, every_seconds, memory_every
         retention = RetentionPolicy(keep_last, keep_every, keep_best, best_metric, best_mode)
         roots = resolve_all(
             [root] if mirror is None else [root, mirror], storage_options, self._session.storage_options
         )
         if len(set(roots)) < len(roots):
             raise ValueError(f"mirror and root are both {roots[0]}. Mirror to other storage.")
-        policies = [retention, replace(retention, keep_last=mirror_keep_last or keep_last)]
-        self._directories = [
-            DistributedRunDirectory(each, is_mirror=number > 0)
-            for number, each in enumerate(map(RunDirectory, roots, policies))
-        ]
-        """The run's own, and then the mirror's."""
-        self._primary, self._mirror_every = self._directories[0].local, mirror_every or 1
         self._dedup = DedupState(enabled=reuse_unchanged)
-        self._mirror: Mirror | None = None
+        durable = [DiskTier(RunDirectory(roots[0], retention))]
+        if mirror is not None:
+            target = RunDirectory(roots[1], replace(retention, keep_last=mirror_keep_last or keep_last))
+            durable.append(MirrorTier(target, durable[0], self._session, mirror_every or 1, reuse=reuse_unchanged))
+        self._tiers: list[Tier] = [*durable]
+        if memory_every is not None:
+            self._tiers.append(MemoryTier(durable, self._session, state, int(memory_replicas)))
+        self._directories: list[DistributedRunDirectory] = [tier.directory for tier in durable]
+        """The run's own, and then the mirror's."""
+        self._primary = self._directories[0].local
         self._sources = SourceArchive(source, exclude=self._primary.root)
         self._stop = PreemptionHandler()
         self._release: weakref.finalize[Any, Any] | None = None
-        self._entered = self._has_saved = self._stopping = self._polled_by_maybe_save = False
+        self._entered = self._stopping = self._polled_by_maybe_save = False
         self._knows_earlier_run = False
         self._saved_step: int | None = None
+        self._newest_step: int | None = None
+        """The last step that was resumed, or saved to any tier."""
+        self._has_checked_room = False
         self._saved_metrics: Mapping[str, Any] | None = None
         self._saved_at = time.monotonic()
         self.metadata: dict[str, Any] = {}
@@ -148,7 +152,7 @@ class CheckpointManager:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         try:
-            self.close()
+            self._close(ended_well=_is_success(error))
         except CheckpointError as failure:
             if error is None:
                 raise
@@ -160,40 +164,40 @@ class CheckpointManager:
         root = self._primary.root
         earlier = self._holders.get(root)
         if earlier is not None and not earlier._entered:  # It was never in a `with` block, so nothing closed it.
-            earlier.close()
-            _release(earlier._directories, earlier._stop)  # An earlier closing may have been interrupted.
+            earlier._close(ended_well=False)
+            _release(earlier._tiers, earlier._stop)  # An earlier closing may have been interrupted.
         try:
             comm = self._session.connect("CheckpointManager", f"CheckpointManager({root})")
             name = f"manager-{self._session.group().round_number}"
-            self._directories[0].open(comm)
-            if len(self._directories) > 1:
-                primary, target = self._directories
-                self._mirror = Mirror(
-                    primary,
-                    target,
-                    CheckpointGroup(f"{name}/mirror", self._session.ranks),
-                    self._mirror_every,
-                    reuse=self._dedup.enabled,
-                )
-                self._mirror.open(self._session.timeout)
+            for tier in self._tiers:
+                tier.open(comm, name)
             self._poll = Poll(f"{name}/poll", self._session)
             self._stop.on_request = self._poll.announce_wish
             self._stop.listen()
             self._holders[root] = self
-            self._release = weakref.finalize(self, _release, self._directories, self._stop)
+            self._release = weakref.finalize(self, _release_unclosed, self._tiers, self._stop)
         except BaseException:
-            _release(self._directories, self._stop)
+            _release(self._tiers, self._stop)
             raise
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
-        """Wait for the background save and copy, then free the snapshot, the folder and the signal handlers."""
+        """Wait for the background save and copy, then free the snapshot, the folder and the signal handlers.
+
+        The state in shared memory is freed too, unless an exception is on its way.
+        """
+        self._close(ended_well=_is_success(sys.exc_info()[1]))
+
+    def _close(self, *, ended_well: bool) -> None:
+        has_waited = False
         try:
             self.wait()
+            has_waited = True
         finally:
             release, self._release, self._entered = self._release, None, False
             if release is not None:
-                release()
+                _release(self._tiers, self._stop, ended_well=ended_well and has_waited)
+                release.detach()
             PROCESS.release_staging()
 
     def resume(
@@ -217,40 +221,60 @@ class CheckpointManager:
         step = None if step is None else _step_number(step)
         self._open()
         self._wait_for_save()
-        if self._mirror is not None:
-            self._mirror.join()
+        for tier in self._tiers:
+            tier.join()
         comm = self._session.connect(f"resume(step={step})", f"resume({self._primary.root})")
-        for directory in self._directories:
-            directory.scan(comm)
+        for tier in self._tiers:
+            tier.scan(comm)
 
-        def load(path: Location) -> None:
-            options = partial(LoadOptions, key_mapping, on_shape_mismatch, keep_lr)
+        def load(path: Location, reported_path: Location) -> None:
+            load_options = partial(LoadOptions, key_mapping, on_shape_mismatch, keep_lr)
             self.metadata = load_checkpoint(
-                self._session, path, self._state, strict=strict, verify_first=True, load_options=options
+                self._session,
+                path,
+                self._state,
+                strict=strict,
+                verify_first=True,
+                load_options=load_options,
+                reported_path=reported_path,
             )
 
-        resumption = Resumption(comm, self._directories, load)
-        checkpoint = resumption.newest() if step is None else resumption.at_step(step)
+        resumption = Resumption(comm, self._tiers, load)
+        chosen = resumption.newest() if step is None else resumption.at_step(step)
         self._knows_earlier_run = True
-        if checkpoint is None:
-            return 0
-        if step is not None:
+        checkpoint = None if chosen is None else self._durable_twin(chosen.checkpoint) or chosen.checkpoint
+        if step is not None and checkpoint is not None:
             self._roll_back(comm, checkpoint)
-        self._saved_step, self._saved_at, self._saved_metrics = checkpoint.step, time.monotonic(), checkpoint.metrics
+        for tier in self._tiers:
+            tier.after_resume(comm, checkpoint)
+        if chosen is None or checkpoint is None:
+            heartbeat.note_resume(0, "")
+            return 0
+        self._saved_step = checkpoint.step if self._durable_twin(checkpoint) else None
+        self._newest_step, self._saved_at, self._saved_metrics = checkpoint.step, time.monotonic(), checkpoint.metrics
+        heartbeat.note_resume(checkpoint.step, chosen.tier.name)
         return checkpoint.step
+
+    def _durable_twin(self, checkpoint: CheckpointInfo) -> CheckpointInfo | None:
+        """The same save as the disk or the mirror lists it, if either does."""
+        listed = [each for directory in self._directories for each in directory.listing.checkpoints]
+        return (
+            checkpoint
+            if checkpoint in listed
+            else next((each for each in listed if each.save_id == checkpoint.save_id), None)
+        )
 
     def _roll_back(self, comm: Communicator, target: CheckpointInfo) -> None:
         listed = [each for directory in self._directories for each in directory.listing.checkpoints]
         later = {each.step for each in listed if comes_after(each, target) and not each.rolled_back}
-        if later or target.rolled_back:
-            for directory in reversed(self._directories):  # The run's own has the newest checkpoint, so it goes last.
-                directory.roll_back(comm, target)
+        for tier in reversed(self._tiers):  # The run's own folder has the newest checkpoint, so it goes last.
+            tier.roll_back(comm, target)
         if later and comm.is_coordinator:
             logger.info("Rolled back to step %d, leaving behind %s", target.step, join_truncated(sorted(later)))
 
     def _warn_of_earlier_run(self) -> None:
         """A script that forgets `resume()` starts over, and its saves push out those of the run before."""
-        listed = [each for directory in self._directories for each in directory.listing.checkpoints]
+        listed = [each for tier in self._tiers for each in tier.listing.checkpoints]
         steps = sorted({each.step for each in listed if each.sequence})
         loaded = self._session.last_loaded
         loaded_by_hand = loaded is not None and any(loaded.parent == each.root for each in self._directories)
@@ -259,7 +283,7 @@ class CheckpointManager:
                 f"{self._primary.root} holds an earlier run, up to step {steps[-1]}, and resume() was not called. This "
                 "run's saves will count as newer, and may prune or replace its checkpoints. Call resume() first, or "
                 "choose another folder.",
-                stacklevel=3,
+                stacklevel=4,
             )
         self._knows_earlier_run = True
 
@@ -280,39 +304,57 @@ class CheckpointManager:
         self._open()
         self._wait_for_save()
         step = _step_number(step)
-        if not self._knows_earlier_run:
-            self._warn_of_earlier_run()
-        if self._mirror is not None and self._mirror.step == step:
-            self._mirror.join()
+        heartbeat.note_step(step)
         if metrics is None and step == self._saved_step:  # The weights are the same, so the metrics are too.
             metrics = self._saved_metrics
-        managed = ManagedStep(
-            self._directories[0], step, metrics, self._dedup, self._mirror, force_mirror=mirror, owner=self
-        )
         self._saved_step = None
+        managed = ManagedStep(self._directories[0], step, metrics, self._dedup, force_mirror=mirror, owner=self)
+        self._run_save(PendingSave(managed), metadata)
+        self._saved_step, self._saved_at, self._saved_metrics = step, time.monotonic(), simplify(metrics, "metrics")
+
+    def _maybe_save_to_memory(self, step: int, metadata: Mapping[str, Any] | None, is_due: bool) -> None:
+        """The first call finds out whether there is room, as the optimizer has its state by then."""
+        if is_due or not self._has_checked_room:
+            managed = ManagedStep(self._directories[0], step, None, self._dedup, force_mirror=False, owner=self)
+            self._run_save(PendingSave(managed, to_disk=False, is_trial=not is_due), metadata)
+
+    def _run_save(self, save: PendingSave, metadata: Mapping[str, Any] | None) -> None:
+        if not self._knows_earlier_run and not save.is_trial:
+            self._warn_of_earlier_run()
+        for tier in self._tiers:
+            tier.join_save(save)
+        step, use_async = save.managed.step, False if save.is_trial else self._use_async
         save_checkpoint(
             self._session,
             self._primary.path(step),
             self._state,
             metadata,
-            self._use_async,
+            use_async,
             self._sources,
-            managed=managed,
+            managed=save.managed,
+            memory=save.memory,
         )
-        self._saved_step, self._saved_at, self.metadata = step, time.monotonic(), simplify_metadata(metadata)
-        self._saved_metrics, self._has_saved = simplify(metrics, "metrics"), True
+        self._has_checked_room = step > 0
+        if not save.is_trial:
+            self._newest_step, self.metadata = step, simplify_metadata(metadata)
 
     def maybe_save(
         self, step: int, metadata: Mapping[str, Any] | None = None, metrics: Mapping[str, Any] | None = None
     ) -> bool:
-        """Call it after every step. It saves if that is due or any rank was asked to stop, and says if it did."""
+        """Call it after every step. It saves if that is due or any rank was asked to stop, and says if it did.
+
+        A state that goes only to memory does not count as a save.
+        """
         step = _step_number(step)
         self._open()
+        heartbeat.note_step(step)
         self._polled_by_maybe_save = True
         late = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
-        is_due = self._every_steps is not None and step > 0 and step % self._every_steps == 0
+        is_due = _is_multiple(step, self._every_steps)
+        is_due_in_memory = _is_multiple(step, self._memory_every) and step != self._newest_step
+        uses_memory = is_due_in_memory or (self._memory_every is not None and not self._has_checked_room)
         own = Wishes(self._stop.requested, late, bool(metrics), step, step)
-        agreed = self._poll.ask(own, is_due=is_due) or Wishes(stop=False)
+        agreed = self._poll.ask(own, is_due=is_due or uses_memory) or Wishes(stop=False)
         if stop := agreed.stop:
             self._wait_for_save()  # If this step's save has failed, it must not count as saved.
         due = stop or agreed.save or is_due
@@ -321,12 +363,14 @@ class CheckpointManager:
             self.save(step, metadata, metrics)
         elif due and self._session.group().rank == 0:
             logger.info("Skipped saving step %d, which is already saved", step)
+        if uses_memory and not saving:
+            self._maybe_save_to_memory(step, metadata, is_due_in_memory)
         if not saving and metrics and metrics.get(self._primary.retention.best_metric or "") is not None:
             warnings.warn("Metrics of a step that is not due are dropped. Call save() after validating.", stacklevel=2)
         if stop:
-            if self._mirror is not None and self._has_saved:  # The hosts, and their disks, may be about to go away.
-                self._wait_for_save()
-                self._mirror.maybe_copy(self._session.connect("stopping"), step, force=True)
+            self._wait_for_save()
+            for tier in self._tiers:
+                tier.before_stop(step)
             self.wait()
             self._stopping = True
         return saving
@@ -354,11 +398,11 @@ class CheckpointManager:
         try:
             self._wait_for_save()
         finally:
-            if self._mirror is not None:
-                with self._mirror.progress_bar():
-                    self._mirror.join()
-        if self._mirror is not None:
-            self._mirror.wait()
+            for tier in self._tiers:
+                with tier.progress_bar():
+                    tier.join()
+        for tier in self._tiers:
+            tier.wait()
         return self._io.wait()
 
     def _wait_for_save(self) -> None:
@@ -401,11 +445,24 @@ class CheckpointManager:
         return self._primary.path(step)
 
 
-def _release(directories: list[DistributedRunDirectory], stop: PreemptionHandler) -> None:
+def _release(tiers: list[Tier], stop: PreemptionHandler, *, ended_well: bool = False) -> None:
     with ExitStack() as steps:  # If one is interrupted, the others still run.
-        for directory in directories:
-            steps.callback(directory.local.release)
+        for tier in tiers:
+            steps.callback(tier.release, ended_well=ended_well)
         stop.stop_listening()
+
+
+def _release_unclosed(tiers: list[Tier], stop: PreemptionHandler) -> None:
+    """For a manager that is dropped, or is still open at the exit. Python notes an uncaught exception in `sys`."""
+    _release(tiers, stop, ended_well=_is_success(sys.exc_info()[1] or getattr(sys, "last_value", None)))
+
+
+def _is_success(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+def _is_multiple(step: int, every: int | None) -> bool:
+    return every is not None and step > 0 and step % every == 0
 
 
 def _step_number(step: Any) -> int:

@@ -7,37 +7,34 @@ from typing import NamedTuple
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointMissingError, join_truncated
+from booster.checkpoint_io.manager.tiers import Load, Tier
 from booster.checkpoint_io.run import strays
-from booster.checkpoint_io.run.directory import RunDirectory
-from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
 from booster.checkpoint_io.run.retention import CheckpointInfo, commit_order
-from booster.checkpoint_io.storage.remote import Location
-
-Load = Callable[[Location], object]
-"""Loads a checkpoint into the run's state, or raises before it has changed anything."""
 
 
-class _Candidate(NamedTuple):
-    directory: RunDirectory
+class Candidate(NamedTuple):
+    tier: Tier
     checkpoint: CheckpointInfo
 
     @property
-    def path(self) -> Location:
-        return self.directory.path(self.checkpoint.step)
+    def path(self) -> str:
+        return self.tier.describe(self.checkpoint.step)
 
 
 class Resumption:
-    """One call of `resume`. `directories` are the run's own and then the mirror's, freshly scanned."""
+    """One call of `resume`, over tiers that are freshly scanned."""
 
-    def __init__(self, comm: Communicator, directories: Sequence[DistributedRunDirectory], load: Load) -> None:
-        self._comm, self._directories, self._load = comm, directories, load
-        self._roots = " and ".join(str(directory.root) for directory in directories)
+    def __init__(self, comm: Communicator, tiers: Sequence[Tier], load: Load) -> None:
+        self._comm, self._load = comm, load
+        self._directories = [tier.directory for tier in tiers if tier.directory is not None]
+        self._roots = " and ".join(str(directory.root) for directory in self._directories)
         self._problems: list[str] = []
-        found = [_Candidate(each.local, checkpoint) for each in directories for checkpoint in each.listing.checkpoints]
+        """Those of durable checkpoints. Memory is expected to get lost, so a run that had no more may start over."""
+        found = [Candidate(tier, checkpoint) for tier in tiers for checkpoint in tier.listing.checkpoints]
         # The sort is stable, so a checkpoint's copy in the mirror comes after the original.
         self._candidates = sorted(found, key=lambda each: commit_order(each.checkpoint), reverse=True)
 
-    def newest(self) -> CheckpointInfo | None:
+    def newest(self) -> Candidate | None:
         """Load the newest intact checkpoint, preferring those with finite weights. None if the run has none at all."""
         self._warn_of_strays()
         self._skip_broken(lambda step: True)
@@ -60,24 +57,23 @@ class Resumption:
                 f"Skipping the steps {join_truncated(sorted(newer))}, whose weights hold NaN or infinite values. "
                 f"Resuming from {chosen.path}. To load one of them anyway, pass it as resume(step=...)."
             )
-        return chosen.checkpoint
+        return chosen
 
-    def at_step(self, step: int) -> CheckpointInfo:
+    def at_step(self, step: int) -> Candidate:
         self._skip_broken(lambda broken: broken == step)
         if chosen := self._load_first([each for each in self._candidates if each.checkpoint.step == step]):
-            return chosen.checkpoint
+            return chosen
         steps = join_truncated(sorted({each.checkpoint.step for each in self._candidates}, reverse=True)) or "none"
         if self._problems:
             raise CheckpointDamagedError(f"Step {step} is not intact: {self._problems[0]} The steps are: {steps}.")
         raise CheckpointMissingError(f"There is no step {step} in {self._roots}. The steps are: {steps}.")
 
-    def _load_first(self, candidates: list[_Candidate]) -> _Candidate | None:
+    def _load_first(self, candidates: list[Candidate]) -> Candidate | None:
         for candidate in candidates:
             try:
-                self._load(candidate.path)
+                candidate.tier.load(candidate.checkpoint, self._load)
             except (CheckpointDamagedError, CheckpointMissingError) as error:
-                self._skip(candidate.path, str(error))
-                candidate.directory.damaged.append(candidate.checkpoint)
+                self._skip(candidate.path, str(error), is_durable=candidate.tier.directory is not None)
             else:
                 return candidate
         return None
@@ -88,8 +84,9 @@ class Resumption:
                 if is_wanted(step):
                     self._skip(directory.local.path(step), problem)
 
-    def _skip(self, path: Location, problem: str) -> None:
-        self._problems.append(problem)
+    def _skip(self, path: object, problem: str, *, is_durable: bool = True) -> None:
+        if is_durable:
+            self._problems.append(problem)
         warnings.warn(f"Skipping the checkpoint {path}: {problem}", stacklevel=5)
         if self._comm.is_coordinator:
             logger.info("Skipped %s: %s", path, problem)

@@ -3,6 +3,7 @@
 The plan lists tensors and tilings, not single pieces. `rank_plan` derives one rank's files from it.
 """
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -85,6 +86,19 @@ def make_global_plan(requests: Sequence[PlanRequest], world_size: int, *, one_re
         elif request.shard_bytes is not None:
             planner.group_pieces(each, request.shard_bytes)
     return GlobalPlan(tilings.all, sets)
+
+
+def leave_in_pieces(plan: GlobalPlan, world_size: int) -> GlobalPlan:
+    """A plan in which nothing is sent. Each rank writes the pieces that it would supply under the given plan."""
+    planner, sets = _Planner(plan.tilings, world_size), []
+    row_of = cache(lambda tiling, owner: plan.tilings[tiling].row_of(owner))
+    for each in plan.sets:
+        if each.whole:
+            rows = [row_of(tensor.tiling, owner) for tensor, owner in zip(each.tensors, each.choices, strict=True)]
+            each = SetPlan(False, each.tensors, rows, [0] * len(rows), [])
+            planner.group_pieces(each, sys.maxsize)
+        sets.append(each)
+    return GlobalPlan(plan.tilings, sets)
 
 
 def _check_loadable(tensor: PlannedTensor, tiling: Tiling, whole: bool) -> None:

@@ -113,6 +113,7 @@ class _EntryBuilder:
         self._box = cache(lambda tiling, number: plan.tilings[tiling].box(number))
         self._holders = cache(lambda tiling, number: frozenset(plan.tilings[tiling].holders[:, number].tolist()))
         self._in_row = cache(lambda tiling, row: np.flatnonzero(plan.tilings[tiling].holders[row] == rank).tolist())
+        self._row_of = cache(lambda tiling, owner: plan.tilings[tiling].row_of(owner))
         self._gathered = cache(self._find_sources)
 
     def _find_sources(self, tiling: int, row: int) -> tuple[tuple[int, Box], ...]:
@@ -125,7 +126,7 @@ class _EntryBuilder:
         entries, start = [], 0
         for number in numbers:
             name, dtype, shape, _, tiling = tensor = plan.tensors[number]
-            row = number % len(self._tilings[tiling].holders)  # Replicas take turns at sending.
+            row = self._row_of(tiling, owner)  # Owners are balanced, so the replicas that they are part of are too.
             if owner == self._rank:
                 sources = self._gathered(tiling, row)
             else:

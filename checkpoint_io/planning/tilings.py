@@ -59,6 +59,10 @@ class Tiling(NamedTuple):
     def box(self, number: int) -> Box:
         return Box(*map(tuple, self.corners[number].tolist()))
 
+    def row_of(self, rank: int) -> int:
+        """The first replica of which this rank holds a part."""
+        return int((self.holders == rank).any(axis=1).argmax())
+
     def elements(self) -> Integers:
         return np.asarray(self.corners[:, 1].prod(axis=1), np.int64)
 

@@ -58,7 +58,7 @@ class RunDirectory:
         self._known: dict[int, tuple[FileStat | None, CheckpointInfo]] = {}
         self._left_out: dict[str, tuple[FileStat | None, CheckpointInfo]] = {}
         """What is known of the folders that a scan of recent checkpoints passes over."""
-        self._is_open, self._is_writable = False, True
+        self._is_open, self.is_writable = False, True
         self._changing = threading.Lock()
         self._pinned: dict[int, bool] = {}
         """The steps that are being copied, each with whether it has expired meanwhile."""
@@ -83,7 +83,7 @@ class RunDirectory:
             is_refusal = not isinstance(error, OSError) or error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
             if not is_refusal or not self.scan().checkpoints:
                 raise
-            self._is_writable = False
+            self.is_writable = False
             warnings.warn(f"{self.root} is read-only, so resume() will work, but no save will: {error}", stacklevel=1)
 
     def _acquire(self, on_progress: OnProgress) -> None:
@@ -94,18 +94,18 @@ class RunDirectory:
             )
         if not self._lock.enforced:
             warnings.warn(f"{self.root} has no file locks, so a second job there would go unnoticed.", stacklevel=2)
-        self._is_writable = True
+        self.is_writable = True
 
     def _check_lock(self, on_progress: OnProgress) -> None:
         # A background save goes on if the manager's closing is interrupted, and must not take the lock back then.
-        if (self._is_writable and self._lock.is_held()) or not self._is_open:
+        if (self.is_writable and self._lock.is_held()) or not self._is_open:
             return
-        if self._is_writable and isinstance(self._lock, Lease):
+        if self.is_writable and isinstance(self._lock, Lease):
             raise CheckpointError(
                 f"Another job has taken over {self.root}, and each would prune the other's checkpoints. Stop one of "
                 "them, or choose another folder."
             )
-        was_lost = self._is_writable
+        was_lost = self.is_writable
         fs.make_folder(self.root)
         self._acquire(on_progress)
         self._known.clear()
@@ -252,7 +252,7 @@ class RunDirectory:
     def remove_incomplete(self, ids: frozenset[str], on_progress: OnProgress) -> None:
         """Clean up after killed saves, prunes and rollbacks. `ids` are the saves that any disk shows as committed."""
         with self._changing:
-            for name in [name for name in fs.scandir(self.root) if name[0] == "." and self._is_writable]:
+            for name in [name for name in fs.scandir(self.root) if name[0] == "." and self.is_writable]:
                 if (step := parse_step_folder(name[1:].removesuffix(".pending"))) is not None and name.endswith(
                     ".pending"
                 ):

@@ -33,10 +33,10 @@ class ManagedStep:
     step: int
     metrics: Mapping[str, Any] | None
     dedup: DedupState
-    mirror: Mirror | None
     force_mirror: bool
     owner: object
     """The manager. This reference keeps it, and so the folders' locks, alive while the save and its copy run."""
+    mirror: Mirror | None = None
 
     def check_metrics(self) -> None:
         """Replace the user's metrics with plain numbers, or raise."""

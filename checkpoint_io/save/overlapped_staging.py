@@ -27,7 +27,8 @@ from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.rank_plan import PieceKey
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.save.snapshot import StagedSnapshot
-from booster.checkpoint_io.save.staging import Stager
+from booster.checkpoint_io.save.staging import Stager, Stages
+from booster.checkpoint_io.storage.base import OnProgress
 from booster.checkpoint_io.storage.remote import relative
 
 SAMPLES = 4
@@ -39,20 +40,20 @@ WatchHistory = dict[tuple[str, str], bool]
 
 
 class StepGuard:
-    """Makes every optimizer in the process wait for the overlapped copy in flight, before it steps."""
+    """Makes every optimizer in the process wait for the overlapped copies in flight, before it steps."""
 
     def __init__(self) -> None:
-        self.snapshot: OverlappedSnapshot | None = None
+        self.snapshots: set[OverlappedSnapshot] = set()
         self._hook: RemovableHandle | None = None
 
     def guard(self, snapshot: "OverlappedSnapshot") -> None:
-        self.snapshot = snapshot
+        self.snapshots.add(snapshot)
         if self._hook is None:
             self._hook = register_optimizer_step_pre_hook(self.before_step)
 
     @disable_dynamo
     def before_step(self, *_: object) -> None:
-        if (snapshot := self.snapshot) is not None:
+        for snapshot in self.snapshots.copy():
             snapshot.before_step()
 
     def remove_hook(self) -> None:
@@ -66,7 +67,7 @@ class OverlappedSnapshot(StagedSnapshot):
     def __init__(
         self,
         request: SaveRequest,
-        stager: Stager,
+        stager: Stages,
         folder: Path | None,
         monitor: Monitor,
         history: WatchHistory,
@@ -100,7 +101,7 @@ class OverlappedSnapshot(StagedSnapshot):
         self._samples_of_copies: dict[PieceKey, bytes] = {}
         self._fence = Fence(piece.view for piece in self.pieces.values())
         self._changed: set[PieceKey] = set()
-        self._watching, self._abandoned = True, False
+        self._watching, self._is_staged, self._abandoned = True, False, False
         self._copy_ended, self._lock = threading.Event(), threading.Lock()
 
     def stage_eager(self, comm: Communicator, stager: Stager) -> None:
@@ -109,23 +110,24 @@ class OverlappedSnapshot(StagedSnapshot):
         if self._eager:
             self.pieces |= stager.stage(self._eager, comm.on_progress, self._folder)
             self._eager = {}
-        self.is_warmup = comm.broadcast(any(comm.gather(self.is_warmup)))
+        self.holds_up_training = self.is_warmup = comm.broadcast(any(comm.gather(self.is_warmup)))
 
     def reading(self) -> AbstractContextManager[None]:
         self._fence.wait()
         return self._fence.on_copy_streams()
 
-    def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
+    def stage(self, needed: list[PieceKey], on_progress: OnProgress) -> None:
         self.pieces = {key: self.pieces[key] for key in needed}
         # The small clones leave the device too, so that the write does not queue behind the training that follows.
         left = {key: piece for key, piece in self.pieces.items() if key in self._deferred or not piece.view.is_cpu}
-        copies = self._stager.stage(left, comm.on_progress, self._folder, self._fence)
+        copies = self._stager.stage(
+            left if isinstance(self._stager, Stager) else self.pieces, on_progress, self._folder, self._fence
+        )
         self.pieces |= copies
         # Sampling the copies catches a change that is undone again before the next step.
         self._samples_of_copies = _Samples({key: copies[key].view for key in copies.keys() & self._deferred}).take()
+        self._is_staged = True
         self._copy_ended.set()
-        if self.is_warmup:
-            comm.barrier()  # The call is still waiting, so it can raise any rank's error.
 
     def before_step(self) -> None:
         if not self._copy_ended.is_set():
@@ -133,6 +135,14 @@ class OverlappedSnapshot(StagedSnapshot):
             self._copy_ended.wait()
             self._monitor.training_waited(time.perf_counter() - started)
         self._stop_watching()
+
+    def _look_for_changes(self) -> None:
+        """The caller holds the lock."""
+        self._changed |= {key for key, tensor, version in self._versions if tensor_version(tensor) != version}
+        with self._fence.on_callers_streams():  # An edit that is queued there must be over.
+            at_call, now = self._samples_at_call.take(), self._samples.take()
+        for samples in (self._samples_of_copies, now):
+            self._changed |= {key for key, value in samples.items() if value != at_call[key]}
 
     def _stop_watching(self) -> None:
         """Compare the live tensors once more, at the next step or the end of the write, whichever comes first.
@@ -143,30 +153,37 @@ class OverlappedSnapshot(StagedSnapshot):
             if not self._watching:
                 return
             try:
-                self._changed |= {key for key, tensor, version in self._versions if tensor_version(tensor) != version}
-                with self._fence.on_callers_streams():  # An edit that is queued there must be over.
-                    at_call, now = self._samples_at_call.take(), self._samples.take()
-                for samples in (self._samples_of_copies, now):
-                    self._changed |= {key for key, value in samples.items() if value != at_call[key]}
+                self._look_for_changes()
+                if self._is_staged:
+                    self._history.update({name: self._history.get(name, True) for name in self._deferred.values()})
+                    self._history.update({self._deferred[key]: False for key in self._changed})
             except BaseException:
                 self._abandoned = True  # The tensors cannot be compared later, so the save must not commit.
                 raise
             finally:
                 self._watching, self._versions, self._samples = False, [], _Samples({})
-                self._guard.snapshot = None
+                self._guard.snapshots.discard(self)
 
     def abandon(self) -> None:
         """Called if the call is interrupted, so that the copy may never begin. If it does begin, the save fails."""
         self._abandoned = True
         self.close()
 
+    def verify_copies(self) -> None:
+        """The tensors stay watched, so that those that a forward pass changes are known by the next save."""
+        with self._lock:
+            if self._watching and not self.is_warmup:
+                self._look_for_changes()
+        self._raise_if_spoiled()
+
     def verify(self) -> None:
         self._stop_watching()
+        super().verify()
+        self._raise_if_spoiled()
+
+    def _raise_if_spoiled(self) -> None:
         if self._abandoned:
             raise CheckpointError("The save was interrupted, so nothing was saved. Save again.")
-        super().verify()
-        self._history.update(dict.fromkeys(self._deferred.values(), True))
-        self._history.update({self._deferred[key]: False for key in self._changed})
         if self._changed and not self.is_warmup:
             names = join_truncated(sorted({f"'{name}'" for _, name, _ in self._changed}), 4)
             raise CheckpointError(

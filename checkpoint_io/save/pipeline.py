@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from booster.checkpoint_io.callbacks import Callbacks
 from booster.checkpoint_io.commit.transaction import SCRATCH
@@ -19,7 +20,7 @@ from booster.checkpoint_io.formats.filenames import SaveTarget, temp_path
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.formats.manifest import FINGERPRINTS, NON_FINITE
 from booster.checkpoint_io.formats.torch_file import repack
-from booster.checkpoint_io.planning.rank_plan import FileKey
+from booster.checkpoint_io.planning.rank_plan import FileKey, PieceKey
 from booster.checkpoint_io.save.dedup import LinkedFiles, link_unchanged_files
 from booster.checkpoint_io.save.index_builder import build_index
 from booster.checkpoint_io.save.non_finite import NonFiniteCheck
@@ -35,6 +36,18 @@ from booster.checkpoint_io.storage.remote import Location, relative
 _NAMED_WEIGHTS = 8
 
 
+class MemoryStage(Protocol):
+    """The memory tier's part in a save, which `memory/saving.py` describes."""
+
+    save_id: str
+
+    def begin(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> list[PieceKey]: ...
+
+    def commit(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> int: ...
+
+    def wait_for_replicas(self, comm: Communicator) -> None: ...
+
+
 def save(
     comm: Communicator,
     request: SaveRequest,
@@ -42,10 +55,12 @@ def save(
     cache: PlanCache,
     callbacks: Callbacks,
     monitor: Monitor,
+    memory: MemoryStage | None = None,
 ) -> Iterator[None]:
     """Every rank runs this generator to its end, and the checkpoint is then durable.
 
-    It yields once, when the tensors are staged. A background save goes on from there on another thread.
+    It yields once, when the tensors are staged. A background save goes on from there on another thread. With a memory
+    tier, the staged tensors are a state that can be resumed, and the save may end there.
     """
     managed, targets = request.managed, [each.target for each in request.sets]
     with comm.sharing_errors():
@@ -55,12 +70,16 @@ def save(
 
         if isinstance(snapshot, StagedSnapshot):
             with monitor.phase("stage"):
-                snapshot.stage(comm, plan.rank_plan.needed)
+                _stage(comm, request, plan, snapshot, monitor, memory)
 
     yield
 
+    if not request.to_disk:
+        return
     with comm.sharing_errors():
-        commit = TwoPhaseCommit(comm, request.base, targets, has_manifest=request.root is not None)
+        commit = TwoPhaseCommit(
+            comm, request.base, targets, has_manifest=request.root is not None, save_id=memory.save_id if memory else ""
+        )
         # The inner block makes all ranks stop writing before `close` removes the files of a failed save.
         with closing(commit), comm.sharing_errors():
             with monitor.phase("begin"):
@@ -78,6 +97,8 @@ def save(
                 snapshot.verify()
 
             with monitor.phase("commit"):
+                if memory is not None:
+                    memory.wait_for_replicas(comm)
                 files = commit.collect(linked.own | written, non_finite)
                 if commit.notes:
                     request.manifest[NON_FINITE] = commit.notes[:_NAMED_WEIGHTS]
@@ -106,6 +127,24 @@ def save(
     if managed is not None and managed.mirror is not None:
         with monitor.phase("mirror"):
             managed.mirror.maybe_copy(comm, managed.step, force=managed.force_mirror, owner=managed.owner)
+
+
+def _stage(
+    comm: Communicator,
+    request: SaveRequest,
+    plan: SavePlan,
+    snapshot: StagedSnapshot,
+    monitor: Monitor,
+    memory: MemoryStage | None,
+) -> None:
+    if memory is not None:
+        snapshot.stage(memory.begin(comm, request, plan), comm.on_progress)
+        snapshot.verify_copies()
+        monitor.nbytes = memory.commit(comm, request, plan)
+    else:
+        snapshot.stage(plan.rank_plan.needed, comm.on_progress)
+        if snapshot.holds_up_training:
+            comm.barrier()  # If any rank is out of memory, the call itself raises on all of them.
 
 
 def _warn_of_non_finite(request: SaveRequest, names: list[str]) -> None:

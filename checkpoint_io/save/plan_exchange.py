@@ -4,6 +4,7 @@ import secrets
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -18,7 +19,7 @@ from booster.checkpoint_io.planning.rank_plan import PieceKey, RankPlan, make_ra
 from booster.checkpoint_io.planning.tilings import LocalPlan
 from booster.checkpoint_io.save.drift import ReplicaSamples, Summary, find_drift
 from booster.checkpoint_io.save.request import SaveRequest
-from booster.checkpoint_io.storage.remote import relative
+from booster.checkpoint_io.storage.remote import Location, relative
 
 _CACHED_PLANS = 4
 """A script may save a model, an optimizer and a whole run in turn."""
@@ -75,7 +76,7 @@ def exchange_plan(
         PlanProbe(
             [relative(each.target.entry, request.root or each.target.folder) for each in request.sets],
             request.replica_hashes,
-            PathIdentity.of(request.managed.directory.root if request.managed else request.base, comm.rank),
+            PathIdentity.of(_place(request), comm.rank),
             cached.id if cached else None,
             [digest(each.merger.dedup_key(each.content)) for each in request.sets],
             _own_contents(request, sends_content),
@@ -104,6 +105,13 @@ def exchange_plan(
     if len(cache) > _CACHED_PLANS:
         del cache[next(iter(cache))]
     return SavePlan(cached.global_plan, cached.rank_plan, merge.merged, topology)
+
+
+def _place(request: SaveRequest) -> Location:
+    """A save to memory alone does not touch the disk, which all ranks would otherwise look at in every step."""
+    if request.managed is None:
+        return request.base
+    return request.managed.directory.root if request.to_disk else Path("/")
 
 
 def compare_probes(probes: list[PlanProbe]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -97,6 +97,8 @@ class SaveRequest:
     """The names of each optimizer's parameters."""
     managed: ManagedStep | None = None
     """The checkpoint's place in a manager's run."""
+    to_disk: bool = True
+    """False if the state goes only to the memory tier."""
 
     @property
     def base(self) -> Location:
@@ -109,6 +111,11 @@ class SaveRequest:
         return {
             (number, piece.name, piece.box): piece for number, each in enumerate(self.sets) for piece in each.pieces
         }
+
+    def forget_mappings(self) -> None:
+        """Treat the pieces in mapped files like any others, so that they are copied too."""
+        for each in self.sets:
+            each.pieces = [piece if piece.on_disk is None else replace(piece, on_disk=None) for piece in each.pieces]
 
     def release_tensors(self) -> None:
         """Drop the references to live tensors, some of which may be temporary copies."""

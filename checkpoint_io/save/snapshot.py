@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from booster.checkpoint_io.core.torch_internals import tensor_version
-from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.rank_plan import PieceKey
 from booster.checkpoint_io.save.request import SaveRequest
-from booster.checkpoint_io.save.staging import Stager
+from booster.checkpoint_io.save.staging import Stages
+from booster.checkpoint_io.storage.base import OnProgress
 
 
 class Snapshot:
@@ -27,24 +27,29 @@ class Snapshot:
         """Raise if the values may have changed since the save was called. It is called before the commit."""
 
     def close(self) -> None:
-        """Called when a background save ends, however it ends."""
+        """Called when a background save to the disk ends, or any background save fails."""
 
 
 class StagedSnapshot(Snapshot):
     """For `use_async=True`: the tensors are copied before the call returns."""
 
-    def __init__(self, request: SaveRequest, stager: Stager, folder: Path | None) -> None:
+    holds_up_training = True
+    """Whether the call waits for `stage`."""
+
+    def __init__(self, request: SaveRequest, stager: Stages, folder: Path | None) -> None:
         """The copies go to a file in `folder`, or to memory without one."""
         super().__init__(request)
         self._stager, self._folder = stager, folder
         self._mapped_versions: dict[Piece, int] = {}
 
-    def stage(self, comm: Communicator, needed: list[PieceKey]) -> None:
+    def stage(self, needed: list[PieceKey], on_progress: OnProgress) -> None:
         """Copy the pieces that the plan needs from this rank."""
         pieces = {key: self.pieces[key] for key in needed}
         self._freeze_mapped(pieces.values())
-        self.pieces = self._stager.stage(pieces, comm.on_progress, self._folder)
-        comm.barrier()  # If any rank is out of memory, the call itself raises on all of them.
+        self.pieces = self._stager.stage(pieces, on_progress, self._folder)
+
+    def verify_copies(self) -> None:
+        """Raise if the staged copies may not have the values of the call."""
 
     def _freeze_mapped(self, pieces: Iterable[Piece]) -> None:
         """State that is offloaded to a file is not copied. Its owner leaves it unchanged instead."""

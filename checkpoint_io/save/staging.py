@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -21,6 +22,18 @@ from booster.checkpoint_io.storage.mmap_file import MmapBacking, MmapFile, relea
 _SLAB = 1 << 30
 _STRIDE = 32 << 20
 """Bytes in one copy job, so that threads can share one large tensor."""
+
+
+class Stages(Protocol):
+    """A `Stager`, or the memory tier in its place."""
+
+    def stage(
+        self,
+        all_pieces: Mapping[PieceKey, Piece],
+        on_progress: OnProgress,
+        folder: Path | None,
+        fence: Fence | None = None,
+    ) -> dict[PieceKey, Piece]: ...
 
 
 class Stager:

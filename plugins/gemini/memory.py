@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from booster.checkpoint_io.storage.host_memory import kibibytes
 from booster.plugins.gemini import host_memory
 
 _DEFAULT_SHARE = 0.9
@@ -27,12 +28,12 @@ def budget_bytes(device: torch.device, budget: float | None) -> float:
         return budget
     if device.type != "cpu":
         return (budget or _DEFAULT_SHARE) * torch.accelerator.get_memory_info(device)[1]
-    return (budget or _DEFAULT_SHARE) * (host_memory.free_share() + host_memory.kibibytes("self/status", "VmRSS"))
+    return (budget or _DEFAULT_SHARE) * (host_memory.free_share() + kibibytes("self/status", "VmRSS"))
 
 
 def peak(device: torch.device) -> int:
     if device.type == "cpu":
-        return host_memory.kibibytes("self/status", "VmHWM")
+        return kibibytes("self/status", "VmHWM")
     return int(torch.accelerator.max_memory_reserved(device))
 
 

@@ -206,7 +206,7 @@ def test_a_save_that_fails_before_its_copy_does_not_hold_up_the_step(tmp_path):
         trained.train(1)
         with pytest.raises(CheckpointError, match="no room"):
             trained.booster.wait()
-    assert PROCESS.step_guard.snapshot is None
+    assert not PROCESS.step_guard.snapshots
 
 
 def test_a_misspelt_mode_is_refused(tmp_path):

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from booster import Booster
-from booster.plugins.gemini import host_memory, memory
+from booster.checkpoint_io.storage import host_memory
+from booster.plugins.gemini import memory
 from tests.ranks import run
 
 GIB = 1 << 30
