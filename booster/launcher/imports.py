@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 Changes = dict[str, str | None]
@@ -39,6 +39,8 @@ class Entry(NamedTuple):
     path: list[str]
     is_direct: bool
     """Whether it is an import statement in the user's code for a whole package, which a forked worker can check."""
+    patched: str | None
+    """A name in a library that the script has replaced by now. What is imported later may copy the replacement."""
 
 
 class Preloaded(NamedTuple):
@@ -69,6 +71,51 @@ def importing_frame(finder: FrameType) -> FrameType | None:
     return frame
 
 
+def _is_within_library_import(frame: FrameType | None) -> bool:
+    while frame is not None:
+        code = frame.f_code
+        if (
+            code.co_name == "<module>"
+            and frame.f_globals.get("__name__") != "__main__"
+            and is_installed(code.co_filename)
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class _PatchFinder:
+    """Finds a function or class of the user's among the names of an installed package's modules."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, int] = {}
+
+    def find(self) -> str | None:
+        for name, module in list(sys.modules.items()):
+            if not issubclass(type(module), ModuleType) or name.partition(".")[0] in sys.stdlib_module_names:
+                continue
+            names = object.__getattribute__(module, "__dict__").copy()  # A lazy module would load on any other look.
+            if self._seen.get(name) == (fingerprint := sum(map(id, names.values()))):
+                continue
+            self._seen[name] = fingerprint
+            if is_installed(str(names.get("__file__"))):
+                for attribute, value in names.items():
+                    if _is_users(value):
+                        return f"{name}.{attribute}"
+        return None
+
+
+def _is_users(value: Any) -> bool:
+    if type(value) is FunctionType:
+        file = value.__code__.co_filename
+    elif issubclass(type(value), type):
+        module = sys.modules.get(str(type.__getattribute__(value, "__dict__").get("__module__")))
+        file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
+    else:
+        return False
+    return file.startswith("/") and not is_installed(file) and os.path.exists(file)
+
+
 class ImportWatcher:
     def __init__(self, journal: str | None, preloaded: Preloaded | None, give_up: Callable[[str], NoReturn]) -> None:
         """Only one worker of a host keeps the journal. `give_up` gets the name of a variable that does not fit."""
@@ -77,6 +124,8 @@ class ImportWatcher:
         self._environment = dict(os.environ)
         self._import = builtins.__import__
         self._noted: set[str] = set()
+        self._patches = _PatchFinder() if preloaded is None else None  # Restarts are spared the time that it takes.
+        self._patched: str | None = None
 
     def start(self) -> None:
         if self._journal is not None:
@@ -89,8 +138,11 @@ class ImportWatcher:
         """As one of Python's finders, it hears of every module that is not yet imported. It finds none."""
         if name.partition(".")[0] in sys.stdlib_module_names or name in self._noted:
             return
-        if (importer := importing_frame(sys._getframe())) is not None:
-            self._note(name, is_direct="." not in name and not is_installed(importer.f_code.co_filename))
+        if (importer := importing_frame(sys._getframe())) is None:
+            return
+        if self._patches is not None and self._patched is None and not _is_within_library_import(importer):
+            self._patched = self._patches.find()
+        self._note(name, is_direct="." not in name and not is_installed(importer.f_code.co_filename))
 
     def _note(self, module: str, *, is_direct: bool) -> None:
         if self._journal is None or os.getpid() != self._pid:
@@ -98,7 +150,7 @@ class ImportWatcher:
         self._noted.add(module)
         with suppress(OSError, KeyError):  # Another thread may remove a variable meanwhile.
             changes = changes_between(self._environment, dict(os.environ))
-            line = json.dumps(Entry(module, changes, list(map(str, sys.path)), is_direct))
+            line = json.dumps(Entry(module, changes, list(map(str, sys.path)), is_direct, self._patched))
             with open(self._journal, "ab", buffering=0) as file:
                 file.write(f"{line}\n".encode())
 

@@ -13,7 +13,7 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,6 +32,7 @@ class Preloader:
         self._rank_variables = rank_variables
         self._environment, self._path = dict(os.environ), list(sys.path)
         self._checked_changes: Changes = {}
+        self._is_finished = False
         self._unsafe: dict[str, str] = {}
         """The modules that each worker must import by itself, with the reason."""
         self.skipped: list[str] = []
@@ -43,6 +44,11 @@ class Preloader:
     def catch_up(self) -> None:
         """Import what the journal has gained. This may return in another process."""
         while (entry := self._next_entry()) is not None:
+            if entry.patched is not None and not self._is_finished:
+                self._is_finished = True
+                self.skipped.append(f"What the script imports after it replaces {entry.patched} is not preloaded.")
+            if self._is_finished:
+                continue
             if entry.is_direct or not entry.module:
                 self._checked_changes = entry.changes
             if entry.module and entry.module not in sys.modules and self._may_try(entry):
@@ -148,8 +154,10 @@ class _Guard:
             return None
         if "." not in name and not _is_installed(spec):
             self._reject(f"it imports {name}, which is not an installed package")
-        if "." not in name and (unseen := list(filter(imports.READ_UNSEEN.match, self._unchecked))):
-            self._reject(f"the script sets {unseen[0]} before {name} is imported")
+        for variable in filter(imports.READ_UNSEEN.match, sorted(self._unchecked)):
+            is_native = isinstance(spec.loader, ExtensionFileLoader) and "TORCH_" not in variable
+            if is_native or f"{name.upper()}_" in variable:
+                self._reject(f"it may read {variable}, which the script changes")
         return spec
 
     def _note_read(self, name: str) -> None:

@@ -11,7 +11,7 @@ from booster.launcher.failures import History, Kind, Outcome
 
 logger = logging.getLogger("booster.run")
 
-_SHOWN_IMPORTS = 5
+_SHOWN_IMPORTS = 10
 _SOURCES = {"memory": "memory", "disk": "the disk", "mirror": "the mirror"}
 
 
