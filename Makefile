@@ -40,7 +40,8 @@ lint: $(VENV)/.ready
 demo: export CUDA_VISIBLE_DEVICES =
 demo: $(VENV)/.ready
 	rm -rf runs/demo
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 --max-restarts 1 $(DEMO) --plugin zero3 --steps 20
+	OMP_NUM_THREADS=1 $(BIN)/python examples/kill_a_rank.py "step 14/" \
+		$(BIN)/booster run --standalone --nproc-per-node 2 $(DEMO) --plugin zero3 --steps 20
 	$(BIN)/python $(DEMO) --plugin ddp --steps 30
 
 benchmark: $(VENV)/.ready $(COLOSSALAI)/.ready

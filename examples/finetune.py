@@ -1,6 +1,6 @@
 """Fine-tune a language model. Stop it at any time, and run it again with any plugin and any number of ranks.
 
-torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/finetune.py --plugin zero3 --steps 20
+booster run --nproc-per-node 2 examples/finetune.py --plugin zero3 --steps 20
 python examples/finetune.py --plugin ddp --steps 30
 """
 
@@ -29,6 +29,7 @@ parser.add_argument("--steps", type=int, default=20, help="in total, those of ea
 parser.add_argument("--batch-size", type=int, default=6, help="of all ranks together, in one pass")
 parser.add_argument("--accumulate", type=int, default=1, help="the passes in one step")
 parser.add_argument("--validate-every", type=int, default=10)
+parser.add_argument("--memory-every", type=int, default=1, help="steps between checkpoints in /dev/shm; 0 for none")
 parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="by default, that of the model's weights")
 parser.add_argument("--prompt", default="The for statement is used to")
 args = parser.parse_args()
@@ -99,7 +100,8 @@ def validate():
 
 
 state = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler, "dataloader": loader}
-with CheckpointManager(booster, args.out, state, every_seconds=600, keep_last=1, best_metric="loss") as run:
+saving = {"memory_every": args.memory_every or None, "every_seconds": 600, "keep_last": 1, "best_metric": "loss"}
+with CheckpointManager(booster, args.out, state, **saving) as run:
     step = run.resume()
     if step == 0 and weights:
         booster.load_model(model, weights)
@@ -116,7 +118,7 @@ with CheckpointManager(booster, args.out, state, every_seconds=600, keep_last=1,
                 metrics = {"loss": validate()}
                 say(f"  validation loss {metrics['loss']:.4f}")
                 run.save(step, metadata, metrics)
-            run.maybe_save(step, metadata)  # by the clock, or after SIGTERM
+            run.maybe_save(step, metadata)  # to memory; to the disk by the clock, or after SIGTERM
             if step == args.steps or run.should_stop():
                 break
 

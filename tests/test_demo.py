@@ -1,4 +1,4 @@
-"""The example, as torchrun runs it."""
+"""The example, as `make demo` runs it."""
 
 import contextlib
 import io
@@ -6,12 +6,11 @@ import json
 import os
 import re
 import runpy
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 
@@ -21,7 +20,7 @@ from tests.training import EVERY_ENGINE, assert_same
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+BOOSTER_RUN = [sys.executable, "-m", "booster", "run", "--nproc-per-node=2"]
 
 
 def launch(*command):
@@ -29,20 +28,8 @@ def launch(*command):
     return subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, env=ENVIRONMENT, **options)
 
 
-def finish(process):
-    output = process.communicate(timeout=250)[0]
-    assert process.returncode == 0, output
-    return output
-
-
 def demo(out, steps, *options):
     return "examples/finetune.py", "--model=tiny", f"--out={out}", f"--steps={steps}", *options
-
-
-def wait_for(path, process):
-    while not path.exists():
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.02)
 
 
 def weights(folder):
@@ -59,15 +46,13 @@ def script(*command):
 
 @pytest.mark.slow
 def test_the_demo_survives_a_kill_and_sigterm(tmp_path):
-    job = launch(*TORCHRUN, "--max-restarts=1", *demo(tmp_path / "killed", 10**6))
-    wait_for(tmp_path / "killed/step-000000010/checkpoint.json", job)
-    workers = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-    os.kill(int(workers[-1]), signal.SIGKILL)
-    assert any(re.search(r"zero3 from step [1-9]\d", line) for line in job.stdout)
-    assert any(line.startswith("step ") for line in job.stdout)
-    job.terminate()
+    job = launch("examples/kill_a_rank.py", "step 14/", *BOOSTER_RUN, *demo(tmp_path / "killed", 10**6))
+    recovery = next(line for line in job.stdout if "made its first step" in line)
+    assert re.search(r"Restart 1 .* resumed step 1\d from memory, and lost [01] step", recovery)
+    (launcher,) = psutil.Process(job.pid).children()
+    launcher.terminate()
     step = int(re.search(r"Step (\d+) is saved", job.stdout.read())[1])
-    job.wait(60)
+    assert job.wait(60) == 75
     assert json.loads((tmp_path / f"killed/step-{step:09d}/running_states.json").read_text())["step"] == step
 
     run(2, script, *demo(tmp_path / "straight", step))

@@ -299,7 +299,7 @@ class Agent(torch_internals.ElasticAgent):
 
     def _reason_to_give_up(self, verdict: Outcome) -> str | None:
         if verdict.lost_host and self._handler.get_backend() == "static":
-            return "A static rendezvous cannot replace a host. To wait for one, use --rdzv-backend c10d."
+            return "A static rendezvous waits no longer for a host. To wait for one, use --rdzv-backend c10d."
         return self._history.reason_to_give_up(self._options.config.max_restarts)
 
     def _last_word(self, status: int, message: str) -> JobEnded:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ class _Formatter(logging.Formatter):
 
 
 def main(argv: Sequence[str]) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for the connection to the store.
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)

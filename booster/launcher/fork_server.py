@@ -74,6 +74,7 @@ def serve() -> tuple[list[str], imports.Preloaded]:
     # A scheduler may signal every process of the job.
     stops = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    processes.set_name("booster:server")
     gc.disable()
     connection = socket.socket(fileno=_SOCKET)
     connection.set_inheritable(False)

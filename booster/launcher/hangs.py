@@ -61,8 +61,9 @@ class HangWatch:
             self._seen, self._seen_at, self._sampled_at, self.suspect = seen, now, now, None
         if any(has_raised) and now - self._seen_at > self._timeout:
             return self._workers.failure()  # A thread or an exit handler keeps its process alive.
+        reports_progress = self._longest_startup is not None or any(each.beat_at >= 0 for each in known)
         # Once a rank has finished, the others are taken to be doing work of their own, such as an upload.
-        if len(self._workers.running()) < len(workers) or all(each.beat_at < 0 for each in known):
+        if len(self._workers.running()) < len(workers) or not reports_progress:
             self.suspect = None
         elif now - self._sampled_at > self._timeout and not self._stopped_since:
             self._sampled_at, self.suspect = now, self._find_suspect()

@@ -71,17 +71,16 @@ def importing_frame(finder: FrameType) -> FrameType | None:
     return frame
 
 
-def _is_within_library_import(frame: FrameType | None) -> bool:
+def _users_instruction(frame: FrameType | None) -> tuple[int, int] | None:
+    """The place in the user's code that led here. None within a library's import, where the user's code has not run."""
     while frame is not None:
         code = frame.f_code
-        if (
-            code.co_name == "<module>"
-            and frame.f_globals.get("__name__") != "__main__"
-            and is_installed(code.co_filename)
-        ):
-            return True
+        if not code.co_filename.startswith("<") and not is_installed(code.co_filename):
+            return id(frame), frame.f_lasti
+        if code.co_name == "<module>":
+            break
         frame = frame.f_back
-    return False
+    return None
 
 
 class _PatchFinder:
@@ -89,8 +88,13 @@ class _PatchFinder:
 
     def __init__(self) -> None:
         self._seen: dict[str, int] = {}
+        self._instruction: object = None
 
-    def find(self) -> str | None:
+    def find(self, instruction: object) -> str | None:
+        """It looks only if the user's code has gone on to another `instruction`, as that takes some 20 ms."""
+        if instruction is None or instruction == self._instruction:
+            return None
+        self._instruction = instruction
         for name, module in list(sys.modules.items()):
             if not issubclass(type(module), ModuleType) or name.partition(".")[0] in sys.stdlib_module_names:
                 continue
@@ -140,8 +144,8 @@ class ImportWatcher:
             return
         if (importer := importing_frame(sys._getframe())) is None:
             return
-        if self._patches is not None and self._patched is None and not _is_within_library_import(importer):
-            self._patched = self._patches.find()
+        if self._patches is not None and self._patched is None:
+            self._patched = self._patches.find(_users_instruction(importer))
         self._note(name, is_direct="." not in name and not is_installed(importer.f_code.co_filename))
 
     def _note(self, module: str, *, is_direct: bool) -> None:

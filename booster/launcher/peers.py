@@ -5,6 +5,7 @@ watches only the next one, and reports are merged into one key, so a host's traf
 """
 
 import json
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -88,7 +89,10 @@ class Peers:
 
     def _run(self) -> None:
         try:
-            if self.port is not None:
+            if self._store.add(f"alive/{self._hosts.index}", 1) > 1:  # Only a static rendezvous lets this happen.
+                summary = f"the launcher on {socket.gethostname()} was started again"
+                self._report(Outcome(Cause(Kind.KILLED, summary, time.time(), host=self._hosts.index)))
+            elif self.port is not None:
                 self._store.set("port", str(self.port))
             while self.verdict is None and not self._is_closed:
                 self._wake.clear()

@@ -24,6 +24,12 @@ def die_with_parent() -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
+def set_name(name: str) -> None:
+    """The name that `ps` and `top` show. A fork's command line stays that of the fork server."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
 def spawn(command: Sequence[str], environment: Mapping[str, str], files: Mapping[int, int]) -> int:
     """Start a program in a session of its own. `files` maps its file descriptors to those of this process."""
     return os.posix_spawnp(

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from booster.checkpoint_io.core import heartbeat
 from booster.launcher import imports, processes
+from booster.launcher.failures import STOPPED_STATUS, Kind
 
 FOLDER_VARIABLE = "BOOSTER_SCRIPT_FOLDER"
 JOURNAL_VARIABLE = "BOOSTER_IMPORT_JOURNAL"
@@ -46,26 +47,32 @@ def prepare(command: list[str], has_script_folder: bool) -> None:
 def run(command: list[str], preloaded: imports.Preloaded | None) -> None:
     """When this returns or raises, Python ends as after any script: it joins threads, and runs the exit handlers."""
     processes.die_with_parent()
+    processes.set_name(f"booster:{os.environ['RANK']}")
     _set_arguments(command)
     heartbeat.connect()
     pid, folder = os.getpid(), Path(os.environ.pop(FOLDER_VARIABLE))
 
-    def record(kind: str, summary: str, details: str = "") -> None:
+    def record(kind: Kind, what: str, details: str = "", status: int = 1) -> None:
+        """Tell the launcher at once, as this process may exit later than those that fail because of it."""
         if os.getpid() == pid:
             with suppress(OSError):
-                (folder / "error.tmp").write_text(json.dumps([kind, summary, details, time.time()]))
+                (folder / "error.tmp").write_text(json.dumps([kind, what, details, status, time.time()]))
                 (folder / "error.tmp").rename(folder / "error")
 
     def give_up(variable: str) -> NoReturn:
-        record("stale", f"set {variable} to a value other than the one with which its libraries were preloaded")
+        record(
+            Kind.STALE_IMPORTS, f"set {variable} to a value other than the one with which its libraries were preloaded"
+        )
         os._exit(1)
 
     imports.ImportWatcher(os.environ.pop(JOURNAL_VARIABLE, None), preloaded, give_up).start()
     try:
         _execute(command)
     except SystemExit as request:
-        if request.code not in (None, 0):
-            record("exit", "" if isinstance(request.code, int) else str(request.code))
+        if not isinstance(request.code, int | None):
+            record(Kind.ERROR, f"exited with the message: {request.code}")
+        elif (status := (request.code or 0) % 256) not in (0, STOPPED_STATUS):
+            record(Kind.ERROR, f"exited with status {status}", status=status)
         raise
     except KeyboardInterrupt:
         raise
@@ -77,7 +84,7 @@ def run(command: list[str], preloaded: imports.Preloaded | None) -> None:
         if isinstance(error, SyntaxError):
             summary = f"{type(error).__name__}: {error}"
         is_consequence = _LOST_PEER.search(summary) is not None
-        record("consequence" if is_consequence else "error", summary, details)
+        record(Kind.CONSEQUENCE if is_consequence else Kind.ERROR, f"raised {summary}", details)
         if is_consequence:  # The launcher normally ends this rank meanwhile, so that only the first cause is printed.
             time.sleep(_LOST_PEER_DELAY)
         uncaught = error

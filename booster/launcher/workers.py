@@ -27,7 +27,7 @@ from booster.launcher.signals import STOPS
 
 _TAIL_SECONDS = 0.02
 _SUMMARY_LENGTH, _DETAILS_LENGTH = 300, 16_000
-_RECORDED_KINDS = {"stale": Kind.STALE_IMPORTS, "consequence": Kind.CONSEQUENCE}
+_SIGNAL_KINDS: dict[int, Kind] = {**dict.fromkeys([signal.SIGKILL, *STOPS], Kind.KILLED), signal.SIGABRT: Kind.ABORTED}
 _GOOD_CODES = (None, 0, STOPPED_STATUS)
 
 
@@ -62,24 +62,17 @@ class Worker:
         return Cause(kind, f"{self} {what}", time.time(), signature=signature)._replace(**more)
 
     def failure(self) -> Cause | None:
-        code = self.exit_code
-        status = 1 if code is None or code == 0 else code if code > 0 else 128 - code
         if self.has_raised():
-            kind, summary, details, at = json.loads((self.folder / "error").read_text())
-            line = summary.strip().partition("\n")[0][:_SUMMARY_LENGTH]
-            if kind == "exit":
-                line = f"exited with status {status}" + (f": {line}" if line else "")
-            elif kind != "stale":
-                line = f"raised {line}"
-            found = _RECORDED_KINDS.get(kind, Kind.ERROR)
-            return self.cause(found, line, time=at, status=status, details=details[-_DETAILS_LENGTH:])
+            kind, what, details, status, at = json.loads((self.folder / "error").read_text())
+            line = what.partition("\n")[0][:_SUMMARY_LENGTH]
+            return self.cause(Kind(kind), line, time=at, status=status, details=details[-_DETAILS_LENGTH:])
+        code = self.exit_code
         if code is None or code in _GOOD_CODES:
             return None
         if code > 0:
-            return self.cause(Kind.ERROR, f"exited with status {code}", status=status)
-        kinds = {**dict.fromkeys([signal.SIGKILL, *STOPS], Kind.KILLED), signal.SIGABRT: Kind.ABORTED}
-        found = next((kind for number, kind in kinds.items() if number == -code), Kind.ERROR)
-        return self.cause(found, f"was killed by {processes.signal_name(-code)}", status=status)
+            return self.cause(Kind.ERROR, f"exited with status {code}", status=code)
+        kind = _SIGNAL_KINDS.get(-code, Kind.ERROR)
+        return self.cause(kind, f"was killed by {processes.signal_name(-code)}", status=128 - code)
 
 
 class Workers:

@@ -60,7 +60,7 @@ def is_gone(process):
 
 class Launcher:
     def __init__(self, folder, arguments, environment, program):
-        paths = os.pathsep.join([str(ROOT), str(folder / "site-packages")])
+        paths = os.pathsep.join(filter(None, [str(ROOT), str(folder / "site-packages"), os.environ.get("PYTHONPATH")]))
         (folder / "tmp").mkdir(exist_ok=True)
         self.process = subprocess.Popen(
             [sys.executable, "-m", *program, *map(str, arguments)],

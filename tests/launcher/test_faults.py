@@ -15,9 +15,8 @@ import ctypes, subprocess, threading
 def stuck_here():
     if attempt == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
-    ctypes.PyDLL(None).sleep(1000)  # This holds the GIL.
     while True:
-        ctypes.PyDLL(None).sleep(1000)
+        ctypes.PyDLL(None).sleep(1000)  # This holds the GIL.
 
 signal.signal(signal.SIGTERM, lambda *_: say("tried to save"))
 child = subprocess.Popen(["sleep", "1000"]) if attempt == 0 else None

@@ -133,6 +133,19 @@ def test_a_frozen_host_is_waited_for_or_taken_back_and_the_store_is_needed(tmp_p
 
 
 @pytest.mark.slow
+def test_a_static_host_that_is_started_again_rejoins(tmp_path, launch, reserve_port):
+    write(tmp_path / "train.py", PRELUDE, "if attempt == 0:\n    sys.exit(1)", ELASTIC)
+    flags = ["--nnodes=2", f"--master-port={reserve_port()}", "train.py"]
+    first, second = (launch(f"--node-rank={rank}", *flags) for rank in (0, 1))
+    assert training(second, 2) == 1
+    second.kill()
+    second = launch("--node-rank=1", *flags)
+    assert training(first, 2, 1) == training(second, 2, 1) == 2 and "was started again" in first.restarts()[-1]
+    (tmp_path / "finish").touch()
+    assert first.status() == second.status() == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 75)])
 def test_a_signal_to_one_host_ends_a_job_that_needs_all(tmp_path, launch, reserve_port, name, status):
     write(tmp_path / "train.py", PRELUDE, ELASTIC)

@@ -36,7 +36,7 @@ def finish_late():
 if __name__ == "__main__":
     rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     draws = [random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()]
-    varying = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE", "LAUNCHER")
+    varying = "LAUNCHER MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_ERROR_FILE TORCHELASTIC_SIGNALS_TO_HANDLE".split()
     methods = [None, "spawn"] if (rank, attempt) == (0, 1) and was_preloaded else [None]
     loaders = [torch.utils.data.DataLoader(Squares(), num_workers=1, multiprocessing_context=each) for each in methods]
     facts = {
@@ -62,7 +62,7 @@ def test_a_script_sees_what_it_would_under_torchrun(tmp_path, launch):
     ours = launch(*arguments, LAUNCHER="booster")
     theirs = launch(*arguments, LAUNCHER="torchrun", program=["torch.distributed.run"])
     assert ours.status() == theirs.status() == 1
-    assert "KeyError: 'the end' No restart is left (--max-restarts 1)" in ours.output.replace("'. No", "' No")
+    assert "raised KeyError: 'the end'. No restart is left (--max-restarts 1)" in ours.output
     draws = []
     for attempt in (0, 1):
         for rank in (0, 1):
@@ -126,7 +126,7 @@ LIBRARIES = {
     "lazy/late": "import os\nvalue = os.environ.get('LATE')",
     "ranked": "import os\nrank = os.environ.get('RANK')",
     "needs_ranked": "import ranked",
-    "threaded": "import threading, time\nthread = threading.Thread(target=time.sleep, args=[999], daemon=True)\nthread.start()",
+    "threaded": "import threading\nthread = threading.Timer(999, print)\nthread.daemon = True\nthread.start()",
     "with_file": "file = open(__file__)",
     "needs_own": "import own",
     "only_probed": "open('only_probed was imported', 'w')",
