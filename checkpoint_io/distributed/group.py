@@ -63,6 +63,7 @@ class CheckpointGroup:
     def connect(self, call: str, timeout: float) -> None:
         """Begin a round: wait until all ranks make the same `call`."""
         if self._membership is None:
+            self._round = Round(self._round.channel, self._round.number + 1)
             return
         try:
             joined = self._joined = self._membership.join(timeout)

@@ -38,12 +38,12 @@ _CHECKSUM = slice(8 + len(_OPENING), 8 + len(_OPENING) + 2 * DIGEST_BYTES)
 _BLANK = "0" * 2 * DIGEST_BYTES
 
 
-def block_size(data_bytes: int) -> int:
+def block_size(data_bytes: int, smallest: int = ALIGNMENT) -> int:
     """How many bytes one checksum covers.
 
     A rank that needs part of a block reads all of it, so blocks are as small as a modest header allows.
     """
-    size = ALIGNMENT
+    size = smallest
     while size < CHUNK_BYTES and size * _BLOCKS_PER_FILE < data_bytes:
         size *= 2
     return size
@@ -55,13 +55,15 @@ def block_digests(data: memoryview, block: int) -> bytes:
     return b"".join([xxh3_64_digest(data[at : at + block]) for at in range(0, len(data), block)])
 
 
-def build_header(entries: str, data_size: int, body: dict[str, Any], digests: bytes) -> tuple[bytes, str]:
+def build_header(
+    entries: str, data_size: int, body: dict[str, Any], digests: bytes, block: int | None = None
+) -> tuple[bytes, str]:
     """The bytes before the data, padded for direct I/O, and their checksum.
 
     The length does not depend on the digests' values, so the data can be written first.
     """
     version = TYPED_FORMAT if needs_typed_format((entries + compact_json(body)).encode()) else BASE_FORMAT
-    description = compact_json({"format": version, "block_size": block_size(data_size), **body})
+    description = compact_json({"format": version, "block_size": block or block_size(data_size), **body})
     metadata = {"booster_checksum": _BLANK, "format": "pt", "booster": description, "booster_blocks": digests.hex()}
     separator = "," if entries else ""
     text = f'{{"__metadata__":{compact_json(metadata)}{separator}{entries}}}'.encode()

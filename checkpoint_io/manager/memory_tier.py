@@ -28,6 +28,8 @@ from booster.checkpoint_io.run.directory import RunListing
 from booster.checkpoint_io.run.retention import CheckpointInfo, commit_order
 from booster.checkpoint_io.storage import fs
 
+_NO_CHECKPOINT = CheckpointInfo(-1, 0, {})
+
 
 class MemoryTier(Tier):
     name = "memory"
@@ -41,7 +43,7 @@ class MemoryTier(Tier):
         self._listing = RunListing([], {})
         self._states: dict[str, reading.State] = {}
         """On the coordinator, those of the listing."""
-        self._incomplete: str | None = None
+        self._problem: str | None = None
         """Why the newest state that was found cannot be resumed, if no other can."""
         self._last_save: MemorySave | None = None
         self._last_disk_save: MemorySave | None = None
@@ -88,7 +90,7 @@ class MemoryTier(Tier):
     def scan(self, comm: Communicator) -> None:
         with comm.sharing_errors():
             found = reading.find_states(comm, self._store.hosts, self._store.path)
-            self._listing, self._incomplete = comm.broadcast(self._list(found))
+            self._listing, self._problem = comm.broadcast(self._list(found))
 
     def _list(self, found: list[reading.State]) -> tuple[RunListing, str | None]:
         """A state that belongs to the run is at least as new as all of its durable checkpoints."""
@@ -104,29 +106,42 @@ class MemoryTier(Tier):
             CheckpointInfo(history.step, sequence, {}, state.save_id, state.is_finite)
             for sequence, (history, state) in enumerate(usable, first)
         ]
-        lacking = [state.missing_ranks for state in found if state.history is None or self._belongs(state.history)]
-        lacking.sort(key=len)
-        problem = None if usable or not lacking else name_ranks(lacking[0])
-        return RunListing(checkpoints[::-1], {}), problem
+        return RunListing(checkpoints[::-1], {}), None if usable else self._why_none_is_usable(found)
 
-    def _newest_durable(self) -> CheckpointInfo | None:
+    def _why_none_is_usable(self, found: list[reading.State]) -> str | None:
+        """States that a later checkpoint has outdated, or that are of another run, are no loss to speak of."""
+        for state in sorted(found, key=lambda each: len(each.missing_ranks)):
+            history = state.history
+            if history is None or self._belongs(history):
+                return (
+                    f"lacks the share of {name_ranks(state.missing_ranks)}. A host was lost without a replica "
+                    "(memory_replicas), or the job died in its first save to memory"
+                )
+            if self._is_of_this_run(history) and self._has_lost_its_base(history):
+                return f"is of step {history.step}, and follows step {history.base_step}, which has been removed"
+        return None
+
+    def _newest_durable(self) -> CheckpointInfo:
         listed = [each for tier in self._durable for each in tier.listing.checkpoints if not each.rolled_back]
-        return max(listed, key=commit_order, default=None)
+        return max(listed, key=commit_order, default=_NO_CHECKPOINT)
+
+    def _is_of_this_run(self, history: History) -> bool:
+        return self._marker.first_attempt <= history.attempt <= self._marker.attempt
+
+    def _has_lost_its_base(self, history: History) -> bool:
+        return self._newest_durable().sequence < history.base_sequence
 
     def _belongs(self, history: History) -> bool:
         """It does not if a job without this memory has saved since, or if the user has removed what it follows."""
-        if not self._marker.first_attempt <= history.attempt <= self._marker.attempt:
+        if not self._is_of_this_run(history):
             return False
-        newest = self._newest_durable()
-        if ("" if newest is None else newest.save_id) in history.follows:
-            return True
-        may_be_lost = history.own_disks or history.base_step in self._disk.listing.broken
-        return may_be_lost and (0 if newest is None else newest.sequence) < history.base_sequence
+        is_accident = history.own_disks or history.base_step in self._disk.listing.broken
+        return self._newest_durable().save_id in history.follows or (is_accident and self._has_lost_its_base(history))
 
     def _history(self, step: int, number: int) -> History:
         """Only the coordinator's counts. A save may commit meanwhile, so the one in flight is looked at first."""
         in_flight = [save.save_id for save in [self._last_disk_save] if save is not None and save.save_id]
-        base = self._newest_durable() or CheckpointInfo(-1, 0, {})
+        base = self._newest_durable()
         follows, own_disks = [base.save_id, *in_flight], not self._disk.topology.shared
         return History(step, self._marker.attempt, number, follows, base.step, base.sequence, own_disks)
 
@@ -161,13 +176,9 @@ class MemoryTier(Tier):
             comm.barrier()
 
     def after_resume(self, comm: Communicator, checkpoint: CheckpointInfo | None) -> None:
-        if self._incomplete is not None:
+        if self._problem is not None:
             outcome = "starts over" if checkpoint is None else f"goes on from step {checkpoint.step}"
-            warnings.warn(
-                f"The state in memory lacks the share of {self._incomplete}, so the run {outcome}. A host was lost "
-                "without a replica elsewhere (memory_replicas), or the job died in its first save to memory.",
-                stacklevel=3,
-            )
+            warnings.warn(f"The state in memory {self._problem}. So the run {outcome}.", stacklevel=3)
         with comm.sharing_errors():
             self._store.pool.keep_only(None if checkpoint is None else checkpoint.save_id)
             comm.barrier()

@@ -1,18 +1,27 @@
 """Copying a rank's pieces into the mapped files of a slot. Each chunk is hashed while it is still in the cache."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
 from booster.checkpoint_io.core.dtypes import DTYPES
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.fragments import Fragment, fragments_of
-from booster.checkpoint_io.planning.rank_plan import PieceKey
+from booster.checkpoint_io.planning.rank_plan import FilePlan, PieceKey
+from booster.checkpoint_io.save.non_finite import NonFiniteCheck
 from booster.checkpoint_io.save.open_file import FileTask, HashedFile
 from booster.checkpoint_io.storage.io_workers import IOWorker, Job
+
+_BLOCK_BYTES = 256 << 10
+"""Blocks are larger than on the disk, as that makes hashing cheaper, and reading too much of memory costs little."""
+
+
+def file_task(plan: FilePlan, name: str, trainable: Collection[str]) -> FileTask:
+    return FileTask(plan, Path(name), {"kind": "shard"}, NonFiniteCheck(plan, trainable), smallest_block=_BLOCK_BYTES)
 
 
 class MappedFile(HashedFile):

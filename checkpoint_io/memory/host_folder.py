@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ _RESTART_SECONDS = 600
 
 
 def shared_memory() -> Path:
+    if sys.platform != "linux":
+        raise CheckpointError("memory_every works only on Linux. Leave it out.")
     folder = Path(os.environ.get(VARIABLE) or "/dev/shm").expanduser().absolute()
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise CheckpointError(

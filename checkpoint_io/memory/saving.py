@@ -8,12 +8,10 @@ from booster.checkpoint_io.core.streams import Fence
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.formats.checksummed_json import checksum
 from booster.checkpoint_io.layouts.pieces import Piece
-from booster.checkpoint_io.memory.copying import MappedFile
+from booster.checkpoint_io.memory.copying import MappedFile, file_task
 from booster.checkpoint_io.memory.share import History, Share
 from booster.checkpoint_io.memory.store import MemoryStore
 from booster.checkpoint_io.planning.rank_plan import PieceKey
-from booster.checkpoint_io.save.non_finite import NonFiniteCheck
-from booster.checkpoint_io.save.open_file import FileTask
 from booster.checkpoint_io.save.plan_exchange import SavePlan
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.base import OnProgress
@@ -48,10 +46,8 @@ class MemorySave:
         self._layout = self.store.layout_for(plan.global_plan, request)
         if self.is_trial:
             return []
-        tasks = [
-            FileTask(file, Path(name), {"kind": "shard"}, NonFiniteCheck(file, request.sets[file.set_index].trainable))
-            for file, name in zip(self._layout.rank_plan.files_to_write, self._layout.names, strict=True)
-        ]
+        files = zip(self._layout.rank_plan.files_to_write, self._layout.names, strict=True)
+        tasks = [file_task(file, name, request.sets[file.set_index].trainable) for file, name in files]
         (self._slot,) = self.store.pool.take(comm, [[task.data_start + task.plan.size for task in tasks]])
         self._files = list(map(MappedFile, tasks, self._slot.files))
         return list(dict.fromkeys(self._layout.rank_plan.needed + (plan.rank_plan.needed if self.to_disk else [])))
@@ -67,7 +63,7 @@ class MemorySave:
         if self.is_trial:
             return {}
         jobs = [job for file in self._files for job in file.jobs(all_pieces)]
-        run_jobs([jobs], fence or (piece.view for piece in all_pieces.values()), on_progress)
+        run_jobs([jobs], fence or (piece.view for piece in all_pieces.values()), on_progress, self.store.threads)
         if not self.to_disk and fence is None:  # Nothing will look at the copies.
             return {}
         copies = {key: piece for file in self._files for key, piece in file.copies(all_pieces).items()}

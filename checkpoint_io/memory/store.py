@@ -1,5 +1,6 @@
 """A rank's part in keeping a run's newest state in memory."""
 
+import os
 import warnings
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from booster.checkpoint_io.planning.global_plan import GlobalPlan
 from booster.checkpoint_io.save.plan_exchange import PlanCache
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.save.staging import Stager
+
+_MAX_THREADS = 8
 
 
 class MemoryStore:
@@ -41,6 +44,8 @@ class MemoryStore:
         neighbours = hosts.beside(comm.rank)
         shares = 1 + len(hosts.kept_by(comm.rank))
         self.pool = SlotPool(folder.path, neighbours.index(comm.rank), len(neighbours), shares)
+        # The copy waits for no disk, so threads that have no core of their own would only spoil each other's cache.
+        self.threads = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // len(neighbours)))
         self.plans: PlanCache = {}
         self.stager, self.eager_stager = Stager(), Stager()
         self._layout: MemoryLayout | None = None

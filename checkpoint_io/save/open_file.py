@@ -19,7 +19,7 @@ from booster.checkpoint_io.planning.rank_plan import FilePlan
 from booster.checkpoint_io.save.non_finite import NonFiniteCheck
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import FileWriter
-from booster.checkpoint_io.storage.direct_io import DirectWriter, align
+from booster.checkpoint_io.storage.direct_io import ALIGNMENT, DirectWriter, align
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.sequential import WriteAborted
 
@@ -36,13 +36,18 @@ class FileTask:
     created: Path | None = None
     """The file, if it exists already, because it was offered to co-writers."""
     cowriters: frozenset[int] = frozenset()
+    smallest_block: int = ALIGNMENT
+
+    @property
+    def block(self) -> int:
+        return block_size(self.plan.size, self.smallest_block)
 
     def header(self, digests: bytes) -> tuple[bytes, str]:
-        return build_header(self.plan.derive(describe_entries), self.plan.size, self.body, digests)
+        return build_header(self.plan.derive(describe_entries), self.plan.size, self.body, digests, self.block)
 
     @property
     def digest_bytes(self) -> int:
-        return -(-self.plan.size // block_size(self.plan.size)) * DIGEST_BYTES
+        return -(-self.plan.size // self.block) * DIGEST_BYTES
 
     @cached_property
     def data_start(self) -> int:
@@ -52,7 +57,7 @@ class FileTask:
     def division(self) -> Division:
         if not self.cowriters:
             return Division(fragments_of(self.plan), {})
-        return divide(self.plan, self.cowriters, block_size(self.plan.size))
+        return divide(self.plan, self.cowriters, self.block)
 
     def own_ranges(self, number: int) -> list[Range]:
         length = min(CHUNK_BYTES, self.plan.size - number * CHUNK_BYTES)
@@ -64,7 +69,7 @@ class HashedFile:
 
     def __init__(self, task: FileTask) -> None:
         self.task = task
-        self._block = block_size(task.plan.size)
+        self._block = task.block
         self.digests = bytearray(task.digest_bytes)
 
     def write(self, number: int, buffer: Buffer) -> None:

@@ -8,7 +8,8 @@ import torch
 from booster import Booster, CheckpointManager, read_tensors
 from tests import accelerator
 from tests.checkpoint_io.test_portability import Large
-from tests.devices.jobs import ON_DEVICE, every_family, on_devices
+from tests.devices.jobs import FAMILIES, ON_DEVICE, every_family, on_devices
+from tests.memory import jobs as memory_jobs
 from tests.training import assert_same, start, values_of
 
 pytestmark = pytest.mark.gpu
@@ -73,6 +74,20 @@ def managed(plugin, use_async, folder):
 def test_a_managed_run_resumes_as_if_it_had_not_stopped(tmp_path, plugins):
     choices = [(plugin, mode) for plugin in plugins for mode in MODES[1:]]
     on_devices(*(partial(managed, *choice, tmp_path / str(number)) for number, choice in enumerate(choices)))
+
+
+def from_memory(plugin, use_async, folder):
+    options = {"net": {"dropout": 0.3, "booster": ON_DEVICE}, "use_async": use_async, "every_steps": 2}
+    straight = memory_jobs.job(folder / "straight", plugin, 5, fails=False, **options)
+    memory_jobs.job(folder, plugin, 3, **options)
+    resumed = memory_jobs.job(folder, plugin, 5, seed=1, fails=False, **options)
+    assert resumed.resumed == 3
+    assert_same(resumed.at_end, straight.at_end, 0 if accelerator.is_simulated() else 1e-6)
+
+
+def test_a_run_resumes_from_memory(tmp_path):
+    choices = [(plugin, mode) for plugin in FAMILIES["common"] for mode in MODES[1:]]
+    on_devices(*(partial(from_memory, *choice, tmp_path / str(number)) for number, choice in enumerate(choices)))
 
 
 def single_files(plugin, suffix, folder):

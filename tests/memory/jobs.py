@@ -1,46 +1,43 @@
-"""Jobs that keep their state in memory, and die without warning."""
+"""Jobs that keep their state in memory, and fail. Any folder serves as a host's shared memory."""
 
 import os
-import signal
 import warnings
-from pathlib import Path
-
-import torch.distributed as dist
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from booster import CheckpointManager
 from tests.ranks import run
 from tests.training import rank, start
 
 
-def on_host(folder, hosts):
-    """Give this rank the memory of its host. `hosts` has a letter for each rank."""
-    memory = folder / f"memory-{hosts[rank()] if hosts else 'a'}"
-    memory.mkdir(exist_ok=True)
+class Failure(Exception):
+    pass
+
+
+class Outcome(NamedTuple):
+    resumed: int
+    at_resume: Any
+    at_end: Any
+    warnings: list[str]
+
+
+def use_memory_of(folder, host="a"):
+    (memory := folder / f"memory-{host}").mkdir(parents=True, exist_ok=True)
     os.environ["BOOSTER_MEMORY_DIR"] = str(memory)
-    return memory
 
 
-def root_of(folder, hosts, own_disks):
-    return folder / (f"disk-{hosts[rank()]}" if own_disks else "disk") / "run"
-
-
-def die():
-    """All ranks have come this far when the first dies."""
-    if dist.is_initialized():
-        dist.barrier()
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def job(folder, plugin, steps, *, dies=True, hosts=None, own_disks=False, before=None, seed=0, net=None, **options):
-    """Resume, and train up to `steps`. Returns the step and values that it resumed, its last values, and warnings."""
-    on_host(folder, hosts)
+def job(folder, plugin, steps, *, fails=True, hosts="a" * 8, own_disks=False, before=None, seed=0, net=None, **options):
+    """Resume, and train up to `steps`. `hosts` has a letter for each rank, and `before` is called before each save."""
+    host = hosts[rank()]
+    use_memory_of(folder, host)
     if own_disks:
-        os.environ |= {"LOCAL_RANK": str(hosts[: rank()].count(hosts[rank()])), "GROUP_RANK": hosts[rank()]}
+        os.environ |= {"LOCAL_RANK": str(hosts[: rank()].count(host)), "GROUP_RANK": host}
+    root = folder / (f"disk-{host}" if own_disks else "disk") / "run"
     trained = start(plugin, seed=seed, **(net or {}))
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, suppress(Failure):
         warnings.simplefilter("always")
-        options = {"memory_every": 1, **options}
-        with CheckpointManager(trained.booster, root_of(folder, hosts, own_disks), trained.state, **options) as manager:
+        warnings.filterwarnings("ignore", "find_unused_parameters")
+        with CheckpointManager(trained.booster, root, trained.state, **{"memory_every": 1, **options}) as manager:
             trained.step = resumed = manager.resume()
             at_resume = trained.values() if resumed else None
             assert manager.metadata == ({"step": resumed} if resumed else {})
@@ -49,30 +46,16 @@ def job(folder, plugin, steps, *, dies=True, hosts=None, own_disks=False, before
                 if before is not None:
                     before(trained.step, manager)
                 manager.maybe_save(trained.step, {"step": trained.step})
-            manager.wait()
-            result = resumed, at_resume, trained.values(), [str(each.message) for each in caught if "DDP" not in str(each.message)]
-            if dies:
-                raise Failure(result)
-    return result
+            at_end = trained.values()
+            if fails:
+                raise Failure
+    return Outcome(resumed, at_resume, at_end, [str(each.message) for each in caught])
 
 
-class Failure(Exception):
-    pass
+def attempt(world_size, *args, **kwargs):
+    return run(world_size, job, *args, **kwargs)[0]
 
 
-def _catching(*args, **kwargs):
-    try:
-        return job(*args, **kwargs)
-    except Failure as failure:
-        return failure.args[0]
-
-
-class Outcome:
-    def __init__(self, world_size, *args, **kwargs):
-        result = run(world_size, _catching, *args, **kwargs)[0]
-        self.resumed, self.at_resume, self.values, self.warnings = result or (None,) * 4
-
-
-def held(folder):
+def held(folder, pattern="*"):
     """The files in the memory of all hosts."""
-    return sorted(path for path in Path(folder).glob("memory-*/**/*") if path.is_file())
+    return sorted(path for path in folder.glob(f"memory-*/**/{pattern}") if path.is_file())
