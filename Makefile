@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MODEL ?= distilbert/distilgpt2
 DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--data "$(DATA)")
 
-.PHONY: test test-slow test-all test-gpu test-colossalai lint demo benchmark soak
+.PHONY: test test-slow test-all test-gpu test-colossalai lint demo benchmark soak faults
 
 test: $(VENV)/.ready
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -49,6 +49,9 @@ benchmark: $(VENV)/.ready $(COLOSSALAI)/.ready
 
 soak: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+faults: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -47,6 +47,7 @@ class MemoryTier(Tier):
         """Why the newest state that was found cannot be resumed, if no other can."""
         self._last_save: MemorySave | None = None
         self._last_disk_save: MemorySave | None = None
+        self._outlives_stop = False
         self._saves, self._pid = 0, os.getpid()
 
     @property
@@ -78,6 +79,7 @@ class MemoryTier(Tier):
         self._opened = self._last_save = self._last_disk_save = None
         if folder is None or os.getpid() != self._pid:  # A forked child leaves it to its parent.
             return
+        ended_well = ended_well and not self._outlives_stop
         folder.release(remove=ended_well or folder.is_empty())
         if ended_well and self._disk.topology.is_leader and self._disk.local.is_writable:
             with suppress(*fs.FAILURES):
@@ -193,6 +195,11 @@ class MemoryTier(Tier):
         )
         if save.to_disk:
             self._last_disk_save = self._last_save
+
+    def before_stop(self, step: int) -> None:
+        """If a host is leaving with its disk, and there is no mirror, the replicas are the only copy of its share."""
+        has_own_disks = not self._disk.topology.shared
+        self._outlives_stop = has_own_disks and len(self._durable) == 1 and self._store.hosts.replicas > 0
 
     def join(self) -> None:
         PROCESS.memory_saves.join()

@@ -204,7 +204,7 @@ def test_memory_is_freed_only_by_a_good_end(root, closing, error, stays):
 def test_a_manager_that_is_never_closed_keeps_memory_only_after_an_exception(root):
     script = (
         "import sys, torch, booster\n"
-        "run = booster.CheckpointManager(booster.CheckpointIO(), sys.argv[1], {'w': torch.ones(9)}, memory_every=1)\n"
+        "run = booster.CheckpointManager(booster.Booster('cpu'), sys.argv[1], {'w': torch.ones(9)}, memory_every=1)\n"
         "step = run.resume() + 1\n"
         "run.maybe_save(step)\n"
         "assert step == 2"

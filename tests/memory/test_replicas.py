@@ -70,6 +70,18 @@ def test_without_replicas_hosts_read_from_each_other_and_a_lost_one_means_the_di
     assert resumed.resumed == 2 and re.search("lacks the share of rank 1.*goes on from step 2", resumed.warnings[0])
 
 
+def stop(step, manager):
+    manager.request_stop()
+
+
+def test_a_host_that_is_preempted_with_its_disk_leaves_its_replicas(tmp_path):
+    options = {"own_disks": True, "memory_replicas": 1, "fails": False}
+    stopped = attempt(2, tmp_path, "zero3", 1, hosts="ab", before=stop, **options)
+    lose(tmp_path, "a")
+    assert_same(attempt(1, tmp_path, "ddp", 1, hosts="b", **options).at_resume, stopped.at_end)
+    assert not held(tmp_path)
+
+
 def test_a_damaged_share_is_read_from_its_replica(tmp_path):
     failed = attempt(2, tmp_path, "zero3", 3, hosts="ab", memory_replicas=1)
     for record in held(tmp_path, "record"):
