@@ -28,6 +28,12 @@ def launch(*command):
     return subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, env=ENVIRONMENT, **options)
 
 
+def finish(process):
+    output = process.communicate(timeout=250)[0]
+    assert process.returncode == 0, output
+    return output
+
+
 def demo(out, steps, *options):
     return "examples/finetune.py", "--model=tiny", f"--out={out}", f"--steps={steps}", *options
 

@@ -56,6 +56,25 @@ def test_any_plugin_and_world_size_resumes_and_memory_does_not_pile_up(tmp_path)
         assert len(held(tmp_path, "record")) == 2 * world_size
 
 
+def test_tensors_of_many_chunks_and_of_odd_layouts(tmp_path, monkeypatch):
+    monkeypatch.setenv("BOOSTER_MEMORY_DIR", str(tmp_path))
+
+    def tensors():
+        plain = [torch.randn(3_000_001), torch.randn(5), torch.empty(0), torch.randn(700_001).bfloat16()]
+        return [*plain, torch.randn(1201, 1001).T, torch.randn(600_000)[::2], torch.rand(1_000_003) > 0.5]
+
+    saved, loaded = tensors(), tensors()
+    with (
+        suppress(Failure),
+        CheckpointManager(Booster("cpu"), tmp_path / "run", {"all": saved}, memory_every=1) as manager,
+    ):
+        manager.maybe_save(1)
+        raise Failure
+    with CheckpointManager(Booster("cpu"), tmp_path / "run", {"all": loaded}, memory_every=1) as manager:
+        assert manager.resume() == 1
+    assert_same(loaded, saved)
+
+
 def split(folder, plugin, name, steps):
     use_memory_of(folder)
     trained = splitting.job(plugin, name, "adamw", seed=steps)
