@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 COLOSSALAI ?= .venv-colossalai
+PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Most modules of torch and transformers are never imported, so each is compiled when it first is, and then kept.
@@ -44,8 +45,8 @@ demo: $(VENV)/.ready
 		$(BIN)/booster run --standalone --nproc-per-node 2 $(DEMO) --plugin zero3 --steps 20
 	$(BIN)/python $(DEMO) --plugin ddp --steps 30
 
-benchmark: $(VENV)/.ready $(COLOSSALAI)/.ready
-	$(BIN)/python -m benchmarks --colossalai $(COLOSSALAI)/bin/python $(ARGS)
+benchmark: $(VENV)/.ready $(COLOSSALAI)/.ready $(PEERS)/.ready
+	$(BIN)/python -m benchmarks --colossalai $(COLOSSALAI)/bin/python --peers $(PEERS)/bin/python $(ARGS)
 
 soak: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -72,4 +73,13 @@ $(COLOSSALAI)/.ready: pyproject.toml
 	$(COLOSSALAI)/bin/$(INSTALL) --no-deps --no-build-isolation colossalai==0.5.0
 	$(COLOSSALAI)/bin/$(INSTALL) --no-deps galore_torch bitsandbytes
 	$(COLOSSALAI)/bin/$(INSTALL) --editable .
+	touch $@
+
+# DLRover, for the benchmark of recovery. It sees the main environment's packages, so both use the same torch.
+# Even its local master imports the k8s extra. Its launcher imports telnetlib, which Python 3.13 no longer has.
+$(PEERS)/.ready: SITE := -c "import site; print(site.getsitepackages()[0])"
+$(PEERS)/.ready: | $(VENV)/.ready
+	$(BIN)/python -m venv $(PEERS)
+	$(BIN)/python $(SITE) > "$$($(PEERS)/bin/python $(SITE))/main.pth"
+	$(PEERS)/bin/$(INSTALL) "dlrover[k8s]==0.6.1" "standard-telnetlib; python_version >= '3.13'"
 	touch $@

@@ -19,6 +19,8 @@ RUNS = {
     "large": ["checkpoint", *CORE, "--gigabytes=12", "--no-warm", "--plugins=zero3", "--rounds=1"],
     "bucket": ["bucket", "--gigabytes=0.6", "--plugins=zero3"],
     **{name: [name] for name in "reshard background hosts frozen scaling control startup step offload".split()},
+    "memory": ["memory"],
+    "recovery": ["recovery"],
 }
 ENVIRONMENTS = {"large": {"MALLOC_MMAP_THRESHOLD_": "131072"}}  # else glibc's heap doubles while the state is built
 
@@ -28,6 +30,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS), help="others keep their last results")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--colossalai", help="the Python of an environment that has it")
+    parser.add_argument("--peers", help="the Python of an environment that has DLRover")
     parser.add_argument("--rounds", type=int, help="instead of each benchmark's own number")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -41,7 +44,8 @@ def main() -> None:
         module, *options = RUNS[name]
         options += [
             f"--json={args.out / name}.json",
-            *[f"--rounds={args.rounds}"] * bool(args.rounds and name not in ("scaling", "large")),
+            *[f"--rounds={args.rounds}"] * bool(args.rounds and name not in ("scaling", "large", "recovery")),
+            *[f"--peers={args.peers}"] * bool(args.peers and name == "recovery"),
         ]
         print(f"\n== {name}", flush=True)
         command = [args.colossalai if name == "colossalai" else sys.executable, "-m", f"benchmarks.{module}", *options]

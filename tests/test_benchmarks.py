@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from benchmarks import chart, harness, scaling
+from benchmarks.recovery import figures
+from benchmarks.recovery.events import PHASES, Event
 from booster.checkpoint_io.save import index_builder
 from tests.ranks import run
 from tests.test_demo import finish, launch
@@ -107,6 +109,43 @@ def test_offload(benchmark):
     results, _ = benchmark("offload", "--millions=1", "--rounds=1", "--plugins=gemini:offload_disk_frac=1")
     assert results["parameters"] >= 10**6
     assert all(min(results[phase]) > 0 for phase in ("step", "save", "load", "background save", "step beside it"))
+
+
+def test_memory(benchmark):
+    results, text = benchmark("memory", *SMALL, "--plugins=zero3")
+    ((ours, blocked),), ((bare, _),) = results["zero3"]["booster"], results["zero3"]["bare"]
+    assert min(ours, blocked, bare) > 0 and len(results["zero3"]["first"]) == 2
+    assert row(text, "zero3")[1:5] == [f"{ours / bare:.2f}", f"{ours:.3f} s", f"{bare:.3f} s", f"{blocked:.3f} s"]
+
+
+def test_recovery(benchmark, tmp_path):
+    size = ["--kills=1", "--interval=3", "--megabytes=5", "--batch-size=1", "--plain-steps=2"]
+    results, text = benchmark("recovery.__main__", "--contenders", "booster", "dlrover", *size, ranks=1)
+    assert list(results) == ["booster"] and "Skipping dlrover: it needs --peers" in text
+    (recovery,) = results["booster"]["recoveries"]
+    assert recovery["repeated_steps"] in (0, 1) and list(recovery["phases"]) == PHASES
+    assert sum(recovery["phases"].values()) <= recovery["to_first_step"] <= recovery["to_failed_step"]
+    _, costs, _, shares = text.split("\n\n")
+    assert row(costs, "booster")[1].startswith(f"{recovery['to_failed_step']:.2f} s")
+    assert row(shares, "booster")[0] == f"{results['booster']['share']:.1%}"
+    assert not list(tmp_path.glob("benchmark-*"))
+
+
+def test_recovery_figures_count_a_step_that_ends_just_after_the_kill():
+    def attempt(pid, start, steps):
+        """Each phase and each step takes a second, and the checkpoint after a step takes another."""
+        events = [Event(phase, start + number, 0, pid) for number, phase in enumerate(PHASES)]
+        for number, step in enumerate(steps):
+            begin = start + len(PHASES) + 2 * number
+            events += [Event("begin", begin, 0, pid, step), Event("end", begin + 1, 0, pid, step)]
+        return events
+
+    events = [*attempt(10, 0, [1, 2, 3]), Event("kill", 10.5, 1, 11), *attempt(20, 13, [2, 3, 4])]
+    assert figures.has_recovered(events) and not figures.has_recovered(events[:-1])
+    recovery = figures.Recovery(8.5, 12.5, 2, {**dict.fromkeys(PHASES, 1), "created": 2.5})
+    assert figures.measure(events, plain_step=0.9) == figures.Figures(
+        [recovery], new_steps=4, elapsed=18, plain_step=0.9, step=2, checkpoint=1, share=pytest.approx(0.2)
+    )
 
 
 def test_the_soak_ends_bitwise_equal(tmp_path):
