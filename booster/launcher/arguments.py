@@ -19,7 +19,8 @@ from booster.launcher.torch_internals import numa_cpus
 
 logger = logging.getLogger("booster.run")
 
-_DEFAULTS = {"max_restarts": 100, "start_method": "forkserver"}
+_DEFAULTS = {"max_restarts": 100, "start_method": "forkserver", "master_port": None}
+"""Without a port, a single host takes a free one, also under versions of torch that would take 29500."""
 _HANG_SECONDS = 300.0
 _CANCEL_SECONDS = 30.0
 _LONGEST_INTERVAL = 1.0

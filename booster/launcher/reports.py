@@ -76,6 +76,8 @@ def rendezvous_failure(error: Exception, config: LaunchConfig) -> str:
             "room for this one. See the other hosts' logs, or wait longer with --rdzv-conf join_timeout=SECONDS."
         )
     reason = str(error.__cause__ or error).partition("\n")[0]
+    if "EADDRINUSE" in reason:
+        return f"The port of {config.rdzv_endpoint} is in use, perhaps by another job. Choose another --master-port."
     return (
         f"The rendezvous store at {config.rdzv_endpoint} cannot be reached ({reason}). The job cannot go on without "
         "it. If its host was lost, run the job again; to outlive any one host, keep the store outside the job."

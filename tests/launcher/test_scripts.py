@@ -58,7 +58,15 @@ if __name__ == "__main__":
 
 def test_a_script_sees_what_it_would_under_torchrun(tmp_path, launch):
     write(tmp_path / "code/train.py", SURROUNDINGS)
-    arguments = ["--nproc-per-node=2", "--max-restarts=1", "code/train.py", "--place=${local_rank}", "-m", "é"]
+    arguments = [
+        "--standalone",
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "code/train.py",
+        "--place=${local_rank}",
+        "-m",
+        "é",
+    ]
     ours = launch(*arguments, LAUNCHER="booster")
     theirs = launch(*arguments, LAUNCHER="torchrun", program=["torch.distributed.run"])
     assert ours.status() == theirs.status() == 1
