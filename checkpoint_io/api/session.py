@@ -109,7 +109,8 @@ class Session:
         runner = PROCESS.saves if to_disk else PROCESS.memory_saves
         with _releasing_peers(comm, runner), ExitStack() as on_failure:
             if memory is not None:
-                on_failure.callback(memory.close)
+                # Once a background save has started, it alone may give up the memory that it reads.
+                on_failure.callback(lambda: None if runner.is_running else memory.close())
                 memory.start()
             with monitor.progress_bar(), ExitStack() as layouts:
                 with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
@@ -177,6 +178,8 @@ class Session:
     def _finish_save(self, monitor: Monitor, memory: MemorySave | None) -> None:
         if memory is not None:
             memory.close()
+        if memory is not None and memory.to_disk:
+            memory.note_commit()
         if memory is None or memory.to_disk:
             self._finish(monitor)
         elif not memory.is_trial:  # The last report stays that of the disk.

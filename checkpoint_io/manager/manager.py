@@ -8,7 +8,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
@@ -23,8 +23,8 @@ from booster.checkpoint_io.core import heartbeat
 from booster.checkpoint_io.core.monitor import CheckpointReport, logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import (
+    CheckpointDamagedError,
     CheckpointError,
-    join_truncated,
 )
 from booster.checkpoint_io.formats.user_metadata import simplify, simplify_metadata
 from booster.checkpoint_io.handlers.load_options import KeyMapping, LoadOptions, OnShapeMismatch
@@ -34,11 +34,11 @@ from booster.checkpoint_io.manager.memory_tier import MemoryTier
 from booster.checkpoint_io.manager.poll import Poll, Wishes
 from booster.checkpoint_io.manager.preemption import PreemptionHandler
 from booster.checkpoint_io.manager.resume import Resumption
-from booster.checkpoint_io.manager.tiers import DiskTier, MirrorTier, PendingSave, Tier
+from booster.checkpoint_io.manager.tier_list import TierList
+from booster.checkpoint_io.manager.tiers import DiskTier, Load, MirrorTier, PendingSave, Tier, UnfinishedSave
 from booster.checkpoint_io.run.directory import RunDirectory
-from booster.checkpoint_io.run.distributed_directory import DistributedRunDirectory
 from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
-from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, comes_after, commit_order
+from booster.checkpoint_io.run.retention import CheckpointInfo, RetentionPolicy, commit_order
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve_all
 
@@ -125,10 +125,9 @@ class CheckpointManager:
         if mirror is not None:
             target = RunDirectory(roots[1], replace(retention, keep_last=mirror_keep_last or keep_last))
             durable.append(MirrorTier(target, durable[0], self._session, mirror_every or 1, reuse=reuse_unchanged))
-        self._tiers: list[Tier] = [*durable]
-        if memory_every is not None:
-            self._tiers.append(MemoryTier(durable, self._session, state, int(memory_replicas)))
-        self._directories: list[DistributedRunDirectory] = [tier.directory for tier in durable]
+        volatile = [] if memory_every is None else [MemoryTier(durable, self._session, state, int(memory_replicas))]
+        self._tiers: TierList = TierList([*durable, *volatile])
+        self._directories = self._tiers.directories
         """The run's own, and then the mirror's."""
         self._primary = self._directories[0].local
         self._sources = SourceArchive(source, exclude=self._primary.root)
@@ -139,7 +138,7 @@ class CheckpointManager:
         self._saved_step: int | None = None
         self._newest_step: int | None = None
         """The last step that was resumed, or saved to any tier."""
-        self._has_checked_room = False
+        self._has_checked_room = self._is_overdue = False
         self._saved_metrics: Mapping[str, Any] | None = None
         self._saved_at = time.monotonic()
         self.metadata: dict[str, Any] = {}
@@ -169,8 +168,7 @@ class CheckpointManager:
         try:
             comm = self._session.connect("CheckpointManager", f"CheckpointManager({root})")
             name = f"manager-{self._session.group().round_number}"
-            for tier in self._tiers:
-                tier.open(comm, name)
+            self._tiers.open(comm, name)
             self._poll = Poll(f"{name}/poll", self._session)
             self._stop.on_request = self._poll.announce_wish
             self._stop.listen()
@@ -209,7 +207,7 @@ class CheckpointManager:
         on_shape_mismatch: OnShapeMismatch = "raise",
         keep_lr: bool = False,
     ) -> int:
-        """Load the most recently committed checkpoint that is intact, and return its step; 0 if there are none.
+        """Load the newest intact state in memory, on the disk or in the mirror, and return its step; 0 if none.
 
         A checkpoint is verified before anything is loaded from it. Damaged ones are skipped with a warning; if all
         are, or one does not fit the state, this raises rather than start over. One whose weights were not finite is
@@ -220,12 +218,6 @@ class CheckpointManager:
         """
         step = None if step is None else _step_number(step)
         self._open()
-        self._wait_for_save()
-        for tier in self._tiers:
-            tier.join()
-        comm = self._session.connect(f"resume(step={step})", f"resume({self._primary.root})")
-        for tier in self._tiers:
-            tier.scan(comm)
 
         def load(path: Location, reported_path: Location) -> None:
             load_options = partial(LoadOptions, key_mapping, on_shape_mismatch, keep_lr)
@@ -239,43 +231,61 @@ class CheckpointManager:
                 reported_path=reported_path,
             )
 
+        comm = self._scan(step)
+        unfinished = [(tier, save) for tier in self._tiers if step is None and (save := tier.unfinished_save())]
+        for tier, save in unfinished:
+            self._finish_save(tier, save, load)
+            comm = self._scan(step)
         resumption = Resumption(comm, self._tiers, load)
         chosen = resumption.newest() if step is None else resumption.at_step(step)
         self._knows_earlier_run = True
-        checkpoint = None if chosen is None else self._durable_twin(chosen.checkpoint) or chosen.checkpoint
-        if step is not None and checkpoint is not None:
-            self._roll_back(comm, checkpoint)
+        if chosen is not None and step is not None:
+            self._tiers.roll_back(comm, chosen.checkpoint)
         for tier in self._tiers:
-            tier.after_resume(comm, checkpoint)
-        if chosen is None or checkpoint is None:
+            tier.after_resume(comm, None if chosen is None else chosen.checkpoint)
+        if chosen is None:
             heartbeat.note_resume(0, "")
             return 0
-        self._saved_step = checkpoint.step if self._durable_twin(checkpoint) else None
-        self._newest_step, self._saved_at, self._saved_metrics = checkpoint.step, time.monotonic(), checkpoint.metrics
-        heartbeat.note_resume(checkpoint.step, chosen.tier.name)
-        return checkpoint.step
+        saved, seconds_since_save = chosen.tier.last_save_of(chosen.checkpoint)
+        self._saved_step, self._saved_metrics = (None, None) if saved is None else (saved.step, saved.metrics)
+        self._newest_step, self._saved_at = chosen.checkpoint.step, time.monotonic() - seconds_since_save
+        heartbeat.note_resume(chosen.checkpoint.step, chosen.tier.name)
+        return chosen.checkpoint.step
 
-    def _durable_twin(self, checkpoint: CheckpointInfo) -> CheckpointInfo | None:
-        """The same save as the disk or the mirror lists it, if either does."""
-        listed = [each for directory in self._directories for each in directory.listing.checkpoints]
-        return (
-            checkpoint
-            if checkpoint in listed
-            else next((each for each in listed if each.save_id == checkpoint.save_id), None)
+    def _scan(self, step: int | None) -> Communicator:
+        self._wait_for_save()
+        self._tiers.join()
+        comm = self._session.connect(f"resume(step={step})", f"resume({self._primary.root})")
+        self._tiers.scan(comm)
+        return comm
+
+    def _finish_save(self, tier: Tier, save: UnfinishedSave, load: Load) -> None:
+        """Write a checkpoint that a failure has cut short. It may be the run's best, or its last."""
+        if save.source is not None and save.source.finite:
+            with suppress(CheckpointDamagedError):
+                tier.load(save.source, load)
+                managed = ManagedStep(
+                    self._directories[0],
+                    save.step,
+                    save.metrics,
+                    self._dedup,
+                    force_mirror=save.force_mirror,
+                    owner=self,
+                    save_id=save.save_id,
+                )
+                self._knows_earlier_run = True
+                self._run_save(PendingSave(managed), self.metadata, use_async=False)
+                return
+        warnings.warn(
+            f"The save of step {save.step} was not finished, and its state is no longer intact in memory. The next "
+            "maybe_save() saves in its place.",
+            stacklevel=3,
         )
-
-    def _roll_back(self, comm: Communicator, target: CheckpointInfo) -> None:
-        listed = [each for directory in self._directories for each in directory.listing.checkpoints]
-        later = {each.step for each in listed if comes_after(each, target) and not each.rolled_back}
-        for tier in reversed(self._tiers):  # The run's own folder has the newest checkpoint, so it goes last.
-            tier.roll_back(comm, target)
-        if later and comm.is_coordinator:
-            logger.info("Rolled back to step %d, leaving behind %s", target.step, join_truncated(sorted(later)))
+        self._is_overdue = True
 
     def _warn_of_earlier_run(self) -> None:
         """A script that forgets `resume()` starts over, and its saves push out those of the run before."""
-        listed = [each for tier in self._tiers for each in tier.listing.checkpoints]
-        steps = sorted({each.step for each in listed if each.sequence})
+        steps = self._tiers.managed_steps()
         loaded = self._session.last_loaded
         loaded_by_hand = loaded is not None and any(loaded.parent == each.root for each in self._directories)
         if steps and not loaded_by_hand:
@@ -309,21 +319,25 @@ class CheckpointManager:
             metrics = self._saved_metrics
         self._saved_step = None
         managed = ManagedStep(self._directories[0], step, metrics, self._dedup, force_mirror=mirror, owner=self)
-        self._run_save(PendingSave(managed), metadata)
+        self._run_save(PendingSave(managed), metadata, self._use_async)
+        self._is_overdue = False
         self._saved_step, self._saved_at, self._saved_metrics = step, time.monotonic(), simplify(metrics, "metrics")
 
     def _maybe_save_to_memory(self, step: int, metadata: Mapping[str, Any] | None, is_due: bool) -> None:
         """The first call finds out whether there is room, as the optimizer has its state by then."""
         if is_due or not self._has_checked_room:
             managed = ManagedStep(self._directories[0], step, None, self._dedup, force_mirror=False, owner=self)
-            self._run_save(PendingSave(managed, to_disk=False, is_trial=not is_due), metadata)
+            save = PendingSave(
+                managed, to_disk=False, is_trial=not is_due, seconds_since_save=time.monotonic() - self._saved_at
+            )
+            self._run_save(save, metadata, self._use_async if is_due else False)
 
-    def _run_save(self, save: PendingSave, metadata: Mapping[str, Any] | None) -> None:
+    def _run_save(self, save: PendingSave, metadata: Mapping[str, Any] | None, use_async: Async) -> None:
         if not self._knows_earlier_run and not save.is_trial:
             self._warn_of_earlier_run()
         for tier in self._tiers:
             tier.join_save(save)
-        step, use_async = save.managed.step, False if save.is_trial else self._use_async
+        step = save.managed.step
         save_checkpoint(
             self._session,
             self._primary.path(step),
@@ -334,7 +348,7 @@ class CheckpointManager:
             managed=save.managed,
             memory=save.memory,
         )
-        self._has_checked_room = step > 0
+        self._has_checked_room = step > 0 and save.memory is not None
         if not save.is_trial:
             self._newest_step, self.metadata = step, simplify_metadata(metadata)
 
@@ -350,7 +364,7 @@ class CheckpointManager:
         heartbeat.note_step(step)
         self._polled_by_maybe_save = True
         late = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
-        is_due = _is_multiple(step, self._every_steps)
+        is_due = self._is_overdue or _is_multiple(step, self._every_steps)
         is_due_in_memory = _is_multiple(step, self._memory_every) and step != self._newest_step
         uses_memory = is_due_in_memory or (self._memory_every is not None and not self._has_checked_room)
         own = Wishes(self._stop.requested, late, bool(metrics), step, step)
@@ -398,11 +412,8 @@ class CheckpointManager:
         try:
             self._wait_for_save()
         finally:
-            for tier in self._tiers:
-                with tier.progress_bar():
-                    tier.join()
-        for tier in self._tiers:
-            tier.wait()
+            self._tiers.join()
+        self._tiers.wait()
         return self._io.wait()
 
     def _wait_for_save(self) -> None:
@@ -445,14 +456,14 @@ class CheckpointManager:
         return self._primary.path(step)
 
 
-def _release(tiers: list[Tier], stop: PreemptionHandler, *, ended_well: bool = False) -> None:
-    with ExitStack() as steps:  # If one is interrupted, the others still run.
-        for tier in tiers:
-            steps.callback(tier.release, ended_well=ended_well)
+def _release(tiers: TierList, stop: PreemptionHandler, *, ended_well: bool = False) -> None:
+    try:
         stop.stop_listening()
+    finally:
+        tiers.release(ended_well=ended_well)
 
 
-def _release_unclosed(tiers: list[Tier], stop: PreemptionHandler) -> None:
+def _release_unclosed(tiers: TierList, stop: PreemptionHandler) -> None:
     """For a manager that is dropped, or is still open at the exit. Python notes an uncaught exception in `sys`."""
     _release(tiers, stop, ended_well=_is_success(sys.exc_info()[1] or getattr(sys, "last_value", None)))
 

@@ -1,4 +1,4 @@
-"""The memory tier as the manager sees it: which states belong to the run, and when they are given up."""
+"""The memory tier as the manager sees it: what it lists, what it adds to a save, and when it is freed."""
 
 import os
 import warnings
@@ -14,21 +14,21 @@ from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.group import CheckpointGroup
-from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointMissingError, name_ranks
+from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointMissingError
+from booster.checkpoint_io.formats.json_codec import decode, encode
 from booster.checkpoint_io.handlers.flatten import FlatState
 from booster.checkpoint_io.layouts.wrappers import parts_of
-from booster.checkpoint_io.manager.tiers import DiskTier, Load, PendingSave, Tier
+from booster.checkpoint_io.manager.tiers import DiskTier, Load, PendingSave, Tier, UnfinishedSave
 from booster.checkpoint_io.memory import reading
 from booster.checkpoint_io.memory.host_folder import HostFolder
+from booster.checkpoint_io.memory.lineage import Lineage, id_of_retry
 from booster.checkpoint_io.memory.marker import Marker, read_markers, replace_markers
 from booster.checkpoint_io.memory.saving import MemorySave
-from booster.checkpoint_io.memory.share import History
+from booster.checkpoint_io.memory.share import DiskSave, History
 from booster.checkpoint_io.memory.store import MemoryStore
 from booster.checkpoint_io.run.directory import RunListing
-from booster.checkpoint_io.run.retention import CheckpointInfo, commit_order
+from booster.checkpoint_io.run.retention import CheckpointInfo
 from booster.checkpoint_io.storage import fs
-
-_NO_CHECKPOINT = CheckpointInfo(-1, 0, {})
 
 
 class MemoryTier(Tier):
@@ -43,10 +43,13 @@ class MemoryTier(Tier):
         self._listing = RunListing([], {})
         self._states: dict[str, reading.State] = {}
         """On the coordinator, those of the listing."""
+        self._histories: dict[str, History] = {}
         self._problem: str | None = None
         """Why the newest state that was found cannot be resumed, if no other can."""
         self._last_save: MemorySave | None = None
-        self._last_disk_save: MemorySave | None = None
+        self._last_disk_save: PendingSave | None = None
+        self._unsaved_step: int | None = None
+        """On the coordinator, a step that was resumed from memory alone, until the run does anything with it."""
         self._outlives_stop = False
         self._saves, self._pid = 0, os.getpid()
 
@@ -80,6 +83,12 @@ class MemoryTier(Tier):
         if folder is None or os.getpid() != self._pid:  # A forked child leaves it to its parent.
             return
         ended_well = ended_well and not self._outlives_stop
+        if ended_well and self._unsaved_step is not None:
+            logger.warning(
+                "The run resumed step %d from memory, and ends without having saved or trained since, so that state is "
+                "given up. To keep a run's last step whenever it fails, call save() after the loop.",
+                self._unsaved_step,
+            )
         folder.release(remove=ended_well or folder.is_empty())
         if ended_well and self._disk.topology.is_leader and self._disk.local.is_writable:
             with suppress(*fs.FAILURES):
@@ -92,60 +101,56 @@ class MemoryTier(Tier):
     def scan(self, comm: Communicator) -> None:
         with comm.sharing_errors():
             found = reading.find_states(comm, self._store.hosts, self._store.path)
-            self._listing, self._problem = comm.broadcast(self._list(found))
+            self._listing, self._histories, self._problem = comm.broadcast(self._list(found))
 
-    def _list(self, found: list[reading.State]) -> tuple[RunListing, str | None]:
+    def _list(self, found: list[reading.State]) -> tuple[RunListing, dict[str, History], str | None]:
         """A state that belongs to the run is at least as new as all of its durable checkpoints."""
-        usable = [
-            (state.history, state)
-            for state in found
-            if state.history is not None and not state.missing_ranks and self._belongs(state.history)
-        ]
-        usable.sort(key=lambda each: (each[0].attempt, each[0].number))
+        usable = self._lineage.usable(found)
         self._states = {state.save_id: state for _, state in usable}
         first = 1 + max(tier.directory.last_sequence() for tier in self._durable)
         checkpoints = [
             CheckpointInfo(history.step, sequence, {}, state.save_id, state.is_finite)
             for sequence, (history, state) in enumerate(usable, first)
         ]
-        return RunListing(checkpoints[::-1], {}), None if usable else self._why_none_is_usable(found)
+        histories = {state.save_id: history for history, state in usable}
+        return RunListing(checkpoints[::-1], {}), histories, None if usable else self._lineage.explain(found)
 
-    def _why_none_is_usable(self, found: list[reading.State]) -> str | None:
-        """States that a later checkpoint has outdated, or that are of another run, are no loss to speak of."""
-        for state in sorted(found, key=lambda each: len(each.missing_ranks)):
-            history = state.history
-            if history is None or self._belongs(history):
-                return (
-                    f"lacks the share of {name_ranks(state.missing_ranks)}. A host was lost without a replica "
-                    "(memory_replicas), or the job died in its first save to memory"
-                )
-            if self._is_of_this_run(history) and self._has_lost_its_base(history):
-                return f"is of step {history.step}, and follows step {history.base_step}, which has been removed"
-        return None
+    @property
+    def _lineage(self) -> Lineage:
+        listed = [each for tier in self._durable for each in tier.listing.checkpoints]
+        return Lineage(self._marker, listed, self._disk.listing.broken)
 
-    def _newest_durable(self) -> CheckpointInfo:
-        listed = [each for tier in self._durable for each in tier.listing.checkpoints if not each.rolled_back]
-        return max(listed, key=commit_order, default=_NO_CHECKPOINT)
+    def unfinished_save(self) -> UnfinishedSave | None:
+        if not self._listing.checkpoints:
+            return None
+        save = self._histories[self._listing.checkpoints[0].save_id].in_flight
+        if save is None or self._lineage.checkpoint_of(save.save_id) is not None:
+            return None
+        source = next((each for each in self._listing.checkpoints if each.save_id == save.save_id), None)
+        return UnfinishedSave(save.step, source, id_of_retry(save.save_id), decode(save.metrics), save.force_mirror)
 
-    def _is_of_this_run(self, history: History) -> bool:
-        return self._marker.first_attempt <= history.attempt <= self._marker.attempt
+    def last_save_of(self, checkpoint: CheckpointInfo) -> tuple[CheckpointInfo | None, float]:
+        return self._lineage.checkpoint_of(checkpoint.save_id), self._histories[checkpoint.save_id].seconds_since_save
 
-    def _has_lost_its_base(self, history: History) -> bool:
-        return self._newest_durable().sequence < history.base_sequence
-
-    def _belongs(self, history: History) -> bool:
-        """It does not if a job without this memory has saved since, or if the user has removed what it follows."""
-        if not self._is_of_this_run(history):
-            return False
-        is_accident = history.own_disks or history.base_step in self._disk.listing.broken
-        return self._newest_durable().save_id in history.follows or (is_accident and self._has_lost_its_base(history))
-
-    def _history(self, step: int, number: int) -> History:
+    def _history(self, save: PendingSave, number: int) -> History:
         """Only the coordinator's counts. A save may commit meanwhile, so the one in flight is looked at first."""
-        in_flight = [save.save_id for save in [self._last_disk_save] if save is not None and save.save_id]
-        base = self._newest_durable()
-        follows, own_disks = [base.save_id, *in_flight], not self._disk.topology.shared
-        return History(step, self._marker.attempt, number, follows, base.step, base.sequence, own_disks)
+        last, in_flight = self._last_disk_save, None
+        if last is not None and last.memory is not None and last.memory.save_id:
+            managed = last.managed
+            metrics = encode(managed.metrics, "metrics")
+            in_flight = DiskSave(last.memory.save_id, managed.step, metrics, managed.force_mirror)
+        base = self._lineage.newest
+        return History(
+            save.managed.step,
+            self._marker.attempt,
+            number,
+            base.save_id,
+            base.step,
+            base.sequence,
+            own_disks=not self._disk.topology.shared,
+            seconds_since_save=save.seconds_since_save,
+            in_flight=None if in_flight is None or in_flight.save_id == base.save_id else in_flight,
+        )
 
     def describe(self, step: int) -> str:
         return f"memory:{self._disk.local.path(step)}"
@@ -181,20 +186,25 @@ class MemoryTier(Tier):
         if self._problem is not None:
             outcome = "starts over" if checkpoint is None else f"goes on from step {checkpoint.step}"
             warnings.warn(f"The state in memory {self._problem}. So the run {outcome}.", stacklevel=3)
+        is_unsaved = checkpoint is not None and self._lineage.checkpoint_of(checkpoint.save_id) is None
+        self._unsaved_step = checkpoint.step if checkpoint and is_unsaved and comm.is_coordinator else None
+        self._last_disk_save = None
         with comm.sharing_errors():
             self._store.pool.keep_only(None if checkpoint is None else checkpoint.save_id)
             comm.barrier()
 
     def join_save(self, save: PendingSave) -> None:
+        if save.managed.save_id:  # Its state is in memory already.
+            return
         self.wait()
-        self._saves += 1
-        history = partial(self._history, save.managed.step, self._saves)
+        self._saves, self._unsaved_step = self._saves + 1, None
+        history = partial(self._history, save, self._saves)
         salt = f"{self._marker.run_id} {self._marker.attempt}"
         save.memory = self._last_save = MemorySave(
             self._store, salt, history, to_disk=save.to_disk, is_trial=save.is_trial
         )
         if save.to_disk:
-            self._last_disk_save = self._last_save
+            self._last_disk_save = save
 
     def before_stop(self, step: int) -> None:
         """If a host is leaving with its disk, and there is no mirror, the replicas are the only copy of its share."""

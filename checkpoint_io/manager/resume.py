@@ -1,12 +1,13 @@
 """Choosing the checkpoint that a run resumes from, and saying which were passed over."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from booster.checkpoint_io.core.monitor import logger
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointDamagedError, CheckpointMissingError, join_truncated
+from booster.checkpoint_io.manager.tier_list import TierList
 from booster.checkpoint_io.manager.tiers import Load, Tier
 from booster.checkpoint_io.run import strays
 from booster.checkpoint_io.run.retention import CheckpointInfo, commit_order
@@ -24,9 +25,9 @@ class Candidate(NamedTuple):
 class Resumption:
     """One call of `resume`, over tiers that are freshly scanned."""
 
-    def __init__(self, comm: Communicator, tiers: Sequence[Tier], load: Load) -> None:
+    def __init__(self, comm: Communicator, tiers: TierList, load: Load) -> None:
         self._comm, self._load = comm, load
-        self._directories = [tier.directory for tier in tiers if tier.directory is not None]
+        self._directories = tiers.directories
         self._roots = " and ".join(str(directory.root) for directory in self._directories)
         self._problems: list[str] = []
         """Those of durable checkpoints. Memory is expected to get lost, so a run that had no more may start over."""

@@ -1,9 +1,10 @@
 """The places in which a manager keeps a run's state. It treats them all alike, as a list of `Tier`s."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.distributed.communicator import Communicator
@@ -30,7 +31,20 @@ class PendingSave:
     """False if the state goes only to memory."""
     is_trial: bool = False
     """Whether it only finds out if memory has room for the state."""
+    seconds_since_save: float = 0.0
+    """For a state that goes only to memory, since the last save to the disk."""
     memory: MemorySave | None = None
+
+
+class UnfinishedSave(NamedTuple):
+    """A save to the disk that a failure has cut short. A run that went on from a later state would never repeat it."""
+
+    step: int
+    source: CheckpointInfo | None
+    """Its state, if the tier still has that."""
+    save_id: str
+    metrics: Mapping[str, float]
+    force_mirror: bool
 
 
 class Tier(ABC):
@@ -66,6 +80,14 @@ class Tier(ABC):
     @abstractmethod
     def roll_back(self, comm: Communicator, target: CheckpointInfo) -> None:
         """See to it that no later `resume()` chooses a state that came after this one."""
+
+    def unfinished_save(self) -> UnfinishedSave | None:
+        """As of the last scan."""
+        return None
+
+    def last_save_of(self, checkpoint: CheckpointInfo) -> tuple[CheckpointInfo | None, float]:
+        """The durable checkpoint of one of its states, if there is one, and the state's seconds since the last."""
+        return checkpoint, 0.0
 
     def after_resume(self, comm: Communicator, checkpoint: CheckpointInfo | None) -> None:  # noqa: B027
         """The run goes on from this checkpoint, of whichever tier, or else from its start."""

@@ -18,6 +18,9 @@ from booster.checkpoint_io.memory.slot import read_share, shard_path, slot_folde
 from booster.checkpoint_io.storage.base import FileStat
 from booster.checkpoint_io.storage.remote import RemoteBackend, Url
 
+COMMITTED = "committed"
+"""The file beside rank 0's slots that has the id of the last state whose save to the disk has ended."""
+
 
 class Copy(NamedTuple):
     """A share in one slot of one host."""
@@ -55,10 +58,11 @@ class State(NamedTuple):
 
 def find_states(comm: Communicator, hosts: Hosts, folder: Path) -> list[State]:
     """The coordinator gets all states, complete or not. A scatter or broadcast must follow."""
-    own = []
+    own, committed = [], (folder / COMMITTED).read_text() if (folder / COMMITTED).exists() else ""
     for slot in slot_folders(folder) if hosts.host_of(comm.rank) == comm.rank else ():
         if (share := read_share(slot)) is not None:
-            own.append(Copy(comm.rank, slot.name, share._replace(documents=None)))
+            history = None if share.history is None else share.history.after_commit(committed)
+            own.append(Copy(comm.rank, slot.name, share._replace(history=history, documents=None)))
     states: dict[str, State] = {}
     for copy in sorted((each for listed in comm.gather(own) for each in listed), key=lambda c: c.share.is_replica):
         share = copy.share

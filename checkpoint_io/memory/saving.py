@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from booster.checkpoint_io.core.streams import Fence
@@ -9,6 +10,7 @@ from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.formats.checksummed_json import checksum
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.memory.copying import MappedFile, file_task
+from booster.checkpoint_io.memory.reading import COMMITTED
 from booster.checkpoint_io.memory.share import History, Share
 from booster.checkpoint_io.memory.store import MemoryStore
 from booster.checkpoint_io.planning.rank_plan import PieceKey
@@ -93,6 +95,12 @@ class MemorySave:
         """A commit to the disk outdates the states before this one, so this one must first be safe from a lost host."""
         with comm.keep_alive():
             self.store.join()
+
+    def note_commit(self) -> None:
+        """Its checkpoint is on the disk. If that is missing later, someone has removed it."""
+        if self.store.group.rank == 0:
+            with suppress(OSError):  # The save has succeeded all the same.
+                (self.store.path / COMMITTED).write_text(self.save_id)
 
     def close(self) -> None:
         """Called when the whole save has ended, however it has."""

@@ -12,6 +12,16 @@ _LAYOUT = f"1 {LIBRARY_VERSION}"
 """Memory only bridges a restart, so a record of any other layout or release is passed over."""
 
 
+class DiskSave(NamedTuple):
+    """A save to the disk that had begun, and may not have been committed."""
+
+    save_id: str
+    step: int
+    metrics: Any
+    """As `encode` gives them."""
+    force_mirror: bool
+
+
 class History(NamedTuple):
     """A state's place in its run."""
 
@@ -20,16 +30,26 @@ class History(NamedTuple):
     """The start of the job that saved it. Later starts have higher numbers."""
     number: int
     """It counts the states of one attempt."""
-    follows: list[str]
-    """The ids that the run's newest durable checkpoint may have: the last to be committed, and any being written.
-
-    An empty one stands for no checkpoint.
-    """
+    base_id: str
     base_step: int
     base_sequence: int
-    """The step and sequence number of the last to be committed."""
+    """The newest durable checkpoint at the time. If there was none, the id is empty."""
     own_disks: bool
     """Whether each host keeps its part of the durable checkpoints on its own disk."""
+    seconds_since_save: float
+    in_flight: DiskSave | None
+
+    def after_commit(self, save_id: str) -> "History":
+        """The same, in the knowledge that the save with this id has been committed since."""
+        if self.in_flight is None or self.in_flight.save_id != save_id:
+            return self
+        base = self._replace(base_id=save_id, base_step=self.in_flight.step, base_sequence=self.base_sequence + 1)
+        return base._replace(in_flight=None)
+
+    @classmethod
+    def parse(cls, fields: list[Any]) -> "History":
+        history = cls(*fields)
+        return history._replace(in_flight=None if history.in_flight is None else DiskSave(*history.in_flight))
 
 
 class Share(NamedTuple):
@@ -60,5 +80,5 @@ class Share(NamedTuple):
         share = cls(*fields)
         return share._replace(
             files={name: FileInfo(*info) for name, info in share.files.items()},
-            history=None if share.history is None else History(*share.history),
+            history=None if share.history is None else History.parse(list(share.history)),
         )

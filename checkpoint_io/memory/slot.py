@@ -83,4 +83,4 @@ def _map(path: Path, size: int) -> Buffer:
         os.ftruncate(file.fileno(), size)
         # Without this, a full file system would end the process with SIGBUS in the middle of a copy.
         posix.preallocate(file.fileno(), size)
-        return Buffer.over(mmap.mmap(file.fileno(), size))
+        return Buffer.over(mmap.mmap(file.fileno(), size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE))

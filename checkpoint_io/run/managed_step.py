@@ -37,6 +37,8 @@ class ManagedStep:
     owner: object
     """The manager. This reference keeps it, and so the folders' locks, alive while the save and its copy run."""
     mirror: Mirror | None = None
+    save_id: str = ""
+    """Set if the checkpoint is to be known as that of a state in memory."""
 
     def check_metrics(self) -> None:
         """Replace the user's metrics with plain numbers, or raise."""

@@ -77,9 +77,8 @@ def save(
     if not request.to_disk:
         return
     with comm.sharing_errors():
-        commit = TwoPhaseCommit(
-            comm, request.base, targets, has_manifest=request.root is not None, save_id=memory.save_id if memory else ""
-        )
+        save_id = memory.save_id if memory is not None else managed.save_id if managed is not None else ""
+        commit = TwoPhaseCommit(comm, request.base, targets, has_manifest=request.root is not None, save_id=save_id)
         # The inner block makes all ranks stop writing before `close` removes the files of a failed save.
         with closing(commit), comm.sharing_errors():
             with monitor.phase("begin"):

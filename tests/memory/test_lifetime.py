@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
@@ -15,7 +16,9 @@ import pytest
 import torch
 
 from booster import Booster, CheckpointError, CheckpointManager, CheckpointMismatchError
+from booster.checkpoint_io.api.process import PROCESS
 from booster.checkpoint_io.memory import host_folder, share
+from booster.checkpoint_io.memory.slot import read_share
 from booster.checkpoint_io.storage import host_memory
 from tests import faults
 from tests.checkpoint_io.test_whole_run import Box
@@ -92,6 +95,20 @@ def test_a_stale_state_is_never_resumed(root, every_steps, change, expected):
     assert len(list(root.parent.glob("memory-a/*"))) == 1
 
 
+def test_removing_the_checkpoint_of_the_last_state_removes_the_state(root):
+    fail_at(root, 3, every_steps=3)
+    remove_contents(root, "step-*")
+    with pytest.warns(UserWarning, match="follows step 3, which has been removed"):
+        assert resumed_step(root) == 0
+
+
+def test_a_run_that_ends_where_it_resumed_is_told_that_the_state_goes(root, caplog):
+    fail_at(root, 3)
+    with manager_of(root) as manager:
+        manager.resume()
+    assert "resumed step 3 from memory, and ends without" in caplog.text and not held(root.parent)
+
+
 def test_a_copy_of_a_run_leaves_its_memory_alone(root):
     fail_at(root, 5, every_steps=3)
     shutil.copytree(root, copy := root.with_name("copy"))
@@ -132,7 +149,7 @@ def test_a_state_that_does_not_fit_raises_and_stays(root):
 
 
 def slot_of(root, step):
-    return next(path.parent for path in held(root.parent, "record") if f",[{step},".encode() in path.read_bytes())
+    return next(path.parent for path in held(root.parent, "record") if read_share(path.parent).history.step == step)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +186,63 @@ def test_weights_that_are_not_finite_are_passed_over(root, nan_from, expected):
     fail_at(root, 7, every_steps=4, nan_from=nan_from)
     with pytest.warns(UserWarning, match="NaN or infinite"):
         assert resumed_step(root) == expected
+
+
+def fail_while_writing(root, last):
+    """The save of step 3 never reaches the disk."""
+    weight, gate = torch.nn.Parameter(torch.zeros(4000)), threading.Event()
+
+    def hold_up(*_):
+        gate.wait(60)
+        raise OSError(errno.EIO, "The job dies")
+
+    options = {"best_metric": "loss", "mirror": root.with_name("mirror"), "mirror_every": 9}
+    with (
+        pytest.warns(UserWarning, match="failed as well"),
+        suppress(Failure),
+        manager_of(root, weight, **options) as manager,
+    ):
+        manager.resume()
+        with faults.before(["pwrite"], hold_up):
+            for step in range(1, last + 1):
+                weight.data.fill_(step)
+                manager.save(3, {"at": 3}, {"loss": 0.5}, mirror=True) if step == 3 else manager.maybe_save(step)
+            gate.set()
+            PROCESS.saves.join()
+        raise Failure
+    assert manager.steps() == []
+    return options
+
+
+@pytest.mark.parametrize("last", [3, 4, 7])
+def test_a_save_that_the_failure_cut_short_is_finished_by_resume(root, last):
+    options = fail_while_writing(root, last)
+    assert resumed_step(root, **options) == resumed_step(root, **options) == last
+    assert manager_of(root, **options).best_step() == 3
+    for place in (root, options["mirror"]):
+        weight = torch.zeros(4000)
+        assert Booster("cpu").load_checkpoint(place / "step-000000003", {"weight": weight}) == {"at": 3}
+        assert weight.eq(3).all()
+
+
+def test_if_that_save_is_gone_the_next_step_is_saved(root):
+    options = fail_while_writing(root, 7)
+    shutil.rmtree(slot_of(root, 3))
+    with pytest.warns(UserWarning, match="save of step 3 was not finished"):
+        assert fail_at(root, 9, **options) == 7
+    assert manager_of(root).steps() == [8] and resumed_step(root, **options) == 9
+
+
+def test_frequent_failures_do_not_put_off_a_save_by_the_clock(root):
+    with suppress(Failure), manager_of(root, every_seconds=600) as manager:
+        manager.resume()
+        manager._saved_at -= 400
+        assert not manager.maybe_save(1)
+        raise Failure
+    with manager_of(root, every_seconds=600) as manager:
+        assert not manager.maybe_save(manager.resume() + 1)
+        manager._saved_at -= 200
+        assert manager.maybe_save(3)
 
 
 def test_a_step_from_memory_is_saved_on_a_stop_and_all_is_then_freed(root):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from booster.checkpoint_io.memory import replication
 from booster.checkpoint_io.memory.hosts import Hosts
+from booster.checkpoint_io.memory.slot import read_share
 from tests.memory.jobs import attempt, held
 from tests.memory.test_resuming import NOISY, survive
 from tests.ranks import run
@@ -85,7 +86,7 @@ def test_a_host_that_is_preempted_with_its_disk_leaves_its_replicas(tmp_path):
 def test_a_damaged_share_is_read_from_its_replica(tmp_path):
     failed = attempt(2, tmp_path, "zero3", 3, hosts="ab", memory_replicas=1)
     for record in held(tmp_path, "record"):
-        if b",false," in record.read_bytes()[:2000]:  # It is no replica.
+        if not read_share(record.parent).is_replica:
             flip(record.with_name("1.safetensors"))
     resumed = attempt(2, tmp_path, "zero3", 3, hosts="ab", memory_replicas=1)
     assert (resumed.resumed, resumed.warnings) == (3, [])

@@ -22,6 +22,10 @@ from tests.training import DEEPSPEED, GEMINI, assert_same, rank, start
 NOISY = {"dropout": 0.2, "batchnorm": True}
 
 
+def store_of(manager):
+    return list(manager._tiers)[-1]._store
+
+
 def goes_on_bit_for_bit(folder, plugins):
     for number, plugin in enumerate(plugins):
         expected = job(folder / f"plain{number}", plugin, 7, net=NOISY, memory_every=None, fails=False).at_end
@@ -88,7 +92,7 @@ def split(folder, plugin, name, steps):
             manager.maybe_save(trained.step)
         manager.save(trained.step, {"step": trained.step})
         manager.wait()
-        assert not PROCESS.stager._slabs and not manager._tiers[-1]._store.stager._slabs, "It took a second copy."
+        assert not PROCESS.stager._slabs and not store_of(manager).stager._slabs, "It took a second copy."
         raise Failure
     return resumed
 
@@ -148,7 +152,7 @@ def beside_a_slow_disk(folder, has_room):
         trained.step = 8
         expected = trained.train(1).values()["weights"]
         assert manager.maybe_save(9)
-        manager._tiers[-1]._store.pool.has_room_for_spare = has_room
+        store_of(manager).pool.has_room_for_spare = has_room
         assert not manager.maybe_save(trained.train(1).step)
         if has_room:
             for _ in range(4):

@@ -23,7 +23,7 @@ def train(root, mirror, options, stall_at=None):
 
     def stall(_, descriptor, *args):
         if f"step-{stall_at:09d}/optimizer" in os.readlink(f"/proc/self/fd/{descriptor}"):
-            run._tiers[1].join()
+            run._tiers.join()
             print(f"stalled {os.getpid()}", flush=True)
             time.sleep(100)
 

@@ -121,7 +121,7 @@ def test_an_outage_warns_and_the_next_checkpoint_is_copied_but_a_lasting_one_rai
         refuse_steps(2, 5, 6, 7)
         for step in range(1, 8):
             manager.save(step)
-            manager._tiers[1].join()
+            manager._tiers.join()
         with pytest.raises(CheckpointError, match="step-000000007 is saved, but was not mirrored"):
             manager.save(8)
         manager.save(9)
