@@ -50,9 +50,10 @@ class Cluster(ExitStack):
         disk = Path(tempfile.mkdtemp(prefix="disk-", dir=self.folder))
         memory = Path(tempfile.mkdtemp(prefix="faults-", dir="/dev/shm"))
         script = [Path(__file__).with_name("train.py"), self._plugin, self.folder, disk, self._mode]
+        places = {"BOOSTER_MEMORY_DIR": str(memory), "TMPDIR": str(disk)}
         launcher = subprocess.Popen(
             [sys.executable, "-m", "booster", "run", *self._flags, *script],
-            env=os.environ | {"BOOSTER_MEMORY_DIR": str(memory), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | places | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
             stdout=self._log,
             stderr=self._log,
         )
