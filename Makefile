@@ -10,7 +10,8 @@ INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 MODEL ?= distilbert/distilgpt2
-DEMO := examples/finetune.py --model $(MODEL) --out runs/demo $(if $(DATA),--data "$(DATA)")
+MEMORY_EVERY ?= 1
+DEMO := examples/finetune.py --model $(MODEL) --memory-every $(MEMORY_EVERY) --out runs/demo $(if $(DATA),--data "$(DATA)")
 
 .PHONY: test test-slow test-all test-gpu test-colossalai lint demo benchmark soak faults
 
