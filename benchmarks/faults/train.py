@@ -59,7 +59,7 @@ def main() -> None:
 
     log("started", 0)
     launch_from_torch(verbose=False)
-    booster = Booster(plugin=get_plugin(plugin, **({"policy": POLICY} if plugin.startswith("hybrid") else {})))
+    booster = Booster(plugin=get_plugin(plugin, **({"custom_policy": POLICY} if plugin.startswith("hybrid") else {})))
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 17)
