@@ -36,7 +36,7 @@ from booster.launcher.workers import Workers
 logger = logging.getLogger("booster.run")
 
 _STORE_SECONDS = 60.0
-_KILL_SECONDS = 120.0
+_CLEANUP_SECONDS, _KILL_SECONDS = 1.0, 120.0
 _PRELOAD_SECONDS = 600.0
 _FAREWELL_SECONDS = 5.0
 
@@ -64,6 +64,7 @@ class Agent(torch_internals.ElasticAgent):
         self._worker_store: dist.TCPStore | None = None
         self._longest_startup: float | None = None
         self._stop_signal: int | None = None
+        self._unsent_stop: int | None = None
         self._cancel_signal: int | None = None
         self._deadline = math.inf
         """When workers that were asked to end are killed."""
@@ -176,7 +177,9 @@ class Agent(torch_internals.ElasticAgent):
     def _start_when_ready(self, peers: Peers) -> bool:
         """False if the attempt ends before this host's workers have started."""
         since, is_ready = self._clock.now(), False
-        while peers.cause is None and self._stop_signal is None and self._cancel_signal is None:
+        while peers.cause is None and self._cancel_signal is None:
+            if self._stop_signal is not None and not self._has_steps_to_save:
+                break
             if self._clock.now() - since > _PRELOAD_SECONDS:
                 self._starter.stop_preloading()
             is_ready = is_ready or self._starter.is_ready()
@@ -224,6 +227,7 @@ class Agent(torch_internals.ElasticAgent):
         while True:
             self._wait_with(peers)
             workers.collect()
+            self._pass_on_stop()
             now = self._clock.now()
             if not is_training and (is_training := all(each.progress.first_step_at >= 0 for each in workers.all)):
                 self._longest_startup = max(self._longest_startup or 0.0, now - started_at)
@@ -259,11 +263,29 @@ class Agent(torch_internals.ElasticAgent):
         return Cause(Kind.CANCELLED, summary, time.time(), 128 + number)
 
     def _is_leaving(self) -> bool:
-        return self._stop_signal is not None or any(each.exit_code == STOPPED_STATUS for each in self._workers.all)
+        return self._stop_signal is not None or any(
+            each.exit_code == STOPPED_STATUS or each.progress.stop_signal > 0 for each in self._workers.all
+        )
+
+    @property
+    def _has_steps_to_save(self) -> bool:
+        """Whether an earlier attempt has reported steps, which may be only in memory."""
+        return self._history.best_step >= 0
+
+    def _pass_on_stop(self) -> None:
+        """In a restart, the signal waits until the workers have their state back, and so can save it."""
+        known = [worker.progress for worker in self._workers.running()]
+        have_resumed = all(max(each.step, each.resumed_step) >= 0 for each in known)
+        if self._unsent_stop is not None and known and (have_resumed or not self._has_steps_to_save):
+            # A loader's workers would die of it, and fail the last step.
+            self._workers.send(self._unsent_stop, with_children=False)
+            self._unsent_stop = None
 
     def _release_workers(self) -> None:
         since = time.monotonic()
         while remaining := self._workers.remaining():
+            if time.monotonic() - since > _CLEANUP_SECONDS:
+                self._workers.kill(spare_trackers=False)
             if time.monotonic() - since > _KILL_SECONDS:
                 ranks = name_ranks(worker.rank for worker in remaining)
                 raise JobEnded(1, f"SIGKILL has not ended {ranks} in {_KILL_SECONDS:g} s. Check this host's drivers.")
@@ -359,7 +381,8 @@ class Agent(torch_internals.ElasticAgent):
             if self._stop_signal is None and workers.running() and self._hosts.index == 0:
                 logger.info("Got %s. Waiting for the workers to save and end.", name)
             self._stop_signal, self._deadline = number, min(self._deadline, now + self._options.stop_timeout)
-            workers.send(number, with_children=False)  # A loader's workers would die of it, and fail the last step.
+            self._unsent_stop = number
+            self._pass_on_stop()
         elif self._cancel_signal is None:
             self._cancel_signal, self._deadline = number, now + self._options.cancel_timeout
             workers.send(number, with_children=True)

@@ -9,7 +9,9 @@ import signal
 import sys
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
 from torch.distributed.argparse_util import env
 from torch.distributed.launcher.api import LaunchConfig
@@ -69,10 +71,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _split_at_script(argv: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """argparse looks past the script too, and refuses an argument such as --h that two of its own flags begin with."""
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    trial = _parser()
+    trial.error = refuse  # type: ignore[method-assign]
+    for count in range(1, len(argv)):
+        with suppress(ValueError):
+            trial.parse_args(argv[:count])
+            return argv[:count], argv[count:]
+    return argv, []
+
+
 def parse(argv: Sequence[str]) -> Options:
     """On bad input, it says what is wrong and exits with 2."""
     parser = _parser()
-    args = parser.parse_args(argv)
+    own, passed_on = _split_at_script(argv)
+    args = parser.parse_args(own)
+    args.training_script_args += passed_on
     try:
         return _options(args)
     except (ValueError, RuntimeError, AssertionError, OSError) as error:  # torch raises each of these for a flag.
@@ -138,6 +157,8 @@ def _choose_rendezvous(args: argparse.Namespace) -> None:
         fewest, most = parse_min_max_nnodes(args.nnodes)
     except (ValueError, RuntimeError):
         raise ValueError(f"--nnodes is {args.nnodes!r}. Give a number, or a range such as 2:4.") from None
+    if not 1 <= fewest <= most:
+        raise ValueError(f"--nnodes is {args.nnodes}. Give 1 or more, and in a range, the lower number first.")
     is_static = args.rdzv_backend == "static"
     if not args.standalone and args.rdzv_backend not in ("static", "c10d"):
         raise ValueError(

@@ -119,7 +119,7 @@ def _stacks(workers: list[Worker], *, resume: bool = False) -> list[Stack]:
     asked = [worker for worker in workers if worker.progress.pid > 0]
     for worker in asked:
         (worker.folder / "stacks").write_bytes(b"")
-        processes.send(_python_pid(worker), heartbeat.stack_signal())
+        processes.send_to_main_thread(_python_pid(worker), heartbeat.stack_signal())
         if resume:
             processes.send(_python_pid(worker), signal.SIGCONT)
     deadline = time.monotonic() + _ANSWER_SECONDS

@@ -3,11 +3,12 @@
 import ctypes
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_TRACKER = "from multiprocessing.resource_tracker import main"
 
 
 def _prctl(option: int, value: int) -> None:
@@ -49,6 +50,24 @@ def send(pid: int, number: int) -> None:
 
 def send_to_group(leader: int, number: int) -> None:
     send(-leader, number)
+
+
+def kill_groups_but_trackers(leaders: Collection[int]) -> None:
+    """multiprocessing's resource tracker removes a dead process's semaphores from /dev/shm, and then exits."""
+    import psutil  # Workers import this module too, before the script has set its environment.
+
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getpgid(process.pid) in leaders and _TRACKER not in " ".join(process.cmdline()):
+                process.kill()
+
+
+def send_to_main_thread(pid: int, number: int) -> None:
+    """A stopped process hands a signal to whichever thread wakes first, and its main thread would meanwhile run on."""
+    if hasattr(libc := ctypes.CDLL(None), "tgkill"):  # It came with glibc 2.30.
+        libc.tgkill(pid, pid, number)
+    else:
+        send(pid, number)
 
 
 def group_exists(leader: int) -> bool:

@@ -138,13 +138,16 @@ class Workers:
             else:  # A worker that has just been forked may have no group yet.
                 processes.send(worker.pid, number)
 
-    def kill(self) -> None:
+    def kill(self, *, spare_trackers: bool = True) -> None:
         """With SIGKILL, since on SIGTERM the ranks would try to save together with one that is gone."""
         self._is_killed = True
         self.send(signal.SIGKILL, with_children=False)
-        for worker in self.all:
-            if worker.pid:
-                processes.send_to_group(worker.pid, signal.SIGKILL)
+        leaders = {worker.pid for worker in self.all if worker.pid}
+        if spare_trackers:
+            processes.kill_groups_but_trackers(leaders)
+            return
+        for leader in leaders:
+            processes.send_to_group(leader, signal.SIGKILL)
 
     def remaining(self) -> list[Worker]:
         """Those that still have a process, which may hold a device or a lock."""

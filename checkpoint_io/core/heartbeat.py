@@ -28,9 +28,11 @@ class Progress(NamedTuple):
     step: float = -1
     resumed_step: float = -1
     tier: float = -1
+    stop_signal: float = -1
+    """The signal that has asked its CheckpointManager to stop, whether or not that came through the launcher."""
 
 
-_PID, _BEAT_AT, _FIRST_STEP_AT, _STEP, _RESUMED_STEP, _TIER = range(len(Progress._fields))
+_PID, _BEAT_AT, _FIRST_STEP_AT, _STEP, _RESUMED_STEP, _TIER, _STOP_SIGNAL = range(len(Progress._fields))
 
 _numbers: Any = list(Progress())
 
@@ -60,6 +62,10 @@ def note_resume(step: int, tier: str) -> None:
     beat()
     _numbers[_TIER] = TIERS.index(tier)
     _numbers[_RESUMED_STEP] = step
+
+
+def note_stop_signal(number: int) -> None:
+    _numbers[_STOP_SIGNAL] = number
 
 
 def stack_signal() -> int:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from booster.checkpoint_io.core import heartbeat
+
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
@@ -58,6 +60,7 @@ class _Link:
         heard = False
         while isinstance(link, _Link):
             if (listener := link.listener) is not None:
+                heartbeat.note_stop_signal(number)
                 listener.request()
                 heard = True
             link = link.previous

@@ -44,7 +44,7 @@ class HostFolder:
         self._root = root.resolve()
         self._place = f"{_PREFIX}-{checksum(os.fsencode(str(self._root)))}"
         self.path = shared_memory() / f"{self._place}-{run_id}"
-        self._lock = FileLock(self.path)
+        self._lock, self._is_claimed = FileLock(self.path), False
 
     def claim(self) -> None:
         """One rank of the host calls it, and is then the one to `release` the folder."""
@@ -52,10 +52,11 @@ class HostFolder:
         self.path.mkdir(mode=0o700, exist_ok=True)
         if self.path.lstat().st_uid != os.geteuid() or not self._lock.acquire():
             raise CheckpointError(f"Another job or user holds {self.path}. Stop that job, or choose another root.")
+        self._is_claimed = True
         (self.path / _ROOT).write_bytes(os.fsencode(str(self._root)))
 
     def release(self, *, remove: bool) -> None:
-        if remove and self._lock.is_held():
+        if remove and self._is_claimed:
             shutil.rmtree(self.path, ignore_errors=True)
         self._lock.release()
 
@@ -83,7 +84,7 @@ class HostFolder:
 
     def capacity(self) -> int:
         """The bytes that the run holds here, and those that it could take."""
-        return min(shutil.disk_usage(self.path).free, *host_memory.free_bytes().values()) + _size(self.path)
+        return min(shutil.disk_usage(self.path.parent).free, *host_memory.free_bytes().values()) + _size(self.path)
 
     def shortage(self, needed: int, replicas: int, *, is_lower_bound: bool = False) -> CheckpointError:
         place, what = self.path.parent, "its ranks' state" + " and of their replicas" * bool(replicas)

@@ -66,7 +66,7 @@ class Lineage:
         return None
 
     def _is_of_this_run(self, history: History) -> bool:
-        return self._marker.first_attempt <= history.attempt <= self._marker.attempt
+        return self._marker.covers(history.attempt)
 
     def _has_lost_its_base(self, history: History) -> bool:
         return self.newest.sequence < history.base_sequence

@@ -20,13 +20,23 @@ class Marker(NamedTuple):
     first_attempt: int
     attempt: int
     """The states of the attempts from the first to this one belong to the run."""
+    attempt_before: int = 0
+    """That of the marker which this one has replaced. It is not stored."""
 
     @classmethod
     def following(cls, markers: "list[Marker]") -> "Marker":
         """The marker of a new attempt. Counting by the clock keeps it ahead of those on disks that are absent."""
         last = max(markers, key=lambda each: each.attempt, default=None)
         attempt = max(time.time_ns() // 1_000_000, 0 if last is None else last.attempt + 1)
-        return cls(secrets.token_hex(8), attempt, attempt) if last is None else last._replace(attempt=attempt)
+        return (
+            cls(secrets.token_hex(8), attempt, attempt)
+            if last is None
+            else last._replace(attempt=attempt, attempt_before=last.attempt)
+        )
+
+    def covers(self, attempt: int) -> bool:
+        """Attempts that the marker before did not know of are those that came after a backup, now restored."""
+        return attempt == self.attempt or self.first_attempt <= attempt <= self.attempt_before
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.memory.slot import Slot, read_share, slot_folders
+from booster.checkpoint_io.memory.slot import Slot, read_share, shard_path, slot_folders
 
 
 class SlotPool:
@@ -43,6 +43,7 @@ class SlotPool:
 
     def take(self, comm: Communicator, sizes: Sequence[list[int]]) -> list[Slot]:
         """An empty slot for each list of file sizes."""
+        self._forget_removed()
         if len(self._free()) < len(sizes) and any(self._is_lent(s) and not self._is_kept(s) for s in self._slots):
             if self.has_room_for_spare:
                 self._has_spare = True
@@ -61,6 +62,17 @@ class SlotPool:
             slot.prepare(wanted)
             taken.append(slot)
         return taken
+
+    def _forget_removed(self) -> None:
+        """The live state is intact, so the job goes on. A save to the disk can still read its removed slot."""
+        if removed := [slot for slot in self._slots if slot.files and not shard_path(slot.folder, 0).exists()]:
+            for slot in removed:
+                self._remove(slot)
+            warnings.warn(
+                f"Something has removed files in {self._run_folder}, as systemd does at a logout with RemoveIPC=yes. "
+                "The state is kept there anew.",
+                stacklevel=1,
+            )
 
     def _wait_for_disk(self, comm: Communicator) -> None:
         if not self._has_warned:

@@ -43,6 +43,7 @@ class Slot:
     @classmethod
     def create(cls, run_folder: Path) -> "Slot":
         folder = run_folder / f"slot-{secrets.token_hex(6)}"
+        run_folder.mkdir(mode=0o700, exist_ok=True)  # Something may have removed it during the run.
         folder.mkdir()
         return cls(folder)
 

@@ -23,7 +23,7 @@ def parse(tmp_path, monkeypatch):
         ("--no-python ./train.py", "not a program that can be run"),
         ("--no-python -m train", "Don't use both"),
         ("--nnodes=two train.py", "a range such as 2:4"),
-        ("--nnodes=3:2 --rdzv-backend=c10d train.py", "min_nodes"),
+        ("--nnodes=3:2 --rdzv-backend=c10d train.py", "lower number first"),
         ("--nnodes=1:2 train.py", "Add --rdzv-backend c10d"),
         ("--nnodes=2 --standalone train.py", "No other host can join"),
         ("--nnodes=2 --node-rank=2 train.py", "only 0 to 1"),
@@ -48,6 +48,9 @@ def test_defaults_give_way_to_variables_and_those_to_flags(parse, monkeypatch):
     options = parse("train.py --hang-timeout=1")
     assert (options.config.max_restarts, options.hang_timeout, options.stop_timeout) == (100, 300, math.inf)
     assert options.preloads and options.arguments[-1] == "--hang-timeout=1"
+    assert parse("--nproc-per-node 2 train.py --h 3 --m -- x").arguments[-5:] == ["--h", "3", "--m", "--", "x"]
+    with pytest.raises(SystemExit, match="2"):
+        parse("--nnodes 2:1 train.py")
     monkeypatch.setenv("PET_MAX_RESTARTS", "0")
     monkeypatch.setenv("PET_HANG_TIMEOUT", "7")
     options = parse("train.py")

@@ -1,6 +1,7 @@
 """Real training under the launcher."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +51,34 @@ def test_a_hang_and_then_a_bug_are_blamed_on_their_rank(tmp_path, launch):
     assert "It resumed step 2 from the disk, and lost 1 step." in job.output
     assert re.search(r"The job has failed after step 7: rank 1 .* 3 times in a row", job.output)
     assert "is not preloaded" not in job.output
+
+
+STOPPING = """
+import multiprocessing, torch
+from booster import Booster, CheckpointManager
+
+if attempt == 0:
+    lock = multiprocessing.get_context("spawn").Lock()
+    say("semaphore", lock._semlock.name)
+if attempt == 1:
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(0.5)
+with CheckpointManager(Booster("cpu"), "run", {"weight": torch.ones(3)}, memory_every=1) as run:
+    step = run.resume()
+    while not run.should_stop():
+        time.sleep(0.05)
+        run.maybe_save(step := step + 1)
+        if (attempt, step) == (0, 3):
+            os.kill(os.getpid(), getattr(signal, sys.argv[1]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_a_stop_that_reaches_only_a_worker_or_comes_in_a_restart_saves_and_exits_with_75(tmp_path, launch, name):
+    write(tmp_path / "train.py", PRELUDE, STOPPING)
+    job = launch("train.py", name, CUDA_VISIBLE_DEVICES="", BOOSTER_MEMORY_DIR=str(tmp_path))
+    assert job.status() == 75 and "has stopped on request" in job.output
+    (saved,) = tmp_path.glob("run/step-*/checkpoint.json")
+    assert int(saved.parent.name.removeprefix("step-")) > 3
+    assert not Path("/dev/shm/sem." + job.expect(r"semaphore /(\S+)")[1]).exists()

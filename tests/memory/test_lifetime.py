@@ -116,6 +116,27 @@ def test_a_copy_of_a_run_leaves_its_memory_alone(root):
     assert (resumed_step(copy), resumed_step(root), resumed_step(link)) == (3, 5, 5)
 
 
+def test_a_restored_backup_goes_on_from_its_own_checkpoints(root):
+    fail_at(root, 4, every_steps=3)
+    shutil.copytree(root, backup := root.with_name("backup"))
+    fail_at(root, 8)
+    shutil.rmtree(root)
+    backup.rename(root)
+    assert resumed_step(root) == resumed_step(root) == 3
+
+
+def test_a_job_outlives_the_removal_of_its_memory(root):
+    with manager_of(root) as manager:
+        for step in (1, 2):
+            manager.maybe_save(step)
+        remove_contents(root.with_name("memory-a"), "*")
+        with pytest.warns(UserWarning, match="RemoveIPC"):
+            manager.maybe_save(3)
+        manager.maybe_save(4)
+        assert manager.resume() == 4
+    assert not list(root.parent.glob("memory-a/*"))
+
+
 def test_a_rollback_gives_up_later_states_even_those_out_of_reach(root):
     fail_at(root, 5, every_steps=3)
     shutil.copytree(memory := root.with_name("memory-a"), absent := root.with_name("absent"))
