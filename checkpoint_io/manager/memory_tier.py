@@ -78,6 +78,8 @@ class MemoryTier(Tier):
             replace_markers(self._disk.root, marker)
 
     def release(self, *, ended_well: bool) -> None:
+        if ended_well and self._opened is not None:
+            self._opened.unmap()
         folder, self._folder = self._folder, None
         self._opened = self._last_save = self._last_disk_save = None
         if folder is None or os.getpid() != self._pid:  # A forked child leaves it to its parent.

@@ -91,6 +91,10 @@ class SlotPool:
         for slot in self._free():
             slot.clear()
 
+    def unmap(self) -> None:
+        for slot in self._slots:
+            slot.files = []
+
     def _remove(self, slot: Slot) -> None:
         self._slots.remove(slot)
         slot.remove()

@@ -91,6 +91,12 @@ class MemoryStore:
         else:
             self.pool.kept = {share.save_id}
 
+    def unmap(self) -> None:
+        """A removed file keeps its memory for as long as it is mapped, and the script may go on for long."""
+        self.pool.unmap()
+        self.stager.release()
+        self.eager_stager.release()
+
     def join(self) -> None:
         self._replicating.join()
 

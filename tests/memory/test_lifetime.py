@@ -1,6 +1,7 @@
 """Which states in memory belong to a run, when they are freed, and what happens without room for them."""
 
 import errno
+import gc
 import logging
 import os
 import shutil
@@ -9,6 +10,7 @@ import sys
 import threading
 import warnings
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -268,12 +270,14 @@ def test_frequent_failures_do_not_put_off_a_save_by_the_clock(root):
 
 def test_a_step_from_memory_is_saved_on_a_stop_and_all_is_then_freed(root):
     fail_at(root, 3)
+    gc.collect()  # The failed manager stands for a process that is gone.
     with manager_of(root) as manager:
         step = manager.resume()
         manager.request_stop()
         assert manager.maybe_save(step) and manager.should_stop()
     assert not list(root.parent.glob("memory-a/*"))
     assert [path.name for path in root.glob("[!.]*")] == ["step-000000003"]
+    assert str(root.with_name("memory-a")) not in Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.parametrize(
