@@ -23,11 +23,12 @@ from booster.plugins.fsdp.blocks import find_blocks
 from booster.plugins.fsdp.sharding import ShardingOptions
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid import microbatches
+from booster.plugins.hybrid.choose_policy import choose_policy
 from booster.plugins.hybrid.engine import HybridEngine, Splitting
 from booster.plugins.hybrid.execution import execute
 from booster.plugins.hybrid.mesh import ParallelDims, StageManager, check_sizes, shared_dims
 from booster.plugins.hybrid.optimizer import HybridOptimizer, as_hybrid
-from booster.plugins.hybrid.policy import Policy, find_policy
+from booster.plugins.hybrid.policy import Policy
 from booster.plugins.model_wrapper import ModelWrapper, engine_of
 from booster.plugins.optimizer_trial import Split, require_same_training
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
@@ -170,11 +171,15 @@ class HybridParallelPlugin(TorchFSDPPlugin):
             sharding = ShardingOptions(
                 blocks, self.zero_stage == 3, self.check_control_flow, float(self.cpu_offload), self.pin_memory
             )
+        stages, sequences = self.pp_size * self._chunks, self.enable_sequence_parallelism
+        policy = choose_policy(
+            module, self.custom_policy, self._grid, self.setting.device, stages=stages, sequences=sequences
+        )
         splitting = Splitting(
-            self.custom_policy or find_policy(module),
-            self.pp_size * self._chunks,
+            policy,
+            stages,
             self.num_layers_per_stage,
-            self.enable_sequence_parallelism,
+            sequences,
             self.activation_checkpointing,
             sharding,
             self.broadcast_buffers,

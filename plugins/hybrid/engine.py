@@ -24,6 +24,7 @@ from booster.plugins.engine import ComputeConfig, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
 from booster.plugins.hybrid.grad_sync import Averaging
+from booster.plugins.hybrid.inner_outputs import guard_inner_outputs
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.microbatches import BatchSharing
 from booster.plugins.hybrid.pipeline import Pipeline
@@ -112,11 +113,13 @@ class HybridEngine(ReducingEngine):
         self._watch()
         if specs.is_split():
             self.mark_partial("this rank has only a part of the model")
-        for model in filter(is_pretrained, module.modules()):
-            if self._stages is not None or self._sequence_layers:
-                model.register_forward_pre_hook(_refuse_inner_outputs, with_kwargs=True)
-            if self._stages is not None or self._tensor_plan is not None:
-                model.register_forward_pre_hook(_warn_of_attentions, with_kwargs=True)
+        guard_inner_outputs(
+            module,
+            policy,
+            pipeline=self._stages is not None,
+            tensor=self._tensor_plan is not None,
+            sequences=bool(self._sequence_layers),
+        )
 
     def _watch(self) -> None:
         for parameter in self.parameters:
@@ -306,24 +309,6 @@ class HybridEngine(ReducingEngine):
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         raise TypeError("A split model cannot be copied. Copy it before boost(), and boost the copy as well.")
-
-
-def _refuse_inner_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> None:
-    asked = kwargs.get("output_hidden_states")
-    if getattr(model.config, "output_hidden_states", False) if asked is None else asked:
-        raise ValueError(
-            "output_hidden_states does not work with a pipeline or with sequence parallelism, where a rank has only a "
-            "part of them. Use last_hidden_state, or tp_size alone."
-        )
-
-
-def _warn_of_attentions(model: Any, args: object, kwargs: dict[str, Any]) -> None:
-    if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
-        warnings.warn(
-            "`attentions` cover only this rank's heads and layers, so a loss term from them would be wrong. For that, "
-            "use a plugin that does not split the model, such as 'zero3'.",
-            stacklevel=1,
-        )
 
 
 def _recomputation(module: nn.Module, policy: Policy) -> Callable[[], None]:

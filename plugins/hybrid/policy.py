@@ -16,7 +16,7 @@ class Policy:
     """Modules are named as in `named_modules()`, and `*` stands for any one part of a name."""
 
     tensor: Mapping[str, str] = field(default_factory=dict)
-    """For `tp_size`: a style for each Linear or Embedding to split. docs/hybrid.md lists the styles."""
+    """For `tp_size`: a style for each Linear or Embedding to split. docs/models.md lists the styles."""
     divide: Sequence[str] = ()
     """Integer attributes to divide by `tp_size`, such as "blocks.*.attention.heads"."""
     layers: str | None = None

@@ -4,7 +4,7 @@ torch's own styles make the parameters DTensors. Those cannot describe a fused Q
 untie embeddings, and optimizers' foreach kernels refuse them beside the parameters that are not split.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -42,6 +42,8 @@ class TensorParallel:
         self._sequences, self._lengths = True, SequenceLengths(peers)
         self._copied: tuple[torch.Tensor, torch.Tensor] | None = None
         self._strays: list[torch.Tensor] = []
+        self.joins: dict[nn.Module, Callable[[torch.Tensor, int], torch.Tensor]] = {}
+        """In place of gathering a layer's outputs: a function of this rank's part of them, and their whole width."""
         for module, attribute in plan.divided:
             setattr(module, attribute, getattr(module, attribute) // peers.size)
         for number, (module, style) in enumerate(plan.styles.items(), 3):
@@ -114,6 +116,8 @@ class TensorParallel:
         y = F.linear(x, _weight(module), module.bias)  # type: ignore[arg-type]
         if style.whole_outside:
             self._copied = None
+            if module in self.joins:
+                return self.joins[module](y, size)
             return self._move(y, Shard(y.ndim - 1), Replicate(), size=size)
         self._reseed(number, own=True)
         return y

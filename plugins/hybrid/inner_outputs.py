@@ -1,0 +1,36 @@
+"""The hidden states and attentions that a transformers model can return, of which a split model has only a part."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from booster.checkpoint_io.handlers.huggingface import is_pretrained
+from booster.plugins.hybrid.policy import Policy
+
+
+def guard_inner_outputs(root: nn.Module, policy: Policy, *, pipeline: bool, tensor: bool, sequences: bool) -> None:
+    """The flags say in which ways the model is split."""
+    for model in filter(is_pretrained, root.modules()):
+        if pipeline or sequences:
+            model.register_forward_pre_hook(_refuse_inner_outputs, with_kwargs=True)
+        if pipeline or tensor:
+            model.register_forward_pre_hook(_warn_of_attentions, with_kwargs=True)
+
+
+def _refuse_inner_outputs(model: Any, args: object, kwargs: dict[str, Any]) -> None:
+    asked = kwargs.get("output_hidden_states")
+    if getattr(model.config, "output_hidden_states", False) if asked is None else asked:
+        raise ValueError(
+            "output_hidden_states does not work with a pipeline or with sequence parallelism, where a rank has only a "
+            "part of them. Use last_hidden_state, or tp_size alone."
+        )
+
+
+def _warn_of_attentions(model: Any, args: object, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions", getattr(model.config, "output_attentions", False)):
+        warnings.warn(
+            "`attentions` cover only this rank's heads and layers, so a loss term from them would be wrong. For that, "
+            "use a plugin that does not split the model, such as 'zero3'.",
+            stacklevel=1,
+        )
