@@ -1,5 +1,6 @@
 """What training needs to know of transformers models, private names included."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -68,3 +69,33 @@ def in_lockstep(root: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
 def enable_checkpointing(model: Any) -> None:
     name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     getattr(model, f"{name}_checkpointing_enable")(**{f"{name}_checkpointing_kwargs": {"use_reentrant": False}})
+
+
+def output_embedding(model: Any) -> Any:
+    try:
+        return model.get_output_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+
+
+def is_experts(name: str, module: nn.Module) -> bool:
+    """Whether the module is called as `experts(tokens, indices, weights)`."""
+    if not name.endswith(".experts") or not hasattr(module, "num_experts"):
+        return False
+    return len(inspect.signature(module.forward).parameters) == 3
+
+
+def layer_drop(module: nn.Module) -> float:
+    """The probability with which a stack skips each of its layers in training."""
+    rates = (getattr(owner, "layerdrop", None) for owner in (module, getattr(module, "config", None)))
+    return next((rate for rate in rates if isinstance(rate, int | float)), 0)
+
+
+def prepare_for_tracing(module: Any) -> None:
+    """Have a hookless copy of a module, with a configuration of its own, run on the CPU and keep no cache."""
+    vars(module).pop("_output_capturing_hooks_installed", None)
+    config: Any = vars(module).get("config")
+    if hasattr(config, "_attn_implementation_internal"):
+        config._attn_implementation_internal = "eager"
+        config.use_cache = config.output_attentions = False
+        config.return_dict = True

@@ -6,13 +6,15 @@ from typing import Any
 from torch import nn
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
-from booster.plugins.hybrid.policy import Policy
+from booster.plugins.hybrid.policy import Policy, is_within
 
 
 def guard_inner_outputs(root: nn.Module, policy: Policy, *, pipeline: bool, tensor: bool, sequences: bool) -> None:
-    """The flags say in which ways the model is split."""
-    for model in filter(is_pretrained, root.modules()):
-        if pipeline or sequences:
+    """The flags say in which ways the model is split. A tower whose layers are not divided has all its states."""
+    for name, model in root.named_modules():
+        if not is_pretrained(model):
+            continue
+        if (pipeline or sequences) and any(is_within(layers, name) or "*" in layers for layers in policy.layer_lists):
             model.register_forward_pre_hook(_refuse_inner_outputs, with_kwargs=True)
         if pipeline or tensor:
             model.register_forward_pre_hook(_warn_of_attentions, with_kwargs=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,34 +22,59 @@ from torch.distributed.pipelining import (
     ScheduleLoopedBFS,
 )
 
-from booster.checkpoint_io.core.geometry import Shape
 from booster.plugins.checks import any_rank
+from booster.plugins.hybrid.handover import Form, Handover, Slot
 from booster.plugins.hybrid.mesh import ParallelDims
-from booster.plugins.hybrid.stages import Handover
+from booster.plugins.torch_internals import tensors_in
 
 Forward = Callable[[int, int, Handover | None], Any]
 """Runs a stage on the microbatch of that number and what the stage before gave. All but the last give a `Handover`."""
 
 
-class _Form(NamedTuple):
-    """A `Handover` without its values."""
+class _Unpack(torch.autograd.Function):
+    """Cuts the padding off. It is one node, so that a tensor which the stage leaves unused gets a gradient of zeros."""
 
-    container: type | None
-    hidden_count: int
-    tensors: tuple[tuple[Shape, torch.dtype], ...]
+    @staticmethod
+    def forward(ctx: Any, slots: tuple[Slot, ...], *flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.rooms = [each.numel() for each in flat]
+        return tuple(each[: prod(s.shape)].view(s.shape).clone() for each, s in zip(flat, slots, strict=True))
 
-    def build(self, tensors: list[torch.Tensor]) -> Handover:
-        hidden = tensors[0] if self.container is None else self.container(tensors[: self.hidden_count])
-        return Handover(hidden, tuple(tensors[self.hidden_count :]))
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        pairs = zip(grads, ctx.rooms, ctx.needs_input_grad[1:], strict=True)
+        return None, *(_padded(grad, room) if needed else None for grad, room, needed in pairs)
 
 
-def _flatten(handover: Handover) -> tuple[_Form, list[torch.Tensor]]:
-    container = type(handover.hidden) if type(handover.hidden) in (tuple, list) else None
-    hidden = list(handover.hidden) if container else [handover.hidden]
-    if not all(isinstance(each, torch.Tensor) for each in hidden):
-        raise TypeError("The last layer of a stage must return a tensor, or a tuple or list of nothing but tensors.")
-    tensors = [*hidden, *handover.router_logits]
-    return _Form(container, len(hidden), tuple((tuple(each.shape), each.dtype) for each in tensors)), tensors
+def _rooms(forms: tuple[Form, ...]) -> list[tuple[int, torch.dtype]]:
+    """The length and type of each message between two stages, given what each microbatch hands over there."""
+    if len({tuple(slot.dtype for slot in form.slots) for form in forms}) > 1:
+        raise RuntimeError("The microbatches take different ways through the model. Use num_microbatches=1.")
+    messages = zip(*(form.slots for form in forms), strict=True)
+    return [(max(1, *(prod(slot.shape) for slot in slots)), slots[0].dtype) for slots in messages]
+
+
+def _padded(tensor: torch.Tensor, room: int) -> torch.Tensor:
+    return F.pad(tensor.reshape(-1), (0, room - tensor.numel()))
+
+
+def _made_up(slot: Slot, device: torch.device) -> torch.Tensor:
+    """Values that vary, so that no norm divides by zero."""
+    if not slot.dtype.is_floating_point:
+        return torch.zeros(slot.shape, dtype=slot.dtype, device=device)
+    return torch.arange(prod(slot.shape), device=device).cos().to(slot.dtype).view(slot.shape)
+
+
+def _refuse_placeholders(result: Any) -> None:
+    """Of the model's outputs, the first that is no scalar counts. A loss may be NaN for want of labels."""
+    tensors = [each for each in tensors_in(result) if type(each) is torch.Tensor]
+    if not isinstance(result, Handover):
+        tensors = [each for each in tensors if each.ndim][:1] + [each for each in tensors[1:] if not each.ndim]
+    if any(each.isnan().any() for each in tensors):
+        raise ValueError(
+            "It gives NaN. Unless its weights have diverged, it needs a value of which it has only a placeholder, as "
+            "for a connection around a layer. Name the module that gives that value in the policy's `carried`, or use "
+            "pp_size=1."
+        )
 
 
 class _Stage(nn.Module):
@@ -72,9 +97,9 @@ class _PipelineStage(PipelineStage):
 class Pipeline:
     def __init__(self, module: nn.Module, grid: ParallelDims, stages: int, device: torch.device) -> None:
         self._module, self._grid, self._stages, self._device = module, grid, stages, device
-        self._known: dict[str, list[_Form]] = {}
+        self._known: dict[str, list[Form]] = {}
         """For an outline of a microbatch, what each stage but the last hands over."""
-        self._forms: list[list[_Form]] = []
+        self._forms: list[list[Form]] = []
         self._rooms: list[list[tuple[int, torch.dtype]]] = []
         self._forward: Forward | None = None
         self._backward_passes: list[Callable[[], AbstractContextManager[None]]] = []
@@ -82,14 +107,14 @@ class Pipeline:
         self._schedule: tuple[object, Any] = None, None
 
     def prepare(self, outlines: list[str], forward: Forward, *, with_data_peers: bool) -> None:
-        """Find the shapes for a batch. `outlines` has one for each microbatch, and each equals the first or the last.
+        """Find the shapes for a batch. `outlines` has one for each microbatch.
 
         If a pass has collectives among data peers, they must all make a trial pass when one of them needs it.
         """
-        new = [outlines[0] not in self._known, outlines[-1] not in self._known and outlines[-1] != outlines[0]]
+        new = [each not in self._known and outlines.index(each) == number for number, each in enumerate(outlines)]
         if with_data_peers:
             new = any_rank(self._grid.data, "the start of a pipeline", new)
-        for number in compress((0, len(outlines) - 1), new):
+        for number in compress(range(len(outlines)), new):
             self._known[outlines[number]] = self._probe(number, forward)
         self._forms = [self._known[each] for each in outlines]
 
@@ -107,10 +132,7 @@ class Pipeline:
         every replica ends its stages in the same order. So collectives among data peers are safe within it.
         """
         count = len(self._forms)
-        self._rooms = [
-            [(max(1, prod(a), prod(b)), dtype) for (a, dtype), (b, _) in zip(one.tensors, other.tensors, strict=True)]
-            for one, other in zip(self._forms[0], self._forms[-1], strict=True)
-        ]
+        self._rooms = [_rooms(forms) for forms in zip(*self._forms, strict=True)]
         if self._schedule[0] != (key := (self._rooms, count, training)):
             self._schedule = None, None
             self._schedule = key, self._make_schedule(count)
@@ -130,8 +152,8 @@ class Pipeline:
         finally:
             self._forward, self._backward_passes = None, []
 
-    def _probe(self, number: int, forward: Forward) -> list[_Form]:
-        peers, forms = self._grid.pipeline, list[_Form]()
+    def _probe(self, number: int, forward: Forward) -> list[Form]:
+        peers, forms = self._grid.pipeline, list[Form]()
         modes = {module: module.training for module in self._module.modules()}
         devices = [] if self._device.type == "cpu" else [self._device]
         try:
@@ -139,16 +161,17 @@ class Pipeline:
                 module.training = False
             with torch.no_grad(), torch.random.fork_rng(devices, device_type=self._device.type):
                 for stage in range(self._stages):  # the last too, so that all ranks hear if it cannot run
-                    outcome: _Form | str | None = None
+                    outcome: Form | str | None = None
                     failure = None
                     if stage % peers.size == peers.rank:
-                        zeros = [
-                            torch.zeros(s, dtype=t, device=self._device)
-                            for s, t in (forms[-1].tensors if forms else ())
-                        ]
+                        received = (
+                            forms[-1].build(_made_up(s, self._device) for s in forms[-1].slots) if forms else None
+                        )
                         try:
-                            result = forward(stage, number, forms[-1].build(zeros) if forms else None)
-                            outcome = _flatten(result)[0] if stage < self._stages - 1 else None
+                            result = forward(stage, number, received)
+                            if stage:
+                                _refuse_placeholders(result)
+                            outcome = Form.of(result) if stage < self._stages - 1 else None
                         except Exception as error:
                             failure, outcome = error, f"{type(error).__name__}: {error}"
                     if isinstance(outcome := peers.share(outcome, stage % peers.size), str):
@@ -190,19 +213,14 @@ class Pipeline:
         received = None
         if stage:
             form = self._forms[number][stage - 1]
-            shapes = [shape for shape, _ in form.tensors]
-            received = form.build([each[: prod(s)].view(s).clone() for each, s in zip(flat, shapes, strict=True)])
-        result = self._forward(stage, number, received) if self._forward else None
+            received = form.build(_Unpack.apply(form.slots, *flat))  # type: ignore[no-untyped-call]
+        result: Any = self._forward(stage, number, received) if self._forward else None
         if stage == self._stages - 1:
             return result
-        form, tensors = _flatten(result)  # type: ignore[arg-type]
-        if form != (expected := self._forms[number][stage]):
+        if (form := Form.of(result)) != (expected := self._forms[number][stage]):
             self._known.clear()
             raise RuntimeError(
-                f"Stage {stage} gave {form.tensors}, and before, for a batch of these shapes, {expected.tensors}. A "
+                f"Stage {stage} gave {form.slots}, and before, for a batch of these shapes, {expected.slots}. A "
                 "pipeline needs shapes that follow from those of the batch."
             )
-        rooms = self._rooms[stage]
-        return tuple(
-            F.pad(each.reshape(-1), (0, n - each.numel())) for each, (n, _) in zip(tensors, rooms, strict=True)
-        )
+        return tuple(_padded(each, n) for each, (n, _) in zip(tensors_in(result), self._rooms[stage], strict=True))

@@ -7,7 +7,7 @@ untie embeddings, and optimizers' foreach kernels refuse them beside the paramet
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from booster.checkpoint_io.core.torch_internals import disable_dynamo
-from booster.plugins import huggingface
+from booster.plugins import huggingface, lora
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.sequence_lengths import SequenceLengths
 from booster.plugins.hybrid.shard_spec import DimRanges
-from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
+from booster.plugins.hybrid.styles import Style
+from booster.plugins.hybrid.tensor_plan import TensorPlan, split_size
 from booster.plugins.torch_internals import is_view
 
 _SEQUENCE = Shard(1)
@@ -42,6 +43,7 @@ class TensorParallel:
         self._sequences, self._lengths = True, SequenceLengths(peers)
         self._copied: tuple[torch.Tensor, torch.Tensor] | None = None
         self._strays: list[torch.Tensor] = []
+        self._in_adapter = False
         self.joins: dict[nn.Module, Callable[[torch.Tensor, int], torch.Tensor]] = {}
         """In place of gathering a layer's outputs: a function of this rank's part of them, and their whole width."""
         for module, attribute in plan.divided:
@@ -56,16 +58,23 @@ class TensorParallel:
             layers[-1].register_forward_hook(self._gather_sequence)
 
     def _install(self, module: Any, style: Style, number: int) -> None:
-        size = module.weight.shape[weight_dim(module, style)]
+        """An adapter runs on this rank's shards. The layer within it also works alone, for when it is unloaded."""
+        size, base = split_size(module, style), cast(Any, lora.innermost(module))
         if style.kind == "embedding":
             ((start, count),) = DimRanges.chunk(0, size, self._peers).ranges
-            if module.padding_idx is not None:
-                module.padding_idx = module.padding_idx - start if start <= module.padding_idx < start + count else None
-            module.register_forward_pre_hook(partial(self._own_ids, start, count, size))
-            module.register_forward_hook(self._all_rows, prepend=True)
-        else:
-            forward = self._column if style.kind == "column" else self._row
-            module.forward = partial(forward, module, style, size, number)
+            if base.padding_idx is not None:
+                base.padding_idx = base.padding_idx - start if start <= base.padding_idx < start + count else None
+            for each in {module, base}:
+                each.register_forward_pre_hook(partial(self._own_ids, start, count, size))
+                each.register_forward_hook(self._all_rows, prepend=True)
+            if module is not base:
+                module.forward = partial(self._adapted, module)
+            return
+        for each in {module, base}:
+            each.forward = partial(self._column if style.kind == "column" else self._row, each, style, size, number)
+        if module is not base and style.kind == "row":
+            for factor in lora.output_factors(module):
+                factor.forward = partial(_with_part_of_bias, factor, self._peers.size)
 
     def shared_seed(self) -> int:
         """Peers must drop out the same elements of what they all compute, however the script has seeded them."""
@@ -109,34 +118,62 @@ class TensorParallel:
         return moved.clone() if grad is None and is_view(moved) else moved
 
     def _column(self, module: nn.Module, style: Style, size: int, number: int, x: torch.Tensor) -> torch.Tensor:
-        if x.requires_grad and not (self._sequences and module in self._in_layers):
+        if self._in_adapter:
+            return _product(module, x, with_bias=True)
+        if x.requires_grad and not style.partial_input and not (self._sequences and module in self._in_layers):
             if self._copied is None or self._copied[0] is not x:  # query, key and value share one all-reduce
                 self._copied = x, self._move(x, Replicate(), Replicate(), grad=Partial())
             x = self._copied[1]
-        y = F.linear(x, _weight(module), module.bias)  # type: ignore[arg-type]
-        if style.whole_outside:
-            self._copied = None
-            if module in self.joins:
-                return self.joins[module](y, size)
-            return self._move(y, Shard(y.ndim - 1), Replicate(), size=size)
-        self._reseed(number, own=True)
-        return y
+        y = self._local(module, number, x, split_input=False)
+        if style.partial_output or not style.whole_outside:
+            self._reseed(number, own=True)
+        if style.partial_output:
+            return self._move(y, Shard(y.ndim - 1), Replicate(), size=size, grad=Partial()).clone()
+        if not style.whole_outside:
+            return y
+        self._copied = None
+        if module in self.joins:
+            return self.joins[module](y, size)
+        return self._move(y, Shard(y.ndim - 1), Replicate(), size=size)
 
     def _row(self, module: nn.Module, style: Style, size: int, number: int, x: torch.Tensor) -> torch.Tensor:
+        if self._in_adapter:
+            return _product(module, x, with_bias=False)
         self._copied, split = None, self._sequences and module in self._in_layers
         if style.whole_outside:
             x = self._move(x, Replicate(), Shard(x.ndim - 1))
-        y = self._move(F.linear(x, _weight(module)), Partial(), _SEQUENCE if split else Replicate())
+        y = self._local(module, number, x, split_input=True)
+        y = self._move(y, Partial(), _SEQUENCE if split else Replicate())
         self._reseed(number, own=split)
-        return y if module.bias is None else y + module.bias.to(y.dtype)  # type: ignore[operator]
+        bias = cast(Any, lora.innermost(module)).bias
+        return y if bias is None else y + bias.to(y.dtype)
+
+    def _local(self, module: nn.Module, number: int, x: torch.Tensor, *, split_input: bool) -> torch.Tensor:
+        """This rank's product. An adapter's dropout is the same on all peers where they have the same input."""
+        if module is lora.innermost(module):
+            return _product(module, x, with_bias=not split_input)
+        self._reseed(-number, own=split_input)
+        return self._adapted(module, x)
+
+    def _adapted(self, module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        self._in_adapter = True
+        try:
+            y: torch.Tensor = type(module).forward(module, x)
+        finally:
+            self._in_adapter = False
+        return y
 
     def _own_ids(self, start: int, count: int, size: int, module: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
         """An id beyond the vocabulary stays beyond it, so that it fails on every rank."""
+        if self._in_adapter:
+            return args[0]
         ids = args[0] - start
         self._strays.append((ids < 0) | (ids >= count))
         return ids.masked_fill(self._strays[-1] & (args[0] >= 0) & (args[0] < size), 0)
 
     def _all_rows(self, module: nn.Module, args: object, rows: torch.Tensor) -> torch.Tensor:
+        if self._in_adapter:
+            return rows
         return self._move(rows.masked_fill(self._strays.pop().unsqueeze(-1), 0), Partial(), Replicate())
 
     def _split_sequence(self, x: torch.Tensor) -> torch.Tensor:
@@ -158,9 +195,14 @@ class TensorParallel:
         return self._move(x, _SEQUENCE, Replicate(), size=self._lengths.whole(x.shape[1]))
 
 
-def _weight(module: Any) -> torch.Tensor:
-    weight: torch.Tensor = module.weight
-    return weight.t() if huggingface.is_transposed_linear(module) else weight
+def _product(module: Any, x: torch.Tensor, *, with_bias: bool) -> torch.Tensor:
+    weight = module.weight.t() if huggingface.is_transposed_linear(module) else module.weight
+    return F.linear(x, weight, module.bias if with_bias else None)
+
+
+def _with_part_of_bias(module: Any, ranks: int, x: torch.Tensor) -> torch.Tensor:
+    """For an output that the peers go on to sum."""
+    return F.linear(x, module.weight, None if module.bias is None else module.bias / ranks)
 
 
 def _on_hidden(function: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -175,7 +175,8 @@ def refusals():
 
     refused("does not divide the 4 ranks.*one of 1, 2, 4", "tp_size=3")
     refused("num_key_value_heads, which is 2.*tp_size of 1, 2\\.", "tp_size=4")
-    refused("gate_proj', which is 33.*tp_size of 1\\.", TP, intermediate_size=33)
+    mlp = Policy(tensor={"model.layers.*.mlp.gate_proj": "colwise"})
+    refused("gate_proj', which is 33.*tp_size of 1\\.", TP, intermediate_size=33, options={"custom_policy": mlp})
     refused("3 layers, too few for 4 stages", "pp_size=4", "gpt2")
     refused(r"add up to the model's 4 layers, such as \[2, 2\]", f"{PP},num_layers_per_stage=[1,1]")
     refused(r"custom_policy=Policy\(tensor", TP, "own")
