@@ -97,5 +97,5 @@ def prepare_for_tracing(module: Any) -> None:
     config: Any = vars(module).get("config")
     if hasattr(config, "_attn_implementation_internal"):
         config._attn_implementation_internal = "eager"
-        config.use_cache = config.output_attentions = False
+        config.use_cache = config.output_attentions = config.output_router_logits = False
         config.return_dict = True

@@ -17,6 +17,9 @@ class Routers:
         self._model: Any = next((module for module in root.modules() if is_pretrained(module)), None)
         self._routers = {} if self._model is None else huggingface.routers(self._model)
 
+    def are_known(self) -> bool:
+        return bool(self._routers)
+
     def is_on(self) -> bool:
         return bool(self._routers and getattr(self._model.config, "output_router_logits", False))
 

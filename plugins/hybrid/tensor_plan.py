@@ -4,7 +4,7 @@ from math import gcd
 
 from torch import nn
 
-from booster.plugins import lora
+from booster.plugins import huggingface, lora
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.mesh import divisors
 from booster.plugins.hybrid.policy import Policy, select
@@ -128,7 +128,8 @@ class TensorPlan:
                     raise ValueError(
                         f"'{name}' is only {size} wide, too little for tp_size={ranks}. Use a smaller one."
                     )
-        require_divisible(counts, ranks)
+        if any(count % ranks for count in counts.values()):  # The sizes that the error offers must suit the heads too.
+            require_divisible(counts | huggingface.head_counts(self._root), ranks)
 
     def _mark(self, module: nn.Module, style: Style) -> None:
         """LoRA's factor on the split side is split alike. Each rank has a term of the other one's gradient."""
