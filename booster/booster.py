@@ -161,7 +161,7 @@ class Booster:
             value: a number, tensor or NumPy array, or dicts, lists and tuples of them.
             weight: makes it a weighted mean. For a loss, pass the number of labels that it is the mean of.
         """
-        return metrics.reduce(self._agree_on_reporters(), value, reduction, weight)
+        return metrics.reduce(self._agree_on_reporters(), self.plugin._whole_outputs(value), reduction, weight)
 
     def gather_for_metrics(
         self, value: Any, *, dataloader: DataLoader[Any] | None = None, padding_value: float | None = None
@@ -178,7 +178,7 @@ class Booster:
             padding_value: fills rows at their end if their lengths differ between replicas.
         """
         history = self.plugin._loop_history(dataloader)
-        return metrics.gather(self._agree_on_reporters(), value, history, padding_value)
+        return metrics.gather(self._agree_on_reporters(), self.plugin._whole_outputs(value), history, padding_value)
 
     def _agree_on_reporters(self) -> metrics.Reporters:
         epoch_end.meet(self.device)

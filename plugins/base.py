@@ -3,7 +3,7 @@
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
@@ -20,8 +20,9 @@ from booster.checkpoint_io import CheckpointIO, ModelLayout, OptimizerLayout
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.checkpoint_io.layouts.layout import RuntimeInfo
 from booster.checkpoint_io.layouts.unboosted import UnboostedObjects
-from booster.plugins import data, devices, distributed, weighting
+from booster.plugins import block_wrappers, data, devices, distributed, weighting
 from booster.plugins.batches import call_on_batch, replica_factor
+from booster.plugins.blocks import find_blocks
 from booster.plugins.constant_loss import through_models
 from booster.plugins.data.history import LatestLoop, LoopHistory
 from booster.plugins.engine import ComputeConfig, Engine
@@ -70,6 +71,13 @@ class Plugin:
     loss_weighting: str = "tokens"
     """In `execute_pipeline`, the loss of a replica or microbatch counts by its "samples", or by its "tokens": any
     `labels` that are not -100."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass, instead of keeping its activations."""
+    compile: bool | Mapping[str, Any] = False
+    """Compile each block with `torch.compile`. A dict gives its arguments, such as `{"mode": "max-autotune"}`."""
+    block_classes: Sequence[str | type[nn.Module]] | None = None
+    """The blocks, by class or class name: the modules that are recomputed, compiled, or gathered by FSDP one at a time.
+    By default, those that a transformers model declares, and the members of other models' lists."""
 
     setting: ComputeConfig = field(init=False, repr=False)
     """Set when a Booster takes the plugin."""
@@ -91,6 +99,13 @@ class Plugin:
         for option in fields(self):
             if option.type is bool:
                 self._require(option.name, getattr(self, option.name) in (True, False), "True or False")
+        valid = isinstance(self.compile, Mapping) or self.compile in (True, False)
+        self._require("compile", valid, "True, False or a dict of torch.compile's arguments")
+        if self.block_classes is not None and not (self._wraps_blocks() or self._uses_block_classes()):
+            warnings.warn(
+                "block_classes has no effect without activation_checkpointing, compile or ZeRO stage 2 or 3 on FSDP.",
+                stacklevel=3,
+            )
 
     def _require(self, option: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -275,7 +290,9 @@ class Plugin:
             self._check_model(model)
             if self.sync_batchnorm and self.dp_size > 1:
                 synchronise_batchnorm(model, self.setting.device, self.data_peers())
+            blocks = self._blocks_to_wrap(model) if self._wraps_blocks() else []
             engine = self.make_engine(model)
+            self._wrap_blocks(model, blocks)
             if distributed.size() > 1:
                 engine.on_backward = partial(_follow_backward, weakref.ref(engine), self._optimizers)
             self._models.append(weakref.ref(engine))
@@ -292,6 +309,44 @@ class Plugin:
             each._adopt(partial(alive, self._models))
         engine.after_boost()
         return model if isinstance(model, ModelWrapper) else ModelWrapper(engine), wrapper
+
+    def _uses_block_classes(self) -> bool:
+        """Whether the engine itself goes by the blocks."""
+        return False
+
+    def _compile_options(self) -> Mapping[str, Any] | None:
+        """None if nothing is to be compiled."""
+        return self.compile if isinstance(self.compile, Mapping) else {} if self.compile else None
+
+    def _wraps_blocks(self) -> bool:
+        return self.activation_checkpointing or self._compile_options() is not None
+
+    def _find_blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        return find_blocks(model, self.block_classes, to_shard=False)
+
+    def _blocks_to_wrap(self, model: nn.Module) -> list[nn.Module]:
+        if (options := self._compile_options()) is not None:
+            torch.compile(nn.Identity(), **options)  # A wrong argument is reported before the model is changed.
+        blocks = list(dict.fromkeys(self._find_blocks(model).values()))
+        if not blocks:
+            warnings.warn(
+                f"activation_checkpointing and compile have no effect on this {type(model).__name__}, which has no "
+                "list of blocks. Name their classes in block_classes.",
+                stacklevel=4,
+            )
+        return blocks
+
+    def _wrap_blocks(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        if (options := self._compile_options()) is not None:
+            block_wrappers.compile_blocks(blocks, options)
+        if self.activation_checkpointing:
+            block_wrappers.recompute_blocks(blocks)
+        if blocks:  # With a cache, each block would also be compiled by itself.
+            block_wrappers.leave_caches_out(model)
+
+    def _whole_outputs(self, value: Any) -> Any:
+        """A nested value, with any outputs of a model that are divided among ranks gathered. All ranks must call it."""
+        return value
 
     def _backward(self, loss: torch.Tensor, optimizer: OptimizerWrapper, weight: Any) -> None:
         loss = through_models(loss, optimizer._engines)
@@ -389,6 +444,10 @@ def _follow_backward(engine: weakref.ref[Engine], optimizers: list[weakref.ref[O
     for optimizer in alive(optimizers):
         if engine() in optimizer._engines:
             optimizer._follow_backward()
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
 
 
 def is_number(value: object, test: Callable[[Any], bool]) -> bool:

@@ -75,7 +75,15 @@ def total_norm(parameters: list[torch.Tensor], norm_type: float, device: torch.d
     replicated = local_values(parameter for parameter in parameters if not is_dtensor(parameter))
     if not sharded:
         return _norm(replicated, norm_type, device)
-    return norm_over_ranks(local_values(sharded), replicated, norm_type, device)
+    return norm_over_ranks(local_values(filter(is_first_replica, sharded)), replicated, norm_type, device)
+
+
+def is_first_replica(parameter: torch.Tensor) -> bool:
+    """Under HSDP, each group of ranks has the same shards, and a norm must count those of only one."""
+    if not is_dtensor(parameter):
+        return True
+    places = zip(parameter.placements, parameter.device_mesh.get_coordinate() or (), strict=False)
+    return not any(placement.is_replicate() and index for placement, index in places)
 
 
 @torch.no_grad()

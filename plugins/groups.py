@@ -37,6 +37,15 @@ class ParallelGroup:
         return cls(line.get_local_rank(), line.size(), line.get_group(), tuple(line.mesh.tolist()), line)
 
     @classmethod
+    def of_process_group(cls, group: dist.ProcessGroup) -> "ParallelGroup":
+        """The same object for the same group."""
+
+        def create() -> ParallelGroup:
+            return cls(group.rank(), group.size(), group, tuple(dist.get_process_group_ranks(group)))
+
+        return distributed.once_per_job((cls, group), create)
+
+    @classmethod
     def among(cls, rank_lists: list[list[int]]) -> "ParallelGroup | None":
         """Form groups of ranks, and return the one that this rank is in, if any. All ranks must call it."""
         group = dist.new_subgroups_by_enumeration(rank_lists)[0]

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.batchnorm import _NormBase as RunningNormBase
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from booster.checkpoint_io.distributed.gloo import close_gloo
 
@@ -55,6 +56,21 @@ def own_attributes(module: nn.Module) -> list[Any]:
     """What a module's code has stored on it, besides parameters and submodules."""
     attributes = vars(module)
     return [attributes[name] for name in attributes.keys() - _MODULE_ATTRIBUTES]
+
+
+def new_hook_key() -> int:
+    return RemovableHandle(OrderedDict()).id
+
+
+def surround_forward(module: nn.Module, key: int, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Add a first pre-hook, and a last hook that also runs after an error.
+
+    torch would give them new keys in each module, for which `torch.compile` would compile each block anew.
+    """
+    module._forward_pre_hooks[key] = before
+    module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks[key] = after
+    module._forward_hooks_always_called[key] = True
 
 
 def count_forward_hooks(module: nn.Module) -> int:

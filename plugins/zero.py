@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from booster.checkpoint_io import OptimizerLayout
 from booster.plugins import distributed, gradients
 from booster.plugins.colossalai_options import ZERO, accepting
 from booster.plugins.ddp import TorchDDPPlugin
@@ -20,42 +20,52 @@ from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp import TorchFSDPPlugin
 from booster.plugins.gradient_placeholder import is_placeholder
 from booster.plugins.groups import ParallelGroup
-from booster.plugins.optimizer_trial import Split, require_same_training
+from booster.plugins.optimizer_trial import Split
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.owned_gradients import OwnedGradientsEngine
 from booster.plugins.reducer import ReducingEngine
 from booster.plugins.torch_internals import current_backward_id, step_hooks_once
+from booster.plugins.whole_tensors import Positions, WholeTensorOptimizer
 
 
-class PartitionedOptimizer(OptimizerWrapper):
+class PartitionedOptimizer(WholeTensorOptimizer):
     """Each parameter is updated by one rank, which alone keeps its state and sends the result to the others.
 
     It steps the user's own optimizer object. ZeroRedundancyOptimizer would build another from the class, which loses
     constructor arguments and hooks, detaches schedulers, and refuses mixed dtypes.
     """
 
-    def __init__(self, optim: Optimizer, setting: ComputeConfig, max_norm: float, norm_type: float) -> None:
-        super().__init__(optim, setting, max_norm, norm_type)
-        self._everyone = ParallelGroup.everyone()
+    def __init__(
+        self,
+        optim: Optimizer,
+        setting: ComputeConfig,
+        max_norm: float,
+        norm_type: float,
+        elementwise: Positions | None = None,
+        *,
+        peers: ParallelGroup | None = None,
+    ) -> None:
+        super().__init__(optim, setting, max_norm, norm_type, elementwise)
+        self._sharing = peers or ParallelGroup.everyone()
         self._owners: dict[torch.Tensor, tuple[ParallelGroup, int]] = {}
 
     def _peers(self, parameter: torch.Tensor) -> ParallelGroup | None:
         """The ranks that share the update of a parameter, or None if each rank updates its own copy."""
-        return self._everyone
+        return self._sharing
 
     def _updates(self, parameter: torch.Tensor) -> bool:
         return parameter not in self._owners or self._owners[parameter][0].rank == self._owners[parameter][1]
 
-    def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
-        super()._adopt(all_engines)
+    def _adopt_shards(self, all_engines: Callable[[], list[Engine]]) -> None:
+        super()._adopt_shards(all_engines)
         all_loads: dict[ParallelGroup, list[int]] = {}
-        for parameter in sorted(
-            self.parameters, key=lambda p: (p not in self._owners, not p.requires_grad, -p.numel())
-        ):
+        # Ranks with different parts of a parameter go by its whole size, and so choose the same replica.
+        sizes = {parameter: prod(self._whole_shape(parameter)) for parameter in self.parameters}
+        for parameter in sorted(sizes, key=lambda p: (p not in self._owners, not p.requires_grad, -sizes[p])):
             if (peers := self._peers(parameter)) is not None:
                 loads = all_loads.setdefault(peers, [0] * peers.size)
                 _, owner = self._owners.setdefault(parameter, (peers, loads.index(min(loads))))
-                loads[owner] += parameter.numel()
+                loads[owner] += sizes[parameter]
                 if owner != peers.rank:
                     self.state.pop(parameter, None)
 
@@ -140,10 +150,6 @@ class PartitionedOptimizer(OptimizerWrapper):
         for work in pending:
             work.wait()
 
-    @contextmanager
-    def _layout(self) -> Iterator[OptimizerLayout]:
-        yield PartitionedLayout(self)
-
 
 class OwnedGradientsOptimizer(PartitionedOptimizer):
     """Each rank also gets only the gradients of the parameters that it updates."""
@@ -162,19 +168,10 @@ class OwnedGradientsOptimizer(PartitionedOptimizer):
         return gradients.norm_over_ranks(own, [], norm_type, self._setting.device)
 
 
-class PartitionedLayout(OptimizerLayout):
-    def __init__(self, wrapper: PartitionedOptimizer) -> None:
-        super().__init__(wrapper.optim, wrapper._names())
-        self._updates = wrapper._updates
-
-    def holds_state(self, name: str) -> bool:
-        return self._updates(self.key(name))
-
-
 _DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 _STAGE_OPTIONS = {
     1: (*_DDP_OPTIONS, "reduce_to_owner"),
-    2: ("block_classes", "check_control_flow", "cpu_offload", "pin_memory"),
+    2: ("check_control_flow", "cpu_offload", "pin_memory"),
 }
 
 
@@ -198,9 +195,14 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
         for option in _STAGE_OPTIONS[3 - self.stage]:
             if getattr(self, option) != getattr(LowLevelZeroPlugin, option):
                 warnings.warn(f"{option} has no effect under ZeRO stage {self.stage}.", stacklevel=3)
-        for option in _DDP_OPTIONS if self.stage == 1 and self.reduce_to_owner else ():
+        for option in (*_DDP_OPTIONS, "shard_size") if self.stage == 1 and self.reduce_to_owner else ():
             if getattr(self, option) != getattr(LowLevelZeroPlugin, option):
-                warnings.warn(f"{option} has no effect with reduce_to_owner, which does not use DDP.", stacklevel=3)
+                warnings.warn(
+                    f"{option} has no effect with reduce_to_owner, which averages gradients itself.", stacklevel=3
+                )
+
+    def _uses_block_classes(self) -> bool:
+        return self.stage == 2
 
     def _reduces_to_owners(self) -> bool:
         return self.stage == 1 and self.reduce_to_owner and distributed.size() > 1
@@ -214,11 +216,13 @@ class LowLevelZeroPlugin(TorchDDPPlugin, TorchFSDPPlugin):
         return super().make_engine(module) if self.stage == 1 else self._shard(module, reshard_after_forward=False)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        split = Split.PARAMETERS if self.stage == 1 else Split.DTENSORS
-        require_same_training(optimizer, split, self.label(), self.setting.device)
+        self._require_same_training(optimizer, Split.PARAMETERS if self.stage == 1 else Split.DTENSORS)
 
     def wrap_optimizer(self, optimizer: Optimizer) -> OptimizerWrapper:
-        if self.stage == 1:
-            kind = OwnedGradientsOptimizer if self._reduces_to_owners() else PartitionedOptimizer
-            return kind(optimizer, self.setting, self.max_norm or 0.0, self.norm_type)
-        return super().wrap_optimizer(optimizer)
+        if self.stage == 2:
+            return super().wrap_optimizer(optimizer)
+        clipping = self.max_norm or 0.0, self.norm_type
+        if self._reduces_to_owners():
+            return OwnedGradientsOptimizer(optimizer, self.setting, *clipping)
+        groups = self._groups()
+        return PartitionedOptimizer(optimizer, self.setting, *clipping, peers=groups.shards if groups else None)

@@ -212,3 +212,20 @@ def assert_matches_plain(folder, ranks, plugin, name, kind="sgd", *, batches=1, 
     expected = reference.train(3, batches=batches, clip=(options or {}).get("max_norm"))
     assert_same(torch.tensor(results).mean(0), torch.tensor(expected), atol)
     assert_same(stored_values(folder, name, kind, **config), values_of(reference.model, reference.optimizer), atol)
+
+
+def train_each(cases, folder, options):
+    return [
+        train_and_save(plugin, name, kind, folder / str(number), 2, options=options)
+        for number, (plugin, name, kind) in enumerate(cases)
+    ]
+
+
+def assert_each_matches_plain(folder, ranks, cases):
+    """The same for several (plugin, model, optimizer) in one job, with accumulation and clipping."""
+    results = torch.tensor(run(ranks, train_each, cases, folder, {"max_norm": 0.1})).mean(0)
+    for number, (plugin, name, kind) in enumerate(cases):
+        reference, where = job(None, name, kind), f"{name} under {plugin}"
+        assert_same(results[number], torch.tensor(reference.train(3, batches=2, clip=0.1)), 1e-5, where)
+        stored = stored_values(folder / str(number), name, kind)
+        assert_same(stored, values_of(reference.model, reference.optimizer), 2e-5, where)

@@ -1,5 +1,6 @@
 """`deepspeed`: DeepSpeed's ZeRO engine behind Booster's training loop. DeepSpeed is imported only once it is used."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +58,13 @@ class DeepSpeedPlugin(Plugin):
             setattr(self, option, bool(config.agreed(f"{option}={ours}", ours, *config.offload(what))))
         self._require("offload_param", self.stage == 3 or not self.offload_param, "False below stage 3")
         self._batch_size: int | None = None
+        if self.stage == 3 and self._compile_options() is not None:
+            warnings.warn(
+                "compile has no effect under DeepSpeed's stage 3, which gathers parameters in hooks on every module. "
+                "To compile, use the plugin 'zero3'.",
+                stacklevel=3,
+            )
+            self.compile = False
 
     def label(self) -> str:
         return f"deepspeed:stage={self.stage}"

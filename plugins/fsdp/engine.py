@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,20 +15,30 @@ from booster.plugins.data import epoch_end
 from booster.plugins.engine import ComputeConfig, Engine
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.groups import ParallelGroup
+from booster.plugins.shard_groups import ShardGroups
 
 
 class FSDPEngine(Engine):
     def __init__(
-        self, module: nn.Module, setting: ComputeConfig, options: ShardingOptions, *, share_buffers: bool
+        self,
+        module: nn.Module,
+        setting: ComputeConfig,
+        options: ShardingOptions,
+        *,
+        share_buffers: bool,
+        groups: ShardGroups | None = None,
     ) -> None:
-        self._options = options
+        self._options, self._groups = options, groups
         super().__init__(module, setting, share_buffers=share_buffers)
         self.reduced = set(self._sharding.shards)
         self.has_half_weights = True
 
     def place(self) -> None:
         everyone = ParallelGroup.everyone(self.setting.device)
-        self._sharding = Sharding(uncompiled(self.module), self.setting, everyone, self._options)
+        options = (
+            self._options if self._groups is None else replace(self._options, meshes={everyone: self._groups.mesh})
+        )
+        self._sharding = Sharding(uncompiled(self.module), self.setting, everyone, options)
 
     def refuse_changes(self) -> None:
         self._sharding.refuse_changes()

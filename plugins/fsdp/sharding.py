@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -46,6 +47,8 @@ class ShardingOptions:
     pin_memory: bool = False
     apart: Mapping[nn.Module, ParallelGroup] = field(default_factory=dict)
     """Modules that are sharded over other ranks than the rest."""
+    meshes: Mapping[ParallelGroup, DeviceMesh | None] = field(default_factory=dict)
+    """For the groups of ranks that shard only within parts of the group, the mesh of replicas and shards."""
     ignored: Collection[nn.Parameter] = ()
     on_gradient: Callable[[torch.Tensor, torch.Tensor], object] | None = None
     """Called once for each trained shard, with the gathered parameter that takes its gradient."""
@@ -119,9 +122,10 @@ class Sharding:
             on_host = left > size / 2
             unsharded = {parameter: parameter.data for parameter in own if parameter not in ignored}
             left -= size * on_host
+            peers = options.apart.get(unit, self._peers)
             fully_shard(
                 unit,
-                mesh=options.apart.get(unit, self._peers).mesh,
+                mesh=options.meshes.get(peers, peers.mesh),
                 # The root's parameters are the first that the backward pass needs, so they stay.
                 reshard_after_forward=options.reshard_after_forward and unit is not root,
                 mp_policy=policy,

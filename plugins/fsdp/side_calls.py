@@ -9,7 +9,7 @@ from torch import nn
 
 from booster.plugins.fsdp import internals
 from booster.plugins.fsdp.exits import Exits
-from booster.plugins.torch_internals import count_forward_hooks, current_backward_id
+from booster.plugins.torch_internals import count_forward_hooks, current_backward_id, new_hook_key, surround_forward
 
 
 class SideCalls:
@@ -26,12 +26,17 @@ class SideCalls:
         """For each module, its unit, that unit's exits, and the number of forward hooks that are Booster's."""
         self._calls: list[tuple[nn.Module, bool, ExitStack]] = []
         """The side calls under way: the module, whether its unit was gathered for it, and what to undo after it."""
+        self._hook_key = new_hook_key()
         self.in_pass = False
 
     def watch(self, member: nn.Module, unit: nn.Module, exits: Exits, scripts_hooks: int) -> None:
         # A deep copy of the member keeps a lambda as it is, but would copy the owner of a bound method.
-        member.register_forward_pre_hook(lambda module, _: self._enter(module), prepend=True)
-        member.register_forward_hook(lambda module, _, outputs: self._leave(module, outputs), always_call=True)
+        surround_forward(
+            member,
+            self._hook_key,
+            lambda module, _: self._enter(module),
+            lambda module, _, outputs: self._leave(module, outputs),
+        )
         self._members[member] = unit, exits, count_forward_hooks(member) - scripts_hooks
 
     def _enter(self, module: nn.Module) -> None:

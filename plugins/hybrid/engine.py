@@ -1,9 +1,9 @@
-"""A model under any mix of data, tensor, pipeline and expert parallelism."""
+"""A model under any mix of data, tensor, pipeline, context and expert parallelism."""
 
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from booster.checkpoint_io import ModelLayout, Piece
 from booster.checkpoint_io.core.geometry import Shape
@@ -22,8 +21,10 @@ from booster.plugins.buffers import persistent_buffers
 from booster.plugins.checks import RareEvent
 from booster.plugins.engine import ComputeConfig, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
+from booster.plugins.hybrid.context import ContextParallel
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
 from booster.plugins.hybrid.grad_sync import Averaging
+from booster.plugins.hybrid.head import SplitHead, output_layer, split_output_layer
 from booster.plugins.hybrid.inner_outputs import guard_inner_outputs
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.microbatches import BatchSharing
@@ -36,7 +37,7 @@ from booster.plugins.hybrid.tensor import TensorParallel
 from booster.plugins.hybrid.tensor_plan import TensorPlan
 from booster.plugins.model_changes import EditWatch
 from booster.plugins.reducer import ReducingEngine
-from booster.plugins.torch_internals import next_node_number, own_modules
+from booster.plugins.torch_internals import next_node_number
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Splitting:
     stages: int
     layers_per_stage: Sequence[int] | None
     sequences: bool
-    recompute: bool
+    loss_parallel: bool
     sharding: ShardingOptions | None
     share_buffers: bool
 
@@ -84,7 +85,12 @@ class HybridEngine(ReducingEngine):
             self._sequence_layers = list(layer_list(module, policy, "Sequence parallelism").children())
             self._whole_sequences = self._tensor_plan.split_sequences(self._sequence_layers)
         self._experts = ExpertPlan(module, policy, grid, specs) if grid.experts.size > 1 else None
-        self._recompute = _recomputation(module, policy) if splitting.recompute else lambda: None
+        self._context, self._output_layer = None, None
+        if grid.context.size > 1:
+            self._context = ContextParallel(module, grid.context, grid.tensor.size, setting.device)
+            self._output_layer = output_layer(module)
+        if self._tensor_plan is not None and splitting.loss_parallel:
+            self._output_layer = split_output_layer(module, self._tensor_plan)
         self._stages, self.pipeline = None, None
         if grid.pipeline.size > 1:
             self._stages = Stages(module, policy, grid, specs, splitting.stages, splitting.layers_per_stage)
@@ -131,12 +137,15 @@ class HybridEngine(ReducingEngine):
 
     def place(self) -> None:
         module, device, grid, specs = self.module, self.setting.device, self.grid, self.specs
-        self._tensor = self._tensor_plan and TensorParallel(
-            self._tensor_plan, grid.tensor, device, self._sequence_layers, self._whole_sequences
-        )
+        self._tensor: TensorParallel | None = None
+        if (plan := self._tensor_plan) is not None:
+            self._tensor = TensorParallel(plan, grid.tensor, device, self._sequence_layers, self._whole_sequences)
         if self._experts is not None:
             self._experts.install()
-        self._recompute()
+        if self._context is not None:
+            self._context.install(self._whole_sequences_for_a_trial)
+        by_vocabulary = self._tensor if self._splitting.loss_parallel else None
+        self._head = None if self._output_layer is None else SplitHead(self._output_layer, grid, by_vocabulary)
         specs.shrink(module, device)
         self._root, self._sharding = _Root(module), None
         if (options := self._splitting.sharding) is None:
@@ -152,6 +161,7 @@ class HybridEngine(ReducingEngine):
                     for e in (self._experts.counts if self._experts else ())
                     if set(e.parameters()) - ignored
                 },
+                meshes={peers: groups.mesh for peers, groups in grid.shard_groups.items()},
                 ignored=ignored,
                 on_gradient=self.averaging.watch,
             )
@@ -160,7 +170,21 @@ class HybridEngine(ReducingEngine):
 
     def batch_seed(self) -> int:
         """A number that is the same on all tensor peers, from which a batch's passes take their seeds."""
-        return self._tensor.shared_seed() if self._tensor else 0
+        if self._tensor is None and self._context is None:
+            return 0
+        seed = self._tensor.shared_seed() if self._tensor else int(torch.randint(1 << 31, (), device="cpu"))
+        return seed if self._context is None else hash((seed, self.grid.context.rank))
+
+    @contextmanager
+    def _whole_sequences_for_a_trial(self) -> Iterator[None]:
+        if self._tensor is None:
+            yield
+            return
+        self._tensor._sequences = False
+        try:
+            yield
+        finally:
+            self._tensor._sequences = True
 
     @contextmanager
     def turn(self, stage: int, received: Handover | None, seed: int) -> Iterator[None]:
@@ -213,7 +237,14 @@ class HybridEngine(ReducingEngine):
             self.reducer.before_forward()
             self._watch()  # Some may have been unfrozen.
             self._side_terms.warn_of_hooks()
-        with self._tensor.one_pass(self._seed, split_sequences=split_sequences) if self._tensor else nullcontext():
+        seed = self.batch_seed() if self._seed is None else self._seed
+        with ExitStack() as stack:
+            if self._context is not None and split_sequences:
+                stack.enter_context(self._context.one_pass(seed))
+            if self._head is not None and split_sequences:
+                stack.enter_context(self._head.one_pass())
+            if self._tensor is not None:
+                stack.enter_context(self._tensor.one_pass(seed, split_sequences=split_sequences))
             if self._sharding is None:
                 outputs = compute()
             else:
@@ -309,21 +340,6 @@ class HybridEngine(ReducingEngine):
 
     def copy_module(self, memo: dict[int, Any]) -> nn.Module:
         raise TypeError("A split model cannot be copied. Copy it before boost(), and boost the copy as well.")
-
-
-def _recomputation(module: nn.Module, policy: Policy) -> Callable[[], None]:
-    """A function that turns activation checkpointing on."""
-    model: Any = module
-    if is_pretrained(module) and model.supports_gradient_checkpointing:  # it knows to leave caches out
-        return partial(huggingface.enable_checkpointing, model)
-    layers = set(own_modules(layer_list(module, policy, "activation_checkpointing")).values())
-
-    def install() -> None:
-        for layer in layers:
-            if next(layer.parameters(), None) is not None:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-    return install
 
 
 class _HybridLayout(EngineLayout):

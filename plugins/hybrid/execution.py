@@ -11,6 +11,7 @@ from booster.plugins.batches import call_on_batch
 from booster.plugins.constant_loss import is_constant, plus_zero_times
 from booster.plugins.hybrid import microbatches
 from booster.plugins.hybrid.engine import HybridEngine, Opaque
+from booster.plugins.hybrid.logits import gathered
 from booster.plugins.hybrid.microbatches import Microbatch
 from booster.plugins.hybrid.optimizer import HybridOptimizer
 from booster.plugins.hybrid.stages import Handover
@@ -48,7 +49,7 @@ def execute(
         if weight:  # The mean over no labels is NaN.
             total.add_(loss.detach() * weight)
         if return_outputs:
-            kept.append(map_tensors(torch.Tensor.detach, outputs))
+            kept.append(map_tensors(lambda tensor: gathered(tensor.detach()), outputs))
         return (weighting.scaled(loss, weight * factor) * scale).view(1)
 
     last_backward = nullcontext if optimizer is None else optimizer._last_microbatch

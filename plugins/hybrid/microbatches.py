@@ -35,7 +35,8 @@ class BatchSharing:
 
     def __init__(self, grid: ParallelDims, device: torch.device) -> None:
         self._device = device
-        self._outlines = {peers: Routine[str](lambda _: _DIFFERENT_SHAPES) for peers in (grid.pipeline, grid.tensor)}
+        sharing = grid.pipeline, grid.context, grid.tensor
+        self._outlines = {peers: Routine[str](lambda _: _DIFFERENT_SHAPES) for peers in sharing}
         self._mismatch = RareEvent("the start of a batch")
 
     def from_first_peer(self, batch: Any) -> Any:

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from booster.checkpoint_io import OptimizerLayout, Piece
-from booster.checkpoint_io.core.geometry import Box
-from booster.checkpoint_io.core.torch_internals import tensor_version
+from booster.checkpoint_io.core.geometry import Box, Shape
+from booster.checkpoint_io.core.torch_internals import is_dtensor, tensor_version
 from booster.checkpoint_io.layouts.layout import ShardKey, box_key
 from booster.plugins import gradients
 from booster.plugins.engine import ComputeConfig, Engine
@@ -23,7 +23,8 @@ from booster.plugins.hybrid.shard_spec import ShardSpec
 from booster.plugins.optimizer_wrapper import OptimizerWrapper
 from booster.plugins.sliced_step import is_elementwise
 from booster.plugins.torch_internals import after_engines, has_step_pre_hooks, step_hooks_once
-from booster.plugins.zero import PartitionedLayout, PartitionedOptimizer
+from booster.plugins.whole_tensors import Positions, WholeTensorLayout
+from booster.plugins.zero import PartitionedOptimizer
 
 
 class HybridOptimizer(PartitionedOptimizer):
@@ -35,11 +36,12 @@ class HybridOptimizer(PartitionedOptimizer):
         setting: ComputeConfig,
         max_norm: float,
         norm_type: float,
-        grid: ParallelDims,
+        elementwise: Positions | None,
         *,
+        grid: ParallelDims,
         partition: bool,
     ) -> None:
-        super().__init__(optim, setting, max_norm, norm_type)
+        super().__init__(optim, setting, max_norm, norm_type, elementwise)
         self._grid, self._partition = grid, partition
         self._hooks: list[RemovableHandle] = []
         self._seen: dict[torch.Tensor, int] = {}
@@ -54,16 +56,32 @@ class HybridOptimizer(PartitionedOptimizer):
 
     def _peers(self, parameter: torch.Tensor) -> ParallelGroup | None:
         spec = self._shard_spec(parameter)
-        return spec.data if self._partition and spec is not None and spec.held else None
+        if not self._partition or spec is None or spec.data is None or not spec.held:
+            return None
+        return self._grid.shard_groups[spec.data].shards
 
-    def _adopt(self, all_engines: Callable[[], list[Engine]]) -> None:
-        self._all_engines = all_engines
+    def _holders(self, parameter: torch.Tensor) -> ParallelGroup | None:
+        spec, grid = self._shard_spec(parameter), self._grid
+        if spec is None or spec.data is None or spec.cut is None or not spec.held:
+            return super()._holders(parameter)
+        cut_by = grid.experts if spec.tensor_replicas else grid.tensor
+        return grid.span(spec.data, cut_by) if is_dtensor(parameter) else cut_by
+
+    def _whole_shape(self, parameter: torch.Tensor) -> Shape:
+        spec = self._shard_spec(parameter)
+        return super()._whole_shape(parameter) if spec is None else spec.shape
+
+    def _pieces(self, parameter: torch.Tensor, values: torch.Tensor) -> list[Piece]:
+        spec, pieces = self._shard_spec(parameter), super()._pieces(parameter, values)
+        return pieces if spec is None else [piece for own in pieces for piece in spec.place(own)]
+
+    def _adopt_shards(self, all_engines: Callable[[], list[Engine]]) -> None:
         for old in [parameter for parameter in self.parameters if parameter in self.state]:
             new = old
             for engine in all_engines():
                 new = engine.current(new)
             self._cut_state(old, self._shard_spec(new))
-        super()._adopt(all_engines)
+        super()._adopt_shards(all_engines)
         while self._hooks:
             self._hooks.pop().remove()
         # A parameter outside the model, such as a loss's, is averaged over all ranks, but only one stage uses it.
@@ -140,7 +158,7 @@ class HybridOptimizer(PartitionedOptimizer):
                 loose.append(parameter)
             elif all(peers.rank == 0 for peers in engine.averaging.replicas(parameter)):
                 own.append(parameter)
-        values = gradients.local_values(own), gradients.local_values(loose)
+        values = gradients.local_values(filter(gradients.is_first_replica, own)), gradients.local_values(loose)
         return gradients.norm_over_ranks(*values, norm_type, self._setting.device)
 
     @contextmanager
@@ -148,18 +166,13 @@ class HybridOptimizer(PartitionedOptimizer):
         yield _HybridLayout(self)
 
 
-class _HybridLayout(PartitionedLayout):
+class _HybridLayout(WholeTensorLayout):
     def __init__(self, wrapper: HybridOptimizer) -> None:
         super().__init__(wrapper)
-        self._real = self.parameters
-        self._specs = {name: spec for name, p in self._real.items() if (spec := wrapper._shard_spec(p))}
-        self.parameters = {
-            name: torch.empty(self._specs[name].shape, dtype=p.dtype, device="meta") if name in self._specs else p
-            for name, p in self._real.items()
-        }
-
-    def key(self, name: str) -> torch.Tensor:
-        return self._real[name]
+        specs = {name: spec for name, p in self._keys.items() if (spec := wrapper._shard_spec(p))}
+        for name, spec in specs.items():
+            self.parameters[name] = torch.empty(spec.shape, dtype=self.key(name).dtype, device="meta")
+        self._specs = {name: spec for name, spec in specs.items() if name not in self._owned}
 
     def holds_state(self, name: str) -> bool:
         return (name not in self._specs or self._specs[name].held) and super().holds_state(name)
@@ -170,7 +183,7 @@ class _HybridLayout(PartitionedLayout):
             return key
         # Where this rank's slice of the whole tensor starts, and then its FSDP shard of that slice.
         start = spec.cut.ranges[0][0]
-        return ((start, start + 1), *(key or box_key(Box.whole(tuple(self._real[name].shape)))))
+        return ((start, start + 1), *(key or box_key(Box.whole(tuple(self.key(name).shape)))))
 
     def elementwise_pieces(self, name: str, key: str, value: Any, stored_name: str) -> list[Piece] | None:
         pieces = super().elementwise_pieces(name, key, value, stored_name)

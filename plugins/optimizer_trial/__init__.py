@@ -11,13 +11,20 @@ from torch.optim import Optimizer
 
 from booster.plugins import distributed
 from booster.plugins.inner_optimizers import has_one_state, share_state
+from booster.plugins.optimizer_trial.small_copy import kind_of
 from booster.plugins.optimizer_trial.trials import Split, Trial
 
 __all__ = ["Split", "adopt_inner_state", "require_same_training"]
 
 
-def require_same_training(optimizer: Optimizer, split: Split, plugin: str, device: torch.device) -> None:
-    """Raise if the optimizer would train differently. All ranks must call it, and all follow rank 0's verdicts."""
+def require_same_training(
+    optimizer: Optimizer, split: Split, plugin: str, device: torch.device, *, owners: bool = False
+) -> set[tuple[int, int]] | None:
+    """Raise if the optimizer would train differently. All ranks must call it, and all follow rank 0's verdicts.
+
+    `owners` says that the plugin can update a sharded parameter whole on one rank. If the optimizer needs that, the
+    result has the group and position of each parameter that can do without.
+    """
     name, trial = type(optimizer).__name__, Trial(optimizer, device)
     if obstacle := distributed.broadcast_object(trial.run_whole()):
         warnings.warn(
@@ -25,7 +32,7 @@ def require_same_training(optimizer: Optimizer, split: Split, plugin: str, devic
             f"same under {plugin}. Compare a few steps with the plugin 'ddp'.",
             stacklevel=5,
         )
-        return
+        return None
 
     def agrees(way: Split) -> bool:
         return bool(distributed.broadcast_object(trial.agrees(way)))
@@ -39,9 +46,18 @@ def require_same_training(optimizer: Optimizer, split: Split, plugin: str, devic
                 "size. The plugins 'zero1' and 'ddp' have neither drawback.",
                 stacklevel=5,
             )
-        return
+        return None
+    if owners and split is not Split.PARAMETERS and agrees(Split.OWNERS):
+        kinds = distributed.broadcast_object(list(trial.elementwise_kinds()))
+        return {
+            (number, position)
+            for number, group in enumerate(optimizer.param_groups)
+            for position, parameter in enumerate(group["params"])
+            if kind_of(optimizer, number, parameter) in kinds
+        }
     if split is not Split.PARAMETERS and agrees(Split.PARAMETERS):
-        others = "'zero3', 'zero1' or 'ddp'" if split is Split.SLICES and agrees(Split.DTENSORS) else "'zero1' or 'ddp'"
+        on_shards = split is Split.SLICES and (agrees(Split.OWNERS) or agrees(Split.DTENSORS))
+        others = "'zero3', 'zero1' or 'ddp'" if on_shards else "'zero1' or 'ddp'"
         raise ValueError(
             f"{name} needs each parameter whole: in a trial on a small copy, it trained differently or failed when "
             f"sharded as under {plugin}. Use the plugin {others}."

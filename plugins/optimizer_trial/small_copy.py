@@ -1,7 +1,7 @@
 """A copy of an optimizer, with its settings, for a few small stand-ins of its parameters."""
 
 import copy
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from numbers import Real
 from typing import Any
 
@@ -17,17 +17,28 @@ _LARGEST = (136, 136)
 _SMALLEST_RATE = 1e-2
 """A scheduler's warm-up may have set the rate to 0, where all optimizers agree."""
 
+Kind = tuple[int, int, str]
+"""What an optimizer may choose a parameter's update by: its group, its number of dimensions, and its flags."""
 
-def choose(optimizer: Optimizer) -> list[torch.Tensor]:
-    """From each group, the two largest trained parameters for each number of dimensions."""
-    chosen = []
-    for group in optimizer.param_groups:
-        counts: Counter[int] = Counter()
+
+def flags_of(values: dict[Any, Any]) -> dict[Any, bool]:
+    """Such as `use_muon`, which some optimizers keep in a parameter's state and others on the parameter."""
+    return {key: value for key, value in values.items() if type(value) is bool and not str(key).startswith("_")}
+
+
+def kind_of(optimizer: Optimizer, group: int, parameter: torch.Tensor) -> Kind:
+    flags = flags_of(vars(parameter)) | flags_of(optimizer.state.get(parameter, {}))
+    return group, parameter.ndim, repr(flags)
+
+
+def choose(optimizer: Optimizer) -> dict[torch.Tensor, Kind]:
+    """The two largest trained parameters of each kind, and one of the middle, since the largest are embeddings."""
+    kinds: dict[Kind, list[torch.Tensor]] = {}
+    for number, group in enumerate(optimizer.param_groups):
         for parameter in sorted(group["params"], key=lambda parameter: -parameter.numel()):
-            if parameter.requires_grad and parameter.numel() and counts[parameter.ndim] < 2:
-                counts[parameter.ndim] += 1
-                chosen.append(parameter)
-    return chosen
+            if parameter.requires_grad and parameter.numel():
+                kinds.setdefault(kind_of(optimizer, number, parameter), []).append(parameter)
+    return {p: kind for kind, members in kinds.items() for p in [*members[:2], members[len(members) // 2]]}
 
 
 def small_shape(parameter: torch.Tensor) -> list[int]:

@@ -1,9 +1,10 @@
 """A few steps of a small copy of an optimizer: whole, or split in one of the ways of the plugins."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from booster.checkpoint_io.core.rng import fork_host_rng, seed_host
 from booster.checkpoint_io.core.torch_internals import is_dtensor
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.inner_optimizers import share_state
-from booster.plugins.optimizer_trial.small_copy import choose, small_copy, small_shape
+from booster.plugins.optimizer_trial.small_copy import Kind, choose, flags_of, small_copy, small_shape
 from booster.plugins.sliced_step import Slice, is_elementwise, one_step
 from booster.plugins.torch_internals import tensors_in
 
@@ -36,6 +37,8 @@ class Split(Enum):
     """The same as DTensors, whose operations communicate where they need more than the shard."""
     SLICES = auto()
     """Ranges of the flattened parameters are updated one after another."""
+    OWNERS = auto()
+    """Each rank updates some of the parameters, whole and one after another, through copies of them."""
 
 
 Cut = Callable[[int, torch.Tensor], torch.Tensor | None]
@@ -44,7 +47,8 @@ Cut = Callable[[int, torch.Tensor], torch.Tensor | None]
 
 class Trial:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device, self._chosen = optimizer, device, choose(optimizer)
+        self._optimizer, self._device, self._kinds = optimizer, device, choose(optimizer)
+        self._chosen = list(self._kinds)
         generator = torch.Generator().manual_seed(0)
         self._weights = [0.05 * _uneven_noise(small_shape(p), generator).to(device) for p in self._chosen]
         self._gradients = [
@@ -99,6 +103,17 @@ class Trial:
         except Exception:
             return False
 
+    def elementwise_kinds(self) -> set[Kind]:
+        """The kinds of parameters whose shards can be updated each by itself, while the others are updated whole."""
+        found = set()
+        for kind in dict.fromkeys(self._kinds.values()):
+            members = {number for number, parameter in enumerate(self._chosen) if self._kinds[parameter] == kind}
+            cuts = [partial(_only, members, cut) for cut in self._cuts(Split.SHARDS)]
+            with suppress(Exception):
+                if not self.quantises and self._is_expected(self._run(cuts, Split.SHARDS), only=members):
+                    found.add(kind)
+        return found
+
     def _rounds_by_shard(self, split: Split) -> bool:
         return self.quantises and split in (Split.SHARDS, Split.DTENSORS)
 
@@ -113,7 +128,7 @@ class Trial:
 
         def half(rank: int) -> Cut:
             def cut(number: int, tensor: torch.Tensor) -> torch.Tensor | None:
-                if split is Split.PARAMETERS:
+                if split in (Split.PARAMETERS, Split.OWNERS):
                     return tensor if number % 2 == rank else None
                 if split is Split.SLICES:
                     tensor = tensor.view(-1)
@@ -127,22 +142,23 @@ class Trial:
         return [half(0), half(1)]
 
     def _run(
-        self, cuts: list[Cut], split: Split = Split.NOTHING, *, merge_state: bool = True, seed: int = 0
+        self, cuts: Sequence[Cut], split: Split = Split.NOTHING, *, merge_state: bool = True, seed: int = 0
     ) -> list[torch.Tensor]:
         """The weights after the steps, followed by those after the optimizer's `eval()`."""
         trained, evaluated = ([weight.clone() for weight in self._weights] for _ in range(2))
+        in_slices = split in (Split.SLICES, Split.OWNERS)
         for cut in cuts:
             with self._isolated(seed):
                 optimizer, parameters = self._copy(cut, merge_state=merge_state)
                 _switch(optimizer, "train")
                 for step in range(len(self._gradients)):
                     self._give_gradients(parameters, cut, step)
-                    _step_slices(optimizer) if split is Split.SLICES else _step(optimizer)
+                    _step_slices(optimizer) if in_slices else _step(optimizer)
                 self.quantises |= any(map(_is_quantised, tensors_in(list(optimizer.state.values()))))
                 if split in (Split.SHARDS, Split.DTENSORS, Split.SLICES) and not self._rounds_by_shard(split):
                     _check_state_can_be_saved(optimizer, parameters)
                 _write_back(parameters, cut, trained)
-                if split is not Split.SLICES:  # There, only `step` sees weights and state in the same shape.
+                if not in_slices:  # There, only `step` sees weights and state in the same shape.
                     _switch(optimizer, "eval")
                 _write_back(parameters, cut, evaluated)
         return trained + evaluated
@@ -165,6 +181,8 @@ class Trial:
     def _copy(self, cut: Cut, *, merge_state: bool) -> tuple[Optimizer, dict[int, nn.Parameter]]:
         parts = {number: cut(number, weight) for number, weight in enumerate(self._weights)}
         parameters = {number: nn.Parameter(part.clone()) for number, part in parts.items() if part is not None}
+        for number, parameter in parameters.items():
+            vars(parameter).update(flags_of(vars(self._chosen[number])))
         optimizer = small_copy(self._optimizer, {self._chosen[number]: p for number, p in parameters.items()})
         if merge_state:
             share_state(optimizer)
@@ -175,16 +193,22 @@ class Trial:
             part: Any = cut(number, self._gradients[step][number])
             parameter.grad = part.to_sparse(1) if self._sparse else part.clone()
 
-    def _is_expected(self, actual: list[torch.Tensor], coarsely: bool = False) -> bool:
+    def _is_expected(self, actual: list[torch.Tensor], coarsely: bool = False, only: set[int] | None = None) -> bool:
         tolerance = _QUANTISED_TOLERANCE if coarsely else _TOLERANCE
+        results = zip(actual, self._expected or [], self._weights * 2, strict=True)
         return all(
             (got - expected).norm() <= tolerance * (expected - first).norm() + 1e-7 * expected.norm()
-            for got, expected, first in zip(actual, self._expected or [], self._weights * 2, strict=True)
+            for number, (got, expected, first) in enumerate(results)
+            if only is None or number % len(self._weights) in only
         )
 
 
 def _whole(_: int, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
+
+
+def _only(numbers: set[int], cut: Cut, number: int, tensor: torch.Tensor) -> torch.Tensor | None:
+    return cut(number, tensor) if number in numbers else None
 
 
 def _is_quantised(state: torch.Tensor) -> bool:
@@ -222,7 +246,7 @@ def _step_slices(optimizer: Optimizer) -> None:
     with one_step(optimizer) as update:
         for number, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:
-                update(number, [Slice(parameter.detach(), parameter.grad, optimizer.state[parameter])])
+                update(number, [Slice(parameter.detach(), parameter.grad, optimizer.state[parameter], parameter)])
 
 
 def _check_state_can_be_saved(optimizer: Optimizer, parameters: dict[int, nn.Parameter]) -> None:

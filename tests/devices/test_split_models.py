@@ -19,9 +19,18 @@ SPLITS = {
             ("hybrid:tp_size=2,enable_sequence_parallelism", "gpt2"),
             ("hybrid:pp_size=2,pp_style=interleaved,activation_checkpointing", "llama"),
             ("moe:ep_size=2,zero_stage=1", "qwen2_moe"),
+            ("hybrid:cp_size=2,zero_stage=3,activation_checkpointing", "llama"),
+            ("hybrid:tp_size=2,loss_parallel", "llama"),
         ],
     ),
-    "combined": (4, [("hybrid:tp_size=2,pp_size=2", "llama"), ("hybrid:pp_size=2,zero_stage=3", "llama")]),
+    "combined": (
+        4,
+        [
+            ("hybrid:tp_size=2,pp_size=2", "llama"),
+            ("hybrid:pp_size=2,zero_stage=3", "llama"),
+            ("zero3:shard_size=2", "llama"),
+        ],
+    ),
 }
 
 

@@ -109,8 +109,8 @@ def whole_tensor_optimizer(plugin, kind):
 @pytest.mark.parametrize("kind", [muon, torch.optim.Adafactor])
 def test_whole_tensor_optimizers_are_exact_or_refused(kind):
     assert_all_match(run(2, whole_tensor_optimizer, "zero1", kind), whole_tensor_optimizer(None, kind))
-    for plugin in ("zero2", "zero3", "deepspeed", "gemini"):
-        run(2, refused, plugin, kind, "'zero1' or 'ddp'")
+    for plugin in ("deepspeed", "gemini"):
+        run(2, refused, plugin, kind, "'zero3', 'zero1' or 'ddp'")
 
 
 def refused(plugin, kind, words):

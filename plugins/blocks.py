@@ -1,4 +1,4 @@
-"""Which modules of a model FSDP gathers one at a time."""
+"""A model's blocks: the modules that are gathered, recomputed and compiled one at a time."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,13 @@ MIN_BLOCK_ELEMENTS = 1 << 16
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def find_blocks(root: nn.Module, classes: Sequence[str | type[nn.Module]] | None) -> dict[str, nn.Module]:
-    """The outermost blocks, by name. One that shares a parameter with the rest of the model is left to the root."""
+def find_blocks(
+    root: nn.Module, classes: Sequence[str | type[nn.Module]] | None, *, to_shard: bool = True
+) -> dict[str, nn.Module]:
+    """The outermost blocks, by name.
+
+    For sharding, small ones are left to the root, and so are those that share a parameter with the rest of the model.
+    """
     if classes is None:
         names = huggingface.block_class_names(root)
     else:
@@ -28,16 +33,17 @@ def find_blocks(root: nn.Module, classes: Sequence[str | type[nn.Module]] | None
                 f"{join_truncated(sorted(present))}."
             )
     by_size = classes is None and not names
-    uses = _count_uses(root)
+    uses, smallest = _count_uses(root), MIN_BLOCK_ELEMENTS if to_shard else 1
 
     def walk(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in module.named_children():
             listed = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
             chosen = type(child).__name__ in names or (
-                by_size and listed and sum(p.numel() for p in child.parameters()) >= MIN_BLOCK_ELEMENTS
+                by_size and listed and sum(p.numel() for p in child.parameters()) >= smallest
             )
             callable_ = type(child).forward is not nn.Module.forward
-            if chosen and callable_ and all(uses[key] == count for key, count in _count_uses(child).items()):
+            shares = to_shard and any(uses[key] != count for key, count in _count_uses(child).items())
+            if chosen and callable_ and not shares:
                 yield path + name, child
             else:
                 yield from walk(child, f"{path}{name}.")

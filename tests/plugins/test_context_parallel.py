@@ -1,0 +1,183 @@
+"""Context parallelism, and logits that stay divided."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from booster import Booster, plugins
+from booster.plugins.hybrid import logits as split_logits
+from tests.architectures import tiny
+from tests.plugins.test_block_wrappers import saved_bytes
+from tests.ranks import run
+from tests.splitting import MODELS, POLICY, assert_each_matches_plain, assert_matches_plain, job
+from tests.training import assert_same, rank
+
+CP = "hybrid:cp_size=2"
+CASES = {
+    "two": (
+        2,
+        [
+            (CP, "llama", "sgd"),
+            (f"{CP},zero_stage=3,activation_checkpointing", "mistral", "adamw"),
+            (f"{CP},zero_stage=1,num_microbatches=2", "gpt2", "adamw"),
+            ("moe:cp_size=2,ep_size=2", "qwen3_moe", "sgd"),
+            ("hybrid:tp_size=2,loss_parallel", "llama", "adamw"),
+        ],
+    ),
+    "four": (
+        4,
+        [
+            ("hybrid:cp_size=4", "qwen3", "sgd"),  # More ranks than key-value heads.
+            (f"{CP},zero_stage=2,shard_size=2", "qwen2", "adamw"),
+            (f"{CP},pp_size=2", "llama", "adamw"),
+            (f"{CP},tp_size=2,loss_parallel,zero_stage=3", "llama", "sgd"),
+            (f"{CP},tp_size=2,enable_sequence_parallelism,activation_checkpointing", "gpt2", "sgd"),
+            ("hybrid:tp_size=2,pp_size=2,loss_parallel", "bert", "sgd"),
+        ],
+    ),
+}
+
+
+@pytest.mark.slow_except("two")
+@pytest.mark.parametrize("size", CASES)
+def test_padded_batches_of_any_length_train_as_in_one_process(tmp_path, size):
+    assert_each_matches_plain(tmp_path, *CASES[size])
+
+
+def test_loss_parallel_follows_a_users_model_and_criterion(tmp_path):
+    assert_matches_plain(tmp_path, 2, "hybrid:tp_size=2,loss_parallel", "own", options={"custom_policy": POLICY})
+
+
+IDS = torch.randint(2, 33, (2, 11), generator=torch.Generator().manual_seed(0))
+PACKED = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1], [0, 1, 0, 1, 2, 3, 4, 5, 6, 7, 8]])
+INPUTS = {
+    "plain": {},
+    "packed": {"position_ids": PACKED, "use_cache": False},
+    "left padding": {"attention_mask": (torch.arange(11) >= torch.tensor([[7], [0]])).long()},
+    "own mask": {"attention_mask": (torch.rand(2, 1, 11, 11, generator=torch.Generator().manual_seed(0)) > 0.5).log()},
+}
+
+
+def losses_and_gradients(plugin, build):
+    torch.manual_seed(0)
+    model, booster, results = build(), Booster("cpu", plugin=plugin), {}
+    model, optimizer, *_ = booster.boost(model, torch.optim.SGD(model.parameters()))
+    for name, inputs in INPUTS.items():
+        kept = inputs["attention_mask"].bool().roll(1, 1) if name == "left padding" else IDS > 0
+        loss = model(input_ids=IDS, labels=IDS.masked_fill(~kept, -100), **inputs).loss
+        booster.backward(loss, optimizer)
+        results[name] = loss.detach(), {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+        optimizer.zero_grad()
+    return results
+
+
+DECODERS = {
+    "eager": lambda: MODELS["llama"](attn_implementation="eager"),
+    "window": MODELS["mistral"],
+    "Gemma2ForCausalLM": lambda: tiny("Gemma2ForCausalLM", sliding_window=3, attn_implementation="eager"),
+    "DeepseekV3ForCausalLM": lambda: tiny("DeepseekV3ForCausalLM"),
+    "GPTNeoXForCausalLM": lambda: tiny("GPTNeoXForCausalLM"),
+}
+
+
+def every_mask(plugin):
+    return {name: losses_and_gradients(plugin, build) for name, build in DECODERS.items()}
+
+
+def test_packed_sequences_and_any_mask():
+    expected = every_mask("single")
+    assert not torch.allclose(expected["eager"]["plain"][0], expected["eager"]["packed"][0])
+    for results in run(2, every_mask, CP):
+        assert_same(results, expected, 1e-5)
+
+
+def uses_of_logits(plugin):
+    trained = job(plugin, "llama")
+    model, booster, results = trained.model, trained.booster, {}
+    gathers, gathered = [], split_logits.gathered
+    split_logits.gathered = lambda t: gathers.extend([1] * isinstance(t, split_logits.SplitLogits)) or gathered(t)
+    labels = IDS.masked_fill(IDS < 9, -100)
+    logits = model(input_ids=IDS).logits
+    shifted = (logits[..., :-1, :].contiguous() / 2).view(-1, logits.size(-1))
+    results["losses"] = [
+        F.cross_entropy(shifted, labels[:, 1:].flatten(), **options).detach()
+        for options in ({}, {"reduction": "none"}, {"reduction": "sum", "label_smoothing": 0.1})
+    ]
+    assert logits.shape == (2, 11, 33) and not gathers
+    results["others"] = logits.argmax(-1), logits[0, :, 3].detach(), booster.reduce(logits.detach())
+    results["weighted"] = F.cross_entropy(logits.transpose(1, 2), labels, torch.arange(33.0)).detach()
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        F.cross_entropy(logits.flatten(0, 1), torch.full((22,), 33))
+    with torch.no_grad():
+        results["last"] = model(input_ids=IDS[:1], logits_to_keep=1).logits.softmax(-1)
+        results["hidden"] = model.model(input_ids=IDS).last_hidden_state
+    results["generated"] = model.generate(IDS, max_new_tokens=3, do_sample=False)
+    booster.backward(logits.logsumexp(-1).mean(), trained.optimizer)
+    results["gradient"] = model.model.norm.weight.grad
+    if plugin != "single":
+        with pytest.raises(RuntimeError, match="cannot change them in place"):
+            logits[0] = 0
+    return results
+
+
+@pytest.mark.parametrize("plugin", [CP, "hybrid:tp_size=2,loss_parallel"])
+def test_divided_logits_stand_for_the_whole_and_a_cross_entropy_never_gathers(plugin):
+    expected = run(1, uses_of_logits, "single")[0]
+    for results in run(2, uses_of_logits, plugin):
+        assert_same(results, expected, 1e-5)
+
+
+def memory(plugin):
+    ids = torch.zeros(1, 256, dtype=torch.int64)
+    model = job(plugin, "llama", hidden_size=64, intermediate_size=224, num_hidden_layers=8, vocab_size=500).model
+    return saved_bytes(model, input_ids=ids, labels=ids)
+
+
+def test_two_ranks_keep_little_more_than_half_of_the_activations():
+    assert max(run(2, memory, CP)) < 0.6 * memory("single")
+
+
+def dropout():
+    model = job(CP, "gpt2", resid_pdrop=0.5).model
+    outputs = []
+    model.transformer.h[0].mlp.register_forward_hook(lambda *call: outputs.append(call[-1] == 0))
+    torch.manual_seed(0)
+    model(input_ids=IDS[:, :10])
+    return outputs[-1]
+
+
+def test_ranks_that_are_seeded_alike_drop_out_different_elements():
+    first, second = run(2, dropout)
+    assert first.any() and first.shape == second.shape and not torch.equal(first, second)
+
+
+def refusals():
+    def first_pass(model, **inputs):
+        Booster("cpu", plugin=CP).boost(model)[0](**{"input_ids": IDS, **inputs})
+
+    def mixing(module, args, output):
+        return output + output.roll(1, 1)
+
+    mixed = MODELS["llama"]()
+    mixed.model.layers[2].mlp.register_forward_hook(mixing)
+    counting = tiny("Llama4ForCausalLM", no_rope_layers=[0, 0], intermediate_size_mlp=24, num_experts_per_tok=1)
+    for words, model, inputs in (
+        ("not a decoder from transformers", MODELS["own"](), {}),
+        ("not a decoder from transformers", tiny("T5ForConditionalGeneration"), {}),
+        ("does not divide the model's 1 attention", MODELS["llama"](num_attention_heads=1, num_key_value_heads=1), {}),
+        ("in 'model.layers.2', tokens affect each other", mixed, {}),
+        ("numbers the tokens itself", counting, {}),
+        ("cannot divide the sequences of a BloomForCausalLM", tiny("BloomForCausalLM"), {}),
+        ("output_router_logits does not work", MODELS["mixtral"](), {"output_router_logits": True}),
+        ("too short", MODELS["llama"](), {"input_ids": IDS[:, :1]}),
+    ):
+        with pytest.raises(ValueError, match=words):
+            first_pass(model, **inputs)
+    plugin = plugins.HybridParallelPlugin(
+        1, 1, sp_size=2, enable_sequence_parallelism=True, sequence_parallelism_mode="all_to_all"
+    )
+    return rank(), plugin.cp_size, plugin.dp_size, plugin.dp_rank
+
+
+def test_what_would_be_wrong_is_refused_and_colossalais_mode_is_this_one():
+    assert run(2, refusals) == [(0, 2, 1, 0), (1, 2, 1, 0)]
