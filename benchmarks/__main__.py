@@ -19,6 +19,7 @@ RUNS = {
     "large": ["checkpoint", *CORE, "--gigabytes=12", "--no-warm", "--plugins=zero3", "--rounds=1"],
     "bucket": ["bucket", "--gigabytes=0.6", "--plugins=zero3"],
     **{name: [name] for name in "reshard background hosts frozen scaling control startup step offload".split()},
+    "activations": ["activations"],
     "memory": ["memory"],
     "recovery": ["recovery"],
 }

@@ -33,7 +33,7 @@ def benchmark(tmp_path):
     """Runs one, and gives its measurements and its printed text."""
 
     def measure(module, *options, ranks=2):
-        folder = [] if module in ("step", "startup") else [f"--folder={tmp_path}"]
+        folder = [] if module in ("step", "startup", "activations") else [f"--folder={tmp_path}"]
         text = run(ranks, call_main, module, [*options, *folder, f"--json={tmp_path / 'json'}"])[0]
         return json.loads((tmp_path / "json").read_text())["results"], text
 
@@ -64,6 +64,13 @@ def test_the_comparison_with_all_peers_makes_a_chart(benchmark, tmp_path):
     chart.draw({"disk": results}, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text()
     assert all(name in drawn for name in ("Accelerate", "DCP + Hugging Face", "safetensors"))
+
+
+def test_activations(benchmark):
+    results, text = benchmark("activations", "--length=96")
+    assert all(0.4 < share < 0.6 for share in results["hybrid:cp_size=2"].values())
+    assert results["hybrid:tp_size=2,loss_parallel"]["plain"] < results["hybrid:tp_size=2"]["plain"] < 1
+    assert row(text, "hybrid:cp_size=2")[0] == f"{results['hybrid:cp_size=2']['plain']:.2f}"
 
 
 def test_frozen(benchmark):

@@ -82,8 +82,9 @@ class TorchFSDPPlugin(Plugin):
     def _require_same_training(self, optimizer: Optimizer, split: Split) -> None:
         # A user's subclass that wraps optimizers in its own way would not give the tensors owners.
         owners = type(self).wrap_optimizer.__module__.startswith("booster.plugins.")
-        found = require_same_training(optimizer, split, self.label(), self.setting.device, owners=owners)
-        self._elementwise[optimizer] = found
+        self._elementwise[optimizer] = require_same_training(
+            optimizer, split, self.label(), self.setting.device, owners=owners, stacklevel=6
+        )
 
     @cached_property
     def _elementwise(self) -> MutableMapping[Optimizer, Positions | None]:

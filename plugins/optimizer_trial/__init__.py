@@ -18,7 +18,7 @@ __all__ = ["Split", "adopt_inner_state", "require_same_training"]
 
 
 def require_same_training(
-    optimizer: Optimizer, split: Split, plugin: str, device: torch.device, *, owners: bool = False
+    optimizer: Optimizer, split: Split, plugin: str, device: torch.device, *, owners: bool = False, stacklevel: int = 5
 ) -> set[tuple[int, int]] | None:
     """Raise if the optimizer would train differently. All ranks must call it, and all follow rank 0's verdicts.
 
@@ -30,7 +30,7 @@ def require_same_training(
         warnings.warn(
             f"Booster could not try a small copy of {name} ({obstacle}), so it does not know whether it trains the "
             f"same under {plugin}. Compare a few steps with the plugin 'ddp'.",
-            stacklevel=5,
+            stacklevel=stacklevel,
         )
         return None
 
@@ -44,7 +44,7 @@ def require_same_training(
                 f"{name} keeps 8-bit state, which under {plugin} is rounded shard by shard. The training differs from "
                 "one process's by that rounding, and its checkpoints may resume only under this plugin and world "
                 "size. The plugins 'zero1' and 'ddp' have neither drawback.",
-                stacklevel=5,
+                stacklevel=stacklevel,
             )
         return None
     if owners and split is not Split.PARAMETERS and agrees(Split.OWNERS):

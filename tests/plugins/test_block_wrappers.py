@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-import torch._dynamo
 from torch import nn
 
+from benchmarks.activations import saved_bytes
 from booster import Booster
 from booster.plugins import get_plugin
 from tests.ranks import run
@@ -19,18 +19,6 @@ from tests.training import DEEPSPEED, assert_same, values_of
 def test_activation_checkpointing_keeps_the_maths(tmp_path, plugins):
     strings = [f"{each}{',' if ':' in each else ':'}activation_checkpointing" for each in plugins]
     assert_each_matches_plain(tmp_path, 2, [(each, name, "sgd") for each in strings for name in ("llama", "own")])
-
-
-def saved_bytes(model, **inputs):
-    sizes, weights = {}, {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-
-    def pack(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        outputs = model(**inputs)  # noqa: F841  # The graph must live, so that no address is used twice.
-    return sum(size for address, size in sizes.items() if address not in weights)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "own"])

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from booster import Booster, plugins
 from booster.plugins.hybrid import logits as split_logits
 from tests.architectures import tiny
-from tests.plugins.test_block_wrappers import saved_bytes
 from tests.ranks import run
 from tests.splitting import MODELS, POLICY, assert_each_matches_plain, assert_matches_plain, job
 from tests.training import assert_same, rank
@@ -125,16 +124,6 @@ def test_divided_logits_stand_for_the_whole_and_a_cross_entropy_never_gathers(pl
     expected = run(1, uses_of_logits, "single")[0]
     for results in run(2, uses_of_logits, plugin):
         assert_same(results, expected, 1e-5)
-
-
-def memory(plugin):
-    ids = torch.zeros(1, 256, dtype=torch.int64)
-    model = job(plugin, "llama", hidden_size=64, intermediate_size=224, num_hidden_layers=8, vocab_size=500).model
-    return saved_bytes(model, input_ids=ids, labels=ids)
-
-
-def test_two_ranks_keep_little_more_than_half_of_the_activations():
-    assert max(run(2, memory, CP)) < 0.6 * memory("single")
 
 
 def dropout():

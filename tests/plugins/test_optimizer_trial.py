@@ -118,10 +118,10 @@ ELEMENTWISE = {"misnamed", "wrapper", "lookahead_adamw"}
 ACCEPTED = {
     "ddp": {*ELEMENTWISE, "schedule-free adamw", "schedule-free sgd", "harmless", "lars", "lamb", "cadamw"},
     "zero1": {*ELEMENTWISE, "schedule-free adamw", "schedule-free sgd", "harmless", "lars", "cadamw"},
-    "zero3": {*ELEMENTWISE, "schedule-free adamw", "schedule-free sgd", "lars", "lamb"},
+    "zero3": {*ELEMENTWISE, "schedule-free adamw", "schedule-free sgd", "harmless", "lars", "lamb", "cadamw"},
     "gemini": ELEMENTWISE,
     DEEPSPEED[1]: ELEMENTWISE,
-    "hybrid:tp_size=2": {*ELEMENTWISE, "schedule-free adamw", "schedule-free sgd"},
+    "hybrid:tp_size=2": {*ELEMENTWISE, "schedule-free adamw", "schedule-free sgd", "harmless", "lars", "cadamw"},
 }
 
 
@@ -144,7 +144,7 @@ def timm_outcomes(plugin, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("plugin", "fewest"), [("zero1", 70), ("zero3", 45), ("gemini", 35)])
+@pytest.mark.parametrize(("plugin", "fewest"), [("zero1", 70), ("zero3", 65), ("gemini", 35)])
 def test_all_of_timms_optimizers(tmp_path, plugin, fewest):
     results = run(2, timm_outcomes, plugin, tmp_path, limit=280)[0]
     accepted = {name: distance for name, distance in results.items() if distance != "refused"}

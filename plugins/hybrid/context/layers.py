@@ -3,6 +3,7 @@
 The rest of the model runs on whole sequences, so masks, positions and losses come out as the model computes them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -32,6 +33,7 @@ class ContextParallel:
         self._names = {module: name for name, module in root.named_modules()}
         self._untried = set(self._layers)
         self._is_dividing, self._length = False, 0
+        self._masks: dict[torch.Tensor, torch.Tensor] = {}
         heads = self._decoder.config.num_attention_heads
         if heads % (peers.size * tp_size):
             raise ValueError(
@@ -81,6 +83,7 @@ class ContextParallel:
                 yield
         finally:
             self._is_dividing = False
+            self._masks.clear()
 
     def _before_decoder(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_dividing:
@@ -114,9 +117,19 @@ class ContextParallel:
             self._untried.remove(layer)
         select = partial(own_part, peers=self._peers)
         call = call.for_tokens(select, Sequence(self._peers, self._length, call.get("position_ids")))
+        if isinstance(mask := call.get("attention_mask"), torch.Tensor) and mask.dtype == torch.bool and mask.ndim == 4:
+            call = call.replacing("attention_mask", self._additive(mask, call.hidden))
         if layer is self._layers[0]:
             call = call.with_hidden(select(call.hidden, 1).clone())  # A view would keep the whole in memory.
         return call.args, call.kwargs
+
+    def _additive(self, mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        """SDPA would convert a boolean mask itself, and keep one such copy for each layer, whole on every rank."""
+        if mask not in self._masks:
+            kind = hidden.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+            self._masks[mask] = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+        return self._masks[mask]
 
     def _join(self, layer: nn.Module, args: object, outputs: Any) -> Any:
         if not self._is_dividing:
