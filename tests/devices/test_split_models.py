@@ -3,10 +3,12 @@
 from functools import partial
 
 import pytest
+import torch
 
+from booster import Booster, read_tensors
 from tests import accelerator
 from tests.devices.jobs import needs_counters, needs_two, on_devices
-from tests.splitting import job, loss_of, stored_values, transformers
+from tests.splitting import MODELS, Job, job, loss_of, stored_values, transformers
 from tests.training import assert_same, values_of
 
 pytestmark = pytest.mark.gpu
@@ -86,3 +88,26 @@ def test_boosters_synchronisations_in_a_step_of_execute_pipeline():
     for choice, counts in zip(budgets, on_devices(*(partial(steady_step, *each) for each in budgets)), strict=True):
         ours = [report for report in counts.of("sync") if report.line.startswith("booster.")]
         assert len(ours) <= budgets[choice] and not counts.streams, f"{choice}:\n{counts}"
+
+
+def with_owners(plugin, folder):
+    torch.manual_seed(0)
+    model, booster = MODELS["llama"](), Booster(plugin=plugin)
+    trained = Job("llama", booster, *booster.boost(model, torch.optim.Adafactor(model.parameters()))[:2])
+    trained.train(1)
+    trained.save(folder, use_async=True)
+    trained.load(folder).train(1)
+    trained.save(folder)
+
+
+@needs_two
+@pytest.mark.slow
+def test_owners_update_whole_matrices_on_the_device_or_the_host(tmp_path):
+    plugins = ["zero3", "zero3:cpu_offload", "hybrid:tp_size=2"]
+    on_devices(*(partial(with_owners, each, tmp_path / str(n)) for n, each in enumerate(plugins)), world_size=2)
+    torch.manual_seed(0)
+    model = MODELS["llama"]()
+    Job("llama", None, model, torch.optim.Adafactor(model.parameters())).train(2)
+    for number in range(len(plugins)):
+        stored = read_tensors(tmp_path / str(number), part="model")
+        assert_same({key: stored[key] for key, _ in model.named_parameters()}, dict(model.named_parameters()), 1e-4)

@@ -75,7 +75,7 @@ DECODERS = {
     "window": MODELS["mistral"],
     "Gemma2ForCausalLM": lambda: tiny("Gemma2ForCausalLM", sliding_window=3, attn_implementation="eager"),
     "DeepseekV3ForCausalLM": lambda: tiny("DeepseekV3ForCausalLM"),
-    "GPTNeoXForCausalLM": lambda: tiny("GPTNeoXForCausalLM"),
+    "GptOssForCausalLM": lambda: tiny("GptOssForCausalLM", sliding_window=3),
 }
 
 
@@ -145,7 +145,7 @@ def refusals():
         Booster("cpu", plugin=CP).boost(model)[0](**{"input_ids": IDS, **inputs})
 
     def mixing(module, args, output):
-        return output + output.roll(1, 1)
+        return output + 1e-9 * output.roll(1, 1)
 
     mixed = MODELS["llama"]()
     mixed.model.layers[2].mlp.register_forward_hook(mixing)
@@ -155,6 +155,7 @@ def refusals():
         ("not a decoder from transformers", tiny("T5ForConditionalGeneration"), {}),
         ("does not divide the model's 1 attention", MODELS["llama"](num_attention_heads=1, num_key_value_heads=1), {}),
         ("in 'model.layers.2', tokens affect each other", mixed, {}),
+        ("tokens affect each other", tiny("Lfm2ForCausalLM", layer_types=["conv", "full_attention"]), {}),
         ("numbers the tokens itself", counting, {}),
         ("cannot divide the sequences of a BloomForCausalLM", tiny("BloomForCausalLM"), {}),
         ("output_router_logits does not work", MODELS["mixtral"](), {"output_router_logits": True}),
@@ -170,3 +171,33 @@ def refusals():
 
 def test_what_would_be_wrong_is_refused_and_colossalais_mode_is_this_one():
     assert run(2, refusals) == [(0, 2, 1, 0), (1, 2, 1, 0)]
+
+
+def lora_in_mixed_precision(plugin, precision, folder):
+    """The frozen embedding leaves the first layer's input no gradient."""
+    import peft
+
+    scaling = {"initial_scale": 256} if precision == "fp16" else {}
+    booster = Booster("cpu", plugin=plugins.get_plugin(plugin, **scaling), mixed_precision=precision)
+    torch.manual_seed(0)
+    model = MODELS["llama"](pad_token_id=None)  # The norm of a padding token's zeros has a gradient beyond fp16.
+    model = booster.enable_lora(model, lora_config=peft.LoraConfig(r=2, init_lora_weights=False))
+    model, optimizer, *_ = booster.boost(model, torch.optim.SGD(model.parameters(), lr=2))
+    inputs = {"input_ids": IDS, "labels": IDS, "attention_mask": (torch.arange(11) < torch.tensor([[9], [11]])).long()}
+    losses = []
+    for _ in range(4):
+        losses.append(model(**inputs).loss)
+        booster.backward(losses[-1], optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+    booster.save_pretrained(model, folder, merge_lora=True)
+    return torch.stack(losses).detach(), (folder / "config.json").read_text()
+
+
+@pytest.mark.slow_except("bf16")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_lora_mixed_precision_and_export(tmp_path, precision):
+    expected, config = lora_in_mixed_precision("single", precision, tmp_path / "a")
+    assert expected[0] - expected[-1] > 0.01
+    plugin = f"{CP},zero_stage=3,activation_checkpointing"
+    assert_same(run(2, lora_in_mixed_precision, plugin, precision, tmp_path / "b")[1], (expected, config), 2e-3)

@@ -13,10 +13,13 @@ import torch
 from torch import nn
 
 from booster.plugins.groups import ParallelGroup
-from booster.plugins.hybrid.exchange import all_to_all, even_parts
+from booster.plugins.hybrid.exchange import all_to_all, even_parts, own_part
+from booster.plugins.torch_internals import own_parameters
 
 SEQUENCE = "booster_sequence"
 """The keyword by which a layer passes a `Sequence` on to its attention function."""
+_PER_HEAD = ("attention_mask", "position_bias", "s_aux")
+"""The keywords of transformers' attention functions that may have a value for each head."""
 
 
 class Sequence(NamedTuple):
@@ -81,11 +84,23 @@ def _attend(
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     if "position_ids" in kwargs:
         kwargs["position_ids"] = sequence.position_ids
-    stand_in = _Overlay(module, config=config, num_key_value_groups=query.shape[1] // key.shape[1])
+    heads = query.shape[1]
+    args = tuple(_of_own_heads(each, heads, peers) for each in args)
+    kwargs = {name: _of_own_heads(each, heads, peers) if name in _PER_HEAD else each for name, each in kwargs.items()}
+    weights = {name: _of_own_heads(each, heads, peers) for name, each in own_parameters(module).items()}
+    stand_in = _Overlay(module, config=config, num_key_value_groups=heads // key.shape[1], **weights)
     lengths = even_parts(sequence.length, peers.size)
     query, key, value = (_to_own_heads(each, lengths, peers) for each in (query, key, value))
     output, _ = function(stand_in, query, key, value, *args, **kwargs)
     return _to_own_tokens(output, lengths, peers), None
+
+
+def _of_own_heads(value: Any, heads: int, peers: ParallelGroup) -> Any:
+    """This rank's part of an attention sink, or of a mask or bias that differs by head. Anything else as it is."""
+    if isinstance(value, torch.Tensor) and value.ndim in (1, 4):
+        dim = 0 if value.ndim == 1 else 1
+        return own_part(value, dim, peers) if value.shape[dim] == heads else value
+    return value
 
 
 def _to_own_heads(x: torch.Tensor, lengths: list[int], peers: ParallelGroup) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Whether a layer may be given a part of a sequence: outside its attention function, tokens must not meet."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,6 @@ from booster.plugins.hybrid.context.attention import Sequence, attention_modules
 
 _TOKENS = 13
 """A prime, so that it is unlikely to be the size of anything else."""
-_KEPT = 7
 _TOLERANCE = 0.02
 """As a share of what the layer adds to the hidden states. It allows for bf16."""
 
@@ -21,12 +21,13 @@ _TOLERANCE = 0.02
 def obstacle(layer: nn.Module, call: LayerCall, length: int) -> str | None:
     """Why the layer cannot take a part of a sequence, if it cannot. `call` is a real one, for sequences of `length`.
 
-    The layer runs twice on a few random tokens, of which each attends only to itself. The second time, they are in
-    reverse order, and some are others. Those that stayed must get the same outputs.
+    The layer runs on a few random tokens, of which each attends only to itself. They must get the same outputs in
+    reverse order, and stay finite between tokens of NaN, which shows even the faintest influence.
     """
     like, generator = call.hidden, torch.Generator().manual_seed(0)
-    first, others = torch.randn(2, len(like), _TOKENS, like.shape[-1], generator=generator, device="cpu").to(like)
-    second = torch.cat([first[:, :_KEPT], others[:, _KEPT:]], 1).flip(1)
+    tokens = torch.randn(len(like), _TOKENS, like.shape[-1], generator=generator, device="cpu").to(like)
+    poisoned = tokens.clone()
+    poisoned[:, ::2] = math.nan
     positions = torch.arange(_TOKENS, device=like.device) % length
 
     def run(hidden: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -36,15 +37,17 @@ def obstacle(layer: nn.Module, call: LayerCall, length: int) -> str | None:
 
     try:
         with _undisturbed(layer, like.device), _CountingPositions(layer) as counting:
-            expected, actual = run(first, positions), run(second, positions.flip(0)).flip(1)
+            forwards, backwards = run(tokens, positions), run(tokens.flip(1), positions.flip(0)).flip(1)
+            beside_nan = run(poisoned, positions)[:, 1::2]
     except Exception as error:
         return f"a part of a sequence fails with {type(error).__name__}: {error}"
     if counting.has_counted:
         return "attention numbers the tokens itself, instead of taking their position_ids"
-    errors, changes = ((expected - other)[:, :_KEPT].norm(dim=-1) for other in (actual, first))
+    errors, changes = ((forwards - other).norm(dim=-1) for other in (backwards, tokens))
+    is_infected = (beside_nan.isnan() & forwards[:, 1::2].isfinite()).any()
     # Rounding may send a single token to another expert, so the median counts.
-    if (errors / changes).nan_to_num().median() > _TOLERANCE:
-        return "tokens affect each other outside transformers' attention function"
+    if is_infected or (errors / changes).nan_to_num().median() > _TOLERANCE:
+        return "tokens affect each other outside transformers' attention function, or that gets no keyword arguments"
     return None
 
 
