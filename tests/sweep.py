@@ -10,14 +10,13 @@ import torch
 from booster import Booster, read_tensors
 from tests.architectures import SIZES
 from tests.splitting import OPTIMIZERS
-from tests.training import rank
 
 transformers = pytest.importorskip("transformers", "5.27")
 
 ROWS, IMAGE_TOKEN = 4, 60
 _MORE = {
     3: "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers n_layer n_layers",
-    32: "dim embedding_size word_embed_proj_dim pooler_hidden_size",
+    32: "dim emb_dim embedding_size word_embed_proj_dim pooler_hidden_size",
     24: "ffn_dim hidden_dim ffn_hidden_size",
     16: "image_size",
     8: "patch_size num_mel_bins max_source_positions",
@@ -146,10 +145,10 @@ def train(model, name, plugin, kind, file=None):
 
 
 def outcomes(name, plugins, folder, kind="sgd", change=None, **settings):
-    """For each plugin: "equal", or what differs, or the error. All ranks must call it, and rank 0 compares."""
+    """For each plugin: "equal", or what differs, or the error. All ranks must call it."""
     model, found = build(name, **settings), []
     model = change(model) if change else model
-    expected = train(copy.deepcopy(model), name, None, kind) if rank() == 0 else None
+    expected = train(copy.deepcopy(model), name, None, kind)
     for plugin in plugins:
         try:
             with warnings.catch_warnings():
@@ -158,7 +157,7 @@ def outcomes(name, plugins, folder, kind="sgd", change=None, **settings):
         except (ValueError, RuntimeError) as error:
             found.append(f"{type(error).__name__}: {error}")
         else:
-            found.append(_compare(actual, expected, model.state_dict()) if rank() == 0 else "equal")
+            found.append(_compare(actual, expected, model.state_dict()))
     return found
 
 

@@ -30,16 +30,21 @@ class _Finished(BaseException):
     """Ends a pass early."""
 
 
-def check_tensor(trace: Trace, policy: Policy, ranks: int) -> str | None:
-    """What the policy changes, if anything. It must name each module in full."""
+def check_tensor(trace: Trace, policy: Policy, ranks: int, *, quick: bool = False) -> str | None:
+    """What the policy changes, if anything. It must name each module in full.
+
+    With `quick`, one rank stands for all, unless their gradients have to be added up.
+    """
     styles = {name: parse_style(text, name) for name, text in policy.tensor.items()}
     if name := next((n for n in sorted(trace.bypassed) if styles.get(n, _WHOLE).kind in ("row", "column")), None):
         return f"the model uses the weight of '{name}' without calling that module"
     terms = defaultdict[Answer | str, list[torch.Tensor]](list)
 
     def run() -> None:
-        for rank in range(ranks):
+        for rank in reversed(range(ranks)):
             _RankPass(trace, styles, rank, ranks, terms).run(policy)
+            if quick and not terms:
+                break
         for key, each in terms.items():
             name, whole = (key.name, key.grad_y) if isinstance(key, Answer) else (key, trace.gradients[key])
             _expect(torch.stack(each).sum(0), whole, f"the ranks' summed gradient for '{name}'")

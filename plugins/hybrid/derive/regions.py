@@ -62,7 +62,8 @@ class _Flow:
         for group in self._groups():
             if regions := [region for region in group if taken.isdisjoint(region.members)]:
                 candidates = islice(self._candidates(regions), _MOST_TRIALS)
-                if policy := next((p for p in candidates if not check_tensor(self._trace, p, self._ranks)), None):
+                passing = (p for p in candidates if not check_tensor(self._trace, p, self._ranks, quick=True))
+                if policy := next(passing, None):
                     found.append(policy)
                     taken.update(policy.tensor)
                 else:
