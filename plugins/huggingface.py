@@ -96,6 +96,7 @@ def prepare_for_tracing(module: Any) -> None:
     vars(module).pop("_output_capturing_hooks_installed", None)
     config: Any = vars(module).get("config")
     if hasattr(config, "_attn_implementation_internal"):
-        config._attn_implementation_internal = "eager"
+        config._attn_implementation_internal = "sdpa" if config._attn_implementation_internal == "sdpa" else "eager"
+        config._experts_implementation_internal = "eager"
         config.use_cache = config.output_attentions = config.output_router_logits = False
         config.return_dict = True

@@ -10,7 +10,7 @@ import pytest
 # Ranks on CUDA are not forked from here. No library may start CUDA, which a forked process could not undo.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
-MODELS = "bert gpt2 llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe"
+MODELS = "bert gpt2 llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe t5"
 MODULES = [
     "torch._dynamo",
     *(f"booster.{name}" for name in "booster cli.commands launchers checkpoint_io.manager.manager".split()),
@@ -23,7 +23,7 @@ MODULES = [
     *(f"booster.integrations.{name}" for name in "accelerate fabric lightning transformers".split()),
     "booster.dcp",
     "hypothesis",
-    *(f"tests.{name}" for name in "faults splitting training checkpoint_io.test_huggingface".split()),
+    *(f"tests.{name}" for name in "faults splitting sweep training checkpoint_io.test_huggingface".split()),
     "deepspeed.runtime.zero.muon.muon_optimizer",
 ]
 

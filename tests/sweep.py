@@ -41,9 +41,9 @@ ARCHITECTURES = {
     "OPTForCausalLM": {},
     "FalconForCausalLM": {},
     "BloomForCausalLM": {},
-    "MixtralForCausalLM": {},
-    "DeepseekV3ForCausalLM": {"num_key_value_heads": 4},
-    "GptOssForCausalLM": {},
+    "MixtralForCausalLM": {"intermediate_size": 48},
+    "DeepseekV3ForCausalLM": {"num_key_value_heads": 4, "moe_intermediate_size": 16},
+    "GptOssForCausalLM": {"intermediate_size": 32},
     "MambaForCausalLM": {},
     "BertForMaskedLM": {},
     "RobertaForMaskedLM": {},
@@ -62,6 +62,8 @@ ARCHITECTURES = {
     "LlavaForConditionalGeneration": {},
     "Qwen2VLForConditionalGeneration": {"text_config": {"rope_parameters": _MROPE}},
 }
+NO_PIPELINE = {"AlbertForMaskedLM": "does not call each of", "CLIPModel": "compares the samples of a batch"}
+"""The words with which `boost` refuses these. All others train under `pp_size`, and all under `tp_size`."""
 
 
 def _shrunk(config):
@@ -100,9 +102,10 @@ def batch_for(name, step):
     if "input_ids" in accepted:
         batch |= {"input_ids": ids, "attention_mask": mask.long()}
     if "image_grid_thw" in accepted:
-        ids[:, 1] = IMAGE_TOKEN
-        batch["pixel_values"] = torch.randn(ROWS * 4, 3 * 2 * 8 * 8, generator=generator)
-        batch |= {"image_grid_thw": torch.tensor([[1, 2, 2]] * ROWS), "mm_token_type_ids": (ids == IMAGE_TOKEN).int()}
+        ids[0, 1] = ids[1, 1] = ids[1, 3] = ids[3, 2:4] = IMAGE_TOKEN  # Images differ in size, and row 2 has none.
+        grid = torch.tensor([[1, 2, 2]] * 3 + [[1, 2, 4]])
+        batch["pixel_values"] = torch.randn(20, 3 * 2 * 8 * 8, generator=generator)
+        batch |= {"image_grid_thw": grid, "mm_token_type_ids": (ids == IMAGE_TOKEN).int()}
     elif "pixel_values" in accepted:
         ids[:, 1:5] = IMAGE_TOKEN
         batch["pixel_values"] = torch.randn(ROWS, 3, 16, 16, generator=generator)

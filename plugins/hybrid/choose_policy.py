@@ -18,6 +18,8 @@ def choose_policy(
     tp_size, pipeline = grid.tensor.size, grid.pipeline.size > 1
     if tp_size == 1 and (custom or not pipeline):
         return custom or find_policy(root, 1, pipeline=False)
+    if custom and grid.experts.size > 1 and "experts" in custom.tensor.values():
+        raise ValueError("Experts cannot be split by both ep_size and tp_size. Leave their style out of the policy.")
     if custom:
         TensorPlan(root, custom, grid.tensor, ShardSpecs.whole(root, grid.data))  # Its errors are the more exact ones.
     # One rank decides for all, so that no difference in rounding can divide them.
@@ -27,7 +29,8 @@ def choose_policy(
             if custom:
                 check_policy(root, custom, tp_size)
             else:
-                verdict = find_policy(root, tp_size, pipeline=pipeline, sequences=sequences and tp_size > 1)
+                sequences &= tp_size > 1
+                verdict = find_policy(root, tp_size, pipeline=pipeline, sequences=sequences, ep_size=grid.experts.size)
         except ValueError as error:
             verdict = str(error)
         except Exception as error:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+Cut = int | tuple[int, int]
+"""A dimension, or a dimension and the number of equal matrices that lie end to end along it."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
@@ -15,7 +18,7 @@ class Policy:
     """For `tp_size`: a style for each Linear or Embedding to split. docs/models.md lists the styles."""
     divide: Sequence[str] = ()
     """Integer attributes to divide by `tp_size`, such as "blocks.*.attention.heads"."""
-    shard: Mapping[str, int] = field(default_factory=dict)
+    shard: Mapping[str, Cut] = field(default_factory=dict)
     """Parameters that have an entry for each head or channel, each with the dimension to split by `tp_size`."""
     layers: str | Sequence[str] | None = None
     """For `pp_size`: the list of layers that the model calls in turn, each on the output of the one before. Several
@@ -37,6 +40,10 @@ class Policy:
     @property
     def layer_lists(self) -> list[str]:
         return [self.layers] if isinstance(self.layers, str) else list(self.layers or ())
+
+
+def dim_and_parts(cut: Cut) -> tuple[int, int]:
+    return (cut, 1) if isinstance(cut, int) else cut
 
 
 def matching(root: nn.Module, pattern: str) -> dict[str, nn.Module]:

@@ -14,7 +14,7 @@ from booster.plugins.hybrid.isolation import isolated
 class Style(NamedTuple):
     kind: str
     """"column" splits the outputs, "row" the inputs and "embedding" the vocabulary. "heads" is applied to split
-    activations but is whole itself."""
+    activations but is whole itself. "experts" are given whole inputs, and their outputs are summed."""
     whole_outside: bool = False
     """The side that is split is whole for the rest of the model."""
     packed: int = 1
@@ -34,6 +34,7 @@ _STYLES = {
     "rowwise_split_input": Style("row", whole_outside=True),
     "embedding_rowwise": Style("embedding", whole_outside=True),
     "replicated_with_grad_allreduce": Style("heads", whole_outside=True),
+    "experts": Style("experts", whole_outside=True),
 }
 
 

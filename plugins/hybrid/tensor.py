@@ -21,7 +21,7 @@ from booster.plugins.hybrid.sequence_lengths import SequenceLengths
 from booster.plugins.hybrid.shard_spec import DimRanges
 from booster.plugins.hybrid.styles import Style
 from booster.plugins.hybrid.tensor_plan import TensorPlan, split_size
-from booster.plugins.torch_internals import is_view
+from booster.plugins.torch_internals import is_view, map_tensors, own_parameters
 
 _SEQUENCE = Shard(1)
 
@@ -51,6 +51,8 @@ class TensorParallel:
         for number, (module, style) in enumerate(plan.styles.items(), 3):
             if style.kind != "heads":
                 self._install(module, style, number)
+        for number, (module, biases) in enumerate(plan.experts.items(), 3 + len(plan.styles)):
+            module.forward = partial(self._experts, module, biases, number)
         for module in whole:
             module.register_forward_pre_hook(partial(_on_hidden, self._gather_for_split_weights), with_kwargs=True)
         if layers:
@@ -147,6 +149,24 @@ class TensorParallel:
         self._reseed(number, own=split)
         bias = cast(Any, lora.innermost(module)).bias
         return y if bias is None else y + bias.to(y.dtype)
+
+    def _experts(self, module: nn.Module, biases: list[str], number: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The tokens and the router's weights are whole, and each rank has a term of their gradients."""
+
+        def enter(x: torch.Tensor) -> torch.Tensor:
+            return self._move(x, Replicate(), Replicate(), grad=Partial()) if x.requires_grad else x
+
+        args, kwargs = map_tensors(enter, (args, kwargs))
+        table = own_parameters(module)
+        whole = {name: table[name] for name in biases}
+        self._reseed(number, own=True)
+        table.update({name: bias / self._peers.size for name, bias in whole.items()})
+        try:
+            y = type(module).forward(module, *args, **kwargs)
+        finally:
+            table.update(whole)
+        self._reseed(number, own=False)
+        return self._move(y, Partial(), Replicate())
 
     def _local(self, module: nn.Module, number: int, x: torch.Tensor, *, split_input: bool) -> torch.Tensor:
         """This rank's product. An adapter's dropout is the same on all peers where they have the same input."""

@@ -7,7 +7,7 @@ from torch import nn
 from booster.plugins import huggingface, lora
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.mesh import divisors
-from booster.plugins.hybrid.policy import Policy, select
+from booster.plugins.hybrid.policy import Policy, dim_and_parts, select
 from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
 from booster.plugins.hybrid.styles import (
     Style,
@@ -35,7 +35,7 @@ def split_size(module: nn.Module, style: Style) -> int:
 
 def _style_for(text: str, name: str, module: nn.Module) -> Style:
     style, base = parse_style(text, name), lora.innermost(module)
-    if style.kind == "heads":
+    if style.kind in ("heads", "experts"):
         return style
     if not (is_plain_embedding if style.kind == "embedding" else is_plain_linear)(base):
         kind = "nn.Embedding" if style.kind == "embedding" else "nn.Linear"
@@ -70,6 +70,8 @@ class TensorPlan:
                 f"tp_size={peers.size} needs to know which layers of a {type(root).__name__} to split. Pass "
                 "custom_policy=Policy(tensor=...)."
             )
+        experts = [module for module, style in self.styles.items() if style.kind == "experts"]
+        self.styles = {module: style for module, style in self.styles.items() if style.kind != "experts"}
         self.divided = [
             (each, attribute)
             for owner, _, attribute in (path.rpartition(".") for path in policy.divide)
@@ -77,8 +79,8 @@ class TensorPlan:
             for each in lora.saved_copies(module)
         ]
         self._sharded = [
-            (each, path.rpartition(".")[2], dim)
-            for path, dim in policy.shard.items()
+            (each, path.rpartition(".")[2], *dim_and_parts(cut))
+            for path, cut in policy.shard.items()
             for module in select(root, path.rpartition(".")[0]).values()
             for each in lora.saved_copies(module)
         ]
@@ -86,8 +88,16 @@ class TensorPlan:
         self._check_sizes()
         for module, style in self.styles.items():
             self._mark(module, style)
-        for module, name, dim in self._sharded:
-            self._cut(module, module.get_parameter(name), dim)
+        for module, name, dim, parts in self._sharded:
+            self._cut(module, module.get_parameter(name), dim, parts)
+        self.experts = {
+            module: [name for name, parameter in module.named_parameters() if specs[parameter].cut is None]
+            for module in experts
+        }
+        """Each with its whole parameters. Those are biases, of which each rank adds a part to its outputs."""
+        for module, names in self.experts.items():
+            for name in names:
+                specs[module.get_parameter(name)].factor = peers.size
 
     def _follow_ties(self) -> None:
         """An embedding and the output layer that shares its weight are split alike."""
@@ -110,13 +120,13 @@ class TensorPlan:
             if not isinstance(value := getattr(module, attribute, None), int):
                 raise ValueError(f"The policy divides '{self._names[module]}.{attribute}', which is not an integer.")
             counts[f"'{self._names[module]}.{attribute}'"] = value
-        for module, key, dim in self._sharded:
+        for module, key, dim, parts in self._sharded:
             if module is not lora.innermost(module):
                 raise ValueError(_other_adapter(self._names[module]))
             parameter = dict(module.named_parameters(recurse=False)).get(key)
             if parameter is None or not 0 <= dim < parameter.ndim:
                 raise ValueError(f"The policy shards '{self._names[module]}.{key}', but it has no dimension {dim}.")
-            counts[f"the width of '{self._names[module]}.{key}'"] = parameter.shape[dim]
+            counts[f"the width of '{self._names[module]}.{key}'"] = parameter.shape[dim] // parts
         for module, style in self.styles.items():
             if style.kind != "heads":
                 name, size = self._names[module], split_size(module, style)

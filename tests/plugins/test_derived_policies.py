@@ -25,6 +25,10 @@ def restyled(policy, old, new):
     return replace(policy, tensor={name: new if style == old else style for name, style in policy.tensor.items()})
 
 
+def cut_as_one(policy):
+    return replace(policy, shard={name: 1 if cut == (1, 2) else cut for name, cut in policy.shard.items()})
+
+
 MISTAKES = {
     "fused matrices cut as one": ("GPT2LMHeadModel", lambda p: restyled(p, "packed_colwise:3", "colwise"), "differs"),
     "the head count left whole": ("OPTForCausalLM", lambda p: replace(p, divide=()), "raises|shape"),
@@ -35,6 +39,7 @@ MISTAKES = {
         "gradient",
     ),
     "shared keys taken for whole": ("Gemma3ForCausalLM", lambda p: without(p, "k_proj"), "gradient that reaches"),
+    "fused experts cut as one": ("MixtralForCausalLM", cut_as_one, "do not add up"),
     "a bias for each head left whole": ("T5ForConditionalGeneration", lambda p: replace(p, shard={}), "raises"),
 }
 
@@ -130,9 +135,11 @@ def test_a_model_that_cannot_be_traced_keeps_its_own_plans_or_is_refused(monkeyp
         find_policy(opt)
 
 
-def test_a_pipeline_refuses_layers_that_are_skipped_or_that_share_state(monkeypatch):
+def test_a_pipeline_refuses_layers_that_are_skipped_mix_samples_or_share_state(monkeypatch):
     with pytest.raises(ValueError, match="skips layers at random"):
         find_policy(build("OPTForCausalLM", layerdrop=0.1), 1)
+    with pytest.raises(ValueError, match="statistics from a microbatch"):
+        find_policy(build("ResNetForImageClassification", hidden_sizes=[8, 16], depths=[1, 1]), 1)
     model, shared = build("LlamaForCausalLM"), []
     kind = type(model.model.layers[0].mlp)
     monkeypatch.setattr(

@@ -8,6 +8,7 @@ from torch import nn
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.plugins import huggingface
 from booster.plugins.hybrid.derive.check import check_sequences, check_tensor
+from booster.plugins.hybrid.derive.fused_experts import check_experts
 from booster.plugins.hybrid.derive.layers import derive_stages
 from booster.plugins.hybrid.derive.regions import derive_tensor
 from booster.plugins.hybrid.derive.trace import Trace, Untraceable, trace_model
@@ -18,7 +19,9 @@ from booster.plugins.hybrid.styles import parse_style
 from booster.plugins.hybrid.tensor_plan import require_divisible
 
 
-def find_policy(root: nn.Module, tp_size: int = 2, *, pipeline: bool = True, sequences: bool = False) -> Policy:
+def find_policy(
+    root: nn.Module, tp_size: int = 2, *, pipeline: bool = True, sequences: bool = False, ep_size: int = 1
+) -> Policy:
     """How to split a model. A field stays empty where nothing is known, or where the arguments do not need it.
 
     It raises `ValueError` for a transformers model that cannot be split in one of the ways asked for.
@@ -27,7 +30,7 @@ def find_policy(root: nn.Module, tp_size: int = 2, *, pipeline: bool = True, seq
         return Policy(tensor=dict(_linear_members(root, "")), layers="")
     if (prefix := _only_pretrained(root)) is None:
         return Policy()
-    return isolated(lambda: _derive(root, prefix, tp_size, pipeline, sequences))
+    return isolated(lambda: _derive(root, prefix, tp_size, pipeline, sequences, ep_size))
 
 
 def check_policy(root: nn.Module, policy: Policy, tp_size: int) -> None:
@@ -72,7 +75,7 @@ def _linear_members(sequence: nn.Module, prefix: str) -> Iterator[tuple[str, str
             yield from _linear_members(member, f"{prefix}{name}.")
 
 
-def _derive(root: nn.Module, prefix: str, tp_size: int, pipeline: bool, sequences: bool) -> Policy:
+def _derive(root: nn.Module, prefix: str, tp_size: int, pipeline: bool, sequences: bool, ep_size: int) -> Policy:
     model = root.get_submodule(prefix)
     lists = layer_lists(model, prefix)
     policy = Policy(
@@ -91,7 +94,7 @@ def _derive(root: nn.Module, prefix: str, tp_size: int, pipeline: bool, sequence
         stages = derive_stages(traces[0])
         policy = replace(policy, layers=stages.layers, first=stages.first, carried=stages.carried, last=stages.last)
     if tp_size > 1:
-        split = derive_tensor(traces, tp_size)
+        split = derive_tensor(traces, tp_size, ep_size == 1)
         policy = replace(policy, tensor=split.tensor, divide=split.divide, shard=split.shard)
         _require_same(traces, policy, tp_size)
     if sequences and (problem := check_sequences(traces, policy)):
@@ -106,7 +109,7 @@ def _require_whole_heads(model: nn.Module, tp_size: int) -> None:
 
 def _require_same(traces: list[Trace], policy: Policy, tp_size: int) -> None:
     for trace in traces:
-        if problem := check_tensor(trace, policy, tp_size):
+        if problem := check_tensor(trace, policy, tp_size) or check_experts(trace, policy, tp_size):
             raise ValueError(
                 f"With this policy and tp_size={tp_size}, the model would not compute what it does unsplit: {problem}. "
                 "Correct the policy, or use pp_size or zero_stage instead."

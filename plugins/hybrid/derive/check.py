@@ -15,7 +15,7 @@ from torch import nn
 
 from booster.plugins.hybrid.derive.trace import Answer, Trace, Watching, reply
 from booster.plugins.hybrid.derive.twin import first_argument
-from booster.plugins.hybrid.policy import Policy, ancestors, is_within
+from booster.plugins.hybrid.policy import Policy, ancestors, dim_and_parts, is_within
 from booster.plugins.hybrid.styles import Style, parse_style
 from booster.plugins.torch_internals import own_parameters
 
@@ -92,9 +92,8 @@ class _RankPass:
 
     def run(self, policy: Policy) -> None:
         trace = self._trace
-        trace.twin.answer = self._answer
         with self._split(policy) as shards, Watching(trace.twin, self._on_dropout):
-            outputs = trace.twin.run(trace.entry, trace.inputs)
+            outputs = trace.twin.run(trace.entry, trace.inputs, self._answer)
         for actual, expected in zip(outputs, trace.outputs, strict=True):
             _expect(actual, expected, "the model's output")
         for name, gradient in trace.backward(outputs, trace.trainable | shards).items():
@@ -104,7 +103,11 @@ class _RankPass:
             if gradient is not None and any(self._styles.get(n, _WHOLE).kind == "heads" for n in ancestors(name)):
                 self._terms[name].append(gradient)
             else:
-                part = self._part(whole, dim=policy.shard[name]) if name in shards and whole is not None else whole
+                part = (
+                    self._part(whole, *dim_and_parts(policy.shard[name]))
+                    if name in shards and whole is not None
+                    else whole
+                )
                 _expect(gradient, part, f"the gradient of '{name}'")
 
     @contextmanager
@@ -115,15 +118,15 @@ class _RankPass:
                 if owner in modules:
                     undo.callback(setattr, modules[owner], key, getattr(modules[owner], key))
                     setattr(modules[owner], key, getattr(modules[owner], key) // self._ranks)
-            for path, dim in policy.shard.items():
+            for path, cut in policy.shard.items():
                 owner, _, key = path.rpartition(".")
                 if path in self._trace.trainable:
                     table = own_parameters(modules[owner])
                     undo.callback(table.__setitem__, key, table[key])
-                    shards[path] = table[key] = nn.Parameter(self._part(table[key].detach(), dim=dim))
+                    shards[path] = table[key] = nn.Parameter(self._part(table[key].detach(), *dim_and_parts(cut)))
             yield shards
 
-    def _part(self, whole: torch.Tensor, packed: int = 1, dim: int = -1) -> torch.Tensor:
+    def _part(self, whole: torch.Tensor, dim: int, packed: int) -> torch.Tensor:
         if whole.shape[dim] % (packed * self._ranks):
             raise _Difference(f"{self._ranks} ranks cannot divide a width of {whole.shape[dim] // packed}")
         return torch.cat([each.chunk(self._ranks, dim)[self._rank] for each in whole.chunk(packed, dim)], dim)
@@ -135,7 +138,7 @@ class _RankPass:
 
         def seen_as(kind: str, whole: Any) -> Any:
             is_split = style.kind == kind and not style.whole_outside and whole is not None
-            return self._part(whole, style.packed) if is_split else whole
+            return self._part(whole, -1, style.packed) if is_split else whole
 
         def respond(grad: torch.Tensor) -> torch.Tensor:
             if style.partial_output or style.kind == "heads":
@@ -152,7 +155,7 @@ class _RankPass:
         _expect(x, seen_as("row", answer.x), f"the input of '{name}'")
         if style.kind == "column" and (style.partial_output or not style.whole_outside):
             self._own_stream = name
-        elif style.kind == "row":
+        elif style.kind in ("row", "experts"):
             self._own_stream = None
         elif self._own_stream and name in self._trace.twin.adapted:
             raise _Difference(f"the ranks would drop out different inputs of the adapter on '{name}'")
@@ -207,10 +210,9 @@ def _run_on_tail(trace: Trace, styles: dict[str, Style], layers: list[str]) -> N
         if name == layers[-1]:
             raise _Finished
 
-    twin.answer = answer
     with ExitStack() as hooks, Watching(twin, lambda x: None):
         for name in {layers[0], *parents} & trace.calls.keys():
             hooks.enter_context(twin.modules[name].register_forward_pre_hook(partial(swap, name), with_kwargs=True))
         for name in layers:
             hooks.enter_context(twin.modules[name].register_forward_hook(partial(compare, name)))
-        twin.run(trace.entry, trace.inputs)
+        twin.run(trace.entry, trace.inputs, answer)

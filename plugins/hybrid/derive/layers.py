@@ -11,6 +11,7 @@ from booster.plugins.hybrid.derive.example_inputs import example_inputs
 from booster.plugins.hybrid.derive.trace import Trace
 from booster.plugins.hybrid.policy import Policy, is_within, joined
 from booster.plugins.hybrid.stages import tower_of
+from booster.plugins.torch_internals import BatchNormBase
 
 _SMALLEST_SHARE = 0.1
 
@@ -34,6 +35,8 @@ def derive_stages(trace: Trace) -> Policy:
             raise _CannotCut("it runs no nn.ModuleList of layers")
         if _compares_samples(trace):
             raise _CannotCut("it compares the samples of a batch with each other, and microbatches would change that")
+        if norm := next((name for name in trace.calls if isinstance(twin.modules[name], BatchNormBase)), None):
+            raise _CannotCut(f"'{norm}' would take its statistics from a microbatch, and not from the batch")
         try:
             return _cut(trace, large)
         except _CannotCut:

@@ -14,6 +14,7 @@ from torch import nn
 
 from booster.plugins import huggingface, lora
 from booster.plugins.hybrid.derive.check import check_tensor
+from booster.plugins.hybrid.derive.fused_experts import derive_experts
 from booster.plugins.hybrid.derive.trace import Trace
 from booster.plugins.hybrid.derive.twin import Twin
 from booster.plugins.hybrid.policy import Policy, ancestors, is_within, joined
@@ -39,9 +40,10 @@ class _Region(NamedTuple):
         return [name for name in ancestors(self.row) if all(is_within(each, name) for each in self.members)][-1]
 
 
-def derive_tensor(traces: list[Trace], ranks: int) -> Policy:
+def derive_tensor(traces: list[Trace], ranks: int, experts: bool) -> Policy:
     twin = traces[0].twin
     policy = _merged(_Flow(trace, ranks).derive() for trace in traces)
+    policy = _merged([policy, *(derive_experts(trace, ranks) for trace in traces if experts)])
     repeats = [_moved(policy, example, layer) for layer, example in twin.left_out.items()]
     return _merged([policy, *repeats, _vocabulary(twin, traces, ranks)])
 

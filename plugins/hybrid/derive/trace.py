@@ -123,9 +123,8 @@ class Trace:
         self._labels: dict[Node | None, str] = {}
         self._running: dict[str, Call] = {}
         self._clock, self._random = count(), torch.Generator().manual_seed(0)
-        twin.answer = self._answer
         with self._recording(), Watching(twin, lambda x: self.dropouts.append(x.shape), self._note_use):
-            self.outputs = twin.run(entry, inputs)
+            self.outputs = twin.run(entry, inputs, self._answer)
         self.cotangents = [self._noise(each.shape) for each in self.outputs if each.requires_grad]
         self.trainable = {name: each for name, each in twin.parameters.items() if each.requires_grad}
         self._parameter_names = {parameter: name for name, parameter in self.trainable.items()}
@@ -223,13 +222,12 @@ def _handed_to_kernels(twin: Twin, entry: str, inputs: dict[str, torch.Tensor]) 
                 arguments = value if type(value) is tuple else value.values() if type(value) is dict else [value]
                 found.update(owners[id(each)] for each in arguments if id(each) in owners)
 
-    twin.answer = lambda name, x: x.new_ones(*x.shape[:-1], _width(twin, name, x))
     for module in containers:
         module.training = True
     sys.setprofile(on_call)
     try:
         with suppress(Exception), Watching(twin, lambda x: None):  # What it has found by then still counts.
-            twin.run(entry, inputs)
+            twin.run(entry, inputs, lambda name, x: x.new_ones(*x.shape[:-1], _width(twin, name, x)))
     finally:
         sys.setprofile(profiler)
         for module in containers:

@@ -19,6 +19,8 @@ from booster.plugins.hybrid.policy import is_within, joined
 from booster.plugins.hybrid.styles import is_plain_embedding, is_plain_linear
 from booster.plugins.torch_internals import own_buffers, own_modules, own_parameters, tensors_in
 
+Answering = Callable[[str, torch.Tensor], torch.Tensor]
+
 _LARGE = 1 << 22
 _RUNS_OF_A_KIND = 2  # The second shows what one layer does with another's outputs.
 
@@ -39,9 +41,6 @@ def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 class Twin:
     """Modules have the names that they have in the root. Adapters, hooks and ties are left out."""
-
-    answer: Callable[[str, torch.Tensor], torch.Tensor]
-    """For a pass: what the Linear, or the experts, of that name give for an input."""
 
     def __init__(self, root: nn.Module, prefix: str) -> None:
         self.root, self.prefix = root, prefix
@@ -70,10 +69,15 @@ class Twin:
         self._latest: dict[str, Any] = {}
         self._leave_out_repeats()
 
-    def run(self, name: str, inputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, name: str, inputs: dict[str, torch.Tensor], answer: Answering) -> list[torch.Tensor]:
+        """Call one of the modules. `answer` says what each Linear, and each module of experts, gives for an input."""
         torch.default_generator.manual_seed(0)
-        self._latest.clear()
-        return tensors_in(self.modules[name](**inputs))
+        self._answer = answer
+        try:
+            return tensors_in(self.modules[name](**inputs))
+        finally:  # Python cannot collect a cycle that leads through an autograd graph.
+            self._latest.clear()
+            del self._answer
 
     def _outline(self, module: nn.Module, name: str, memo: dict[int, Any]) -> nn.Module:
         original = lora.innermost(module)
@@ -108,7 +112,7 @@ class Twin:
             own_buffers(twin)[key] = None if buffer is None else self._made_up(buffer)
         twin.training = False
         if name in self.answered:
-            twin.forward = lambda *args, **kwargs: self.answer(name, first_argument(args, kwargs))
+            twin.forward = lambda *args, **kwargs: self._answer(name, first_argument(args, kwargs))
         huggingface.prepare_for_tracing(twin)
 
     def _made_up(self, like: torch.Tensor, *, hollow: bool = False) -> torch.Tensor:
