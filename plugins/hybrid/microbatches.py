@@ -7,6 +7,7 @@ from torch import nn
 
 from booster.plugins.batches import count_labels, is_already_weighted, leaves_of, map_batch, rows_of
 from booster.plugins.checks import RareEvent, Routine
+from booster.plugins.hybrid.image_batches import images_by_rows
 from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.torch_internals import map_leaves
 
@@ -69,6 +70,9 @@ def divide(batch: Any, count: int, model: nn.Module, *, by_tokens: bool) -> list
         return map_batch(cut, batch)
 
     parts = list(map(part, ends, ends[1:]))
+    for each, images in zip(parts, images_by_rows(batch, model, ends), strict=True):
+        if images:
+            each.update(images)
     if by_tokens and is_already_weighted(batch):
         return [Microbatch(each, 1.0) for each in parts]
     sizes = [count_labels(each, model) for each in parts] if by_tokens else []

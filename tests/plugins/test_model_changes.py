@@ -92,7 +92,6 @@ REFUSED = {
 }
 NOT_TRIED = {
     DEEPSPEED[2]: {"weight norm"},  # torch itself fails on the empty weight, in the script's own call.
-    "hybrid:tp_size=2": {"merge"},  # Tensor parallelism takes no adapters.
 }
 
 
