@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from booster.checkpoint_io.core import rng
 from booster.plugins import distributed
 from booster.plugins.hybrid.derive import check_policy, find_policy
 from booster.plugins.hybrid.mesh import ParallelDims
@@ -25,6 +26,7 @@ def choose_policy(
     # One rank decides for all, so that no difference in rounding can divide them.
     verdict: Policy | str | None = None
     if distributed.rank() == 0:
+        generators = rng.capture(device)  # A model's code may seed the device's too.
         try:
             if custom:
                 check_policy(root, custom, tp_size)
@@ -35,6 +37,7 @@ def choose_policy(
             verdict = str(error)
         except Exception as error:
             verdict = f"Booster could not work out how to split this model ({error!r}). Use zero_stage instead."
+        rng.restore(generators, device, 0)
     if isinstance(verdict := distributed.broadcast_object(verdict), str):
         raise ValueError(verdict)
     policy: Policy = custom or verdict

@@ -26,6 +26,11 @@ class Blank:
     dtype: torch.dtype
 
 
+@dataclass(frozen=True)
+class Withheld:
+    """The place of any other object that stays behind."""
+
+
 class Handover(NamedTuple):
     outputs: dict[str, list[Any]]
     """What the modules of earlier stages returned in each of their calls, with a `Blank` for most tensors."""
@@ -58,18 +63,24 @@ def replace_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree, lambda _: False)
 
 
-def keeping(outputs: Any, travels: Callable[[torch.Tensor], bool]) -> Any:
-    """A module's outputs for later stages. Tensors are copied, as the model may go on to change them in place."""
+def keeping(outputs: Any, *, whole: bool = False, main: torch.Tensor | None = None) -> Any:
+    """A module's outputs for later stages: the `whole` of them, or only the `main` tensor and the integers.
+
+    No placeholder could mark an integer as unknown. Tensors are copied, as the model may go on to change them in place.
+    """
 
     def keep(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.clone() if travels(leaf) else Blank(tuple(leaf.shape), leaf.dtype)
-        if not isinstance(leaf, Blank | bool | int | float | str | torch.Size | None):
+            travels = whole or leaf is main or not leaf.is_floating_point()
+            return leaf.clone() if travels else Blank(tuple(leaf.shape), leaf.dtype)
+        if isinstance(leaf, Blank | Withheld | bool | int | float | str | torch.Size | None):
+            return leaf
+        if whole:
             raise TypeError(
                 f"A module returned a {type(leaf).__name__}, which cannot go to the next stage. Return tensors, or "
                 "tuples, lists or dicts of them, and turn any cache off with use_cache=False."
             )
-        return leaf
+        return Withheld()
 
     return map_leaves(keep, outputs, lambda _: False)
 

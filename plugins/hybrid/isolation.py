@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import torch
+from booster.checkpoint_io.core.rng import fork_host_rng, seed_host
 
 T = TypeVar("T")
 
@@ -14,9 +14,9 @@ def isolated(trial: Callable[[], T]) -> T:
     """Autocast, `no_grad`, a default device and tensor modes all belong to a thread, so a new one has none of them."""
 
     def run() -> T:
-        with torch.random.fork_rng([]), warnings.catch_warnings():
+        with fork_host_rng(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            torch.default_generator.manual_seed(0)
+            seed_host(0)
             return trial()
 
     with ThreadPoolExecutor(1, "booster-trial") as thread:

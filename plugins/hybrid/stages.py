@@ -206,12 +206,7 @@ class Stages:
     ) -> Any:
         outputs = module(*args, **kwargs)
         main = tensors_in(outputs)[0] if name in self._towers else None
-
-        def travels(tensor: torch.Tensor) -> bool:
-            # No placeholder could mark an integer as unknown.
-            return is_end or name in self._carried or tensor is main or not tensor.is_floating_point()
-
-        own[name].append(keeping(outputs, travels))
+        own[name].append(keeping(outputs, whole=is_end or name in self._carried, main=main))
         if is_end:
             raise _EndOfStage
         return outputs
@@ -221,5 +216,5 @@ class Stages:
         finished = [tower for tower in self._towers if tower in outputs]
         kept = {n: calls for n, calls in outputs.items() if not any(n != t and is_within(n, t) for t in finished)}
         if stage and (start := self._ends[stage - 1]) in kept and start not in (*self._towers, *self._carried):
-            kept[start] = keeping(kept[start], lambda tensor: not tensor.is_floating_point())
+            kept[start] = keeping(kept[start])
         return kept

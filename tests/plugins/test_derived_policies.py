@@ -12,6 +12,7 @@ from booster import Booster
 from booster.plugins import HybridParallelPlugin, Policy
 from booster.plugins.hybrid import derive
 from booster.plugins.hybrid.derive import check_policy, find_policy
+from tests.architectures import contents
 from tests.ranks import run
 from tests.sweep import build, outcomes, transformers
 from tests.training import assert_same
@@ -192,3 +193,35 @@ def test_a_connection_around_the_layers_is_refused_until_it_is_carried():
 def test_an_encoder_decoder_trains_as_in_one_process(tmp_path):
     plugins = ["hybrid:tp_size=2", "hybrid:pp_size=2,pp_style=interleaved"]
     assert run(2, outcomes, "T5ForConditionalGeneration", plugins, tmp_path) == [["equal"] * 2] * 2
+
+
+def generated(name, plugin):
+    model = build(name).eval()
+    model = Booster("cpu", plugin=plugin).boost(model)[0] if plugin else model
+    return model.generate(torch.tensor([[3, 4, 5]]), min_new_tokens=5, max_new_tokens=5, do_sample=False)
+
+
+def generated_by_all(plugin):
+    names = ("Gemma3ForCausalLM", "DeepseekV3ForCausalLM", "T5ForConditionalGeneration")
+    return [generated(name, plugin) for name in names]
+
+
+@pytest.mark.slow
+def test_derived_policies_suit_a_cache_too():
+    assert_same(run(2, generated_by_all, "hybrid:tp_size=2"), [generated_by_all(None)] * 2)
+
+
+def through_published_folders(folder):
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.AutoConfig.from_pretrained(folder / "in"))
+    booster = Booster("cpu", plugin="hybrid:tp_size=2")
+    model = booster.boost(model)[0]
+    booster.load_model(model, folder / "in")
+    booster.save_pretrained(model, folder / "out")
+    return model.model.layers[0].mlp.experts.gate_up_proj.shape
+
+
+def test_split_experts_load_from_and_export_to_a_file_for_each_matrix(tmp_path):
+    build("MixtralForCausalLM").save_pretrained(tmp_path / "in")
+    assert run(2, through_published_folders, tmp_path) == [(4, 48, 32)] * 2
+    assert_same(contents(tmp_path / "out")["weights"], contents(tmp_path / "in")["weights"])

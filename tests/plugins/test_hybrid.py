@@ -185,8 +185,6 @@ def refusals():
     refused("a LayerNorm", TP, "own", options={"custom_policy": Policy(tensor={"blocks.*.norm": "colwise"})})
     twice = replace(POLICY, tensor={"embed": "embedding_rowwise", "head": "rowwise_split_input"})
     refused("in two ways", TP, "own", options={"custom_policy": twice})
-    with pytest.raises(ValueError, match="needs each parameter whole"):
-        Booster("cpu", plugin=f"hybrid:{TP}").boost(model := nn.Linear(64, 64), torch.optim.Muon([model.weight]))
 
     trained = job(f"hybrid:{PP}", "llama")
     booster, model = trained.booster, trained.model

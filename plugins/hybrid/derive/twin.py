@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from booster.checkpoint_io.core.rng import seed_host
 from booster.plugins import huggingface, lora
 from booster.plugins.hybrid.policy import is_within, joined
 from booster.plugins.hybrid.styles import is_plain_embedding, is_plain_linear
@@ -71,7 +72,7 @@ class Twin:
 
     def run(self, name: str, inputs: dict[str, torch.Tensor], answer: Answering) -> list[torch.Tensor]:
         """Call one of the modules. `answer` says what each Linear, and each module of experts, gives for an input."""
-        torch.default_generator.manual_seed(0)
+        seed_host(0)
         self._answer = answer
         try:
             return tensors_in(self.modules[name](**inputs))
