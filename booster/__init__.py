@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     )
     from booster.coordinator import DistCoordinator
     from booster.launchers import launch, launch_from_openmpi, launch_from_slurm, launch_from_torch
+    from booster.planner.api import plan
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
@@ -65,6 +66,7 @@ else:
             ),
             "booster.coordinator": ("DistCoordinator",),
             "booster.launchers": ("launch", "launch_from_openmpi", "launch_from_slurm", "launch_from_torch"),
+            "booster.planner.api": ("plan",),
         },
     )
 
@@ -95,6 +97,7 @@ __all__ = [
     "launch_from_openmpi",
     "launch_from_slurm",
     "launch_from_torch",
+    "plan",
     "read_tensors",
     "save_pretrained",
 ]

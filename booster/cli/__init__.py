@@ -24,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with display.progress_bar(args.command) as progress:
             result, status = commands.run(args, storage_options, progress)
     except Exception as error:  # A traceback would exit with 1, which means damage.
-        message = str(error) if isinstance(error, CheckpointError | OSError) else f"{type(error).__name__}: {error}"
+        is_ours = isinstance(error, CheckpointError | OSError) or (args.command == "plan" and type(error) is ValueError)
+        message = str(error) if is_ours else f"{type(error).__name__}: {error}"
         if args.json:
             print(json.dumps({"error": message}))
         else:

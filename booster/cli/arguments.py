@@ -14,11 +14,15 @@ from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.filenames import TORCH_SUFFIXES
 from booster.checkpoint_io.storage.parsed_url import ParsedUrl
 from booster.checkpoint_io.version import LIBRARY_VERSION
+from booster.planner.sizes import parse_memory
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
-_EXIT_CODES = "Exit status: 0 if all is well, 1 if verify finds damage or diff a difference, 2 on any other failure."
+_EXIT_CODES = (
+    "Exit status: 0 if all is well, 1 if verify finds damage, diff a difference or plan nothing that fits, 2 on any "
+    "other failure."
+)
 
 
 def parse_storage_options(given: list[str]) -> dict[str, Any]:
@@ -57,6 +61,40 @@ def _weights(text: str) -> list[float]:
     raise argparse.ArgumentTypeError(f"{text!r} is not a list of positive numbers such as 1,1,2")
 
 
+def _memory(text: str) -> int:
+    try:
+        return parse_memory(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]*", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def _add_plan_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", help="a name on the Hugging Face hub, a config.json, or its folder")
+    add("--devices", type=_count, required=True, metavar="N", help="how many the job has in all")
+    add("--memory", type=_memory, required=True, metavar="SIZE", help="that of one device, such as 80GB or 24GiB")
+    add("--sequence-length", type=_count, metavar="N", help="by default 2048, or the model's most if that is less")
+    add("--batch-size", type=_count, metavar="N", help="the samples of one replica; by default 1")
+    add("--precision", choices=["bf16", "fp16", "fp32"], default="bf16", help="by default bf16, with fp32 masters")
+    add(
+        "--optimizer",
+        default="adamw",
+        metavar="NAME",
+        help="adamw (the default), adamw-fused, adam, adam-fused, sgd, sgd-momentum or rmsprop",
+    )
+    add("--accumulate", action="store_true", help="a step adds up the gradients of several batches")
+    add("--devices-per-host", type=_count, metavar="N", help="the most for tensor parallelism; by default up to 8")
+    add("--headroom", type=float, default=0.1, metavar="SHARE", help="the memory to leave free; by default 0.1")
+    add("--plugin", action="append", dest="plugins", metavar="STRING", help="estimate only this one; may be repeated")
+    add("--trust-remote-code", action="store_true", help="run the code that the model's config names")
+
+
 def _add_output_options(command: argparse.ArgumentParser, *, part_help: str) -> None:
     command.add_argument(
         "--to", choices=["booster", "hf", "torch"], help="by default torch for a .pt, .pth or .bin, and else booster"
@@ -70,7 +108,7 @@ def _add_output_options(command: argparse.ArgumentParser, *, part_help: str) -> 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "booster", description="Work with checkpoints of any format, and run training jobs.", epilog=_EXIT_CODES
+        "booster", description="Work with checkpoints of any format, and plan and run training jobs.", epilog=_EXIT_CODES
     )
     parser.add_argument("--version", action="version", version=LIBRARY_VERSION)
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -92,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         return each
 
     subparsers.add_parser("run", help="run a training script as torchrun does, with fast restarts")
+    _add_plan_options(command("plan", "estimate a model's memory under each plugin, and recommend one"))
     inspect = command("inspect", "show what a checkpoint holds, or the checkpoints of a run", "path")
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     command("verify", "list all damage in a checkpoint, or in those of a run", "path")

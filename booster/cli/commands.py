@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import asdict
 from typing import Any
 
 from booster.checkpoint_io import CheckpointDamagedError, CheckpointError, CheckpointMissingError
@@ -33,7 +34,7 @@ def run(args: Namespace, storage_options: dict[str, Any], progress: Progress) ->
     paths = {name: text for name in _PATH_ARGUMENTS if (text := getattr(args, name, None)) is not None}
     locations = resolve_all([*paths.values(), *getattr(args, "sources", ())], storage_options)
     vars(args).update(zip(paths, locations, strict=False), sources=locations[len(paths) :])
-    commands = {each.__name__: each for each in (inspect, verify, diff, convert, average, plugins)}
+    commands = {each.__name__: each for each in (inspect, verify, diff, convert, average, plan, plugins)}
     read_paths = [getattr(args, name) for name in sorted(paths.keys() - {"target", "config"})]
     with trusting_pickles(getattr(args, "trust_pickle", False)), ExitStack() as watches:
         for path in (*read_paths, *args.sources):
@@ -156,6 +157,14 @@ def average(args: Namespace, progress: Progress) -> Outcome:
     _write(contents, None, args, progress)
     sources = [{"path": str(path), "share": share} for path, share in zip(args.sources, shares, strict=True)]
     return {"target": str(args.target), "format": args.to, "sources": sources}, 0
+
+
+def plan(args: Namespace, progress: Progress) -> Outcome:
+    from booster.planner import api  # It imports every engine, which the other commands do not need.
+
+    options = {name: value for name, value in vars(args).items() if name not in ("command", "json", "sources")}
+    result = api.plan(**options)
+    return asdict(result), int(result.plugin is None)
 
 
 def plugins(args: Namespace, progress: Progress) -> Outcome:

@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from booster.checkpoint_io.errors import printable
 from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.tools.verify import Progress
+from booster.planner import report
 
 Result = dict[str, Any]
 
@@ -44,6 +45,7 @@ def show(command: str, result: Result, *, as_json: bool) -> None:
             "diff": diff,
             "convert": convert,
             "average": average,
+            "plan": plan,
             "plugins": plugins,
         }
         printers[command](Console(markup=False, highlight=False, emoji=False, soft_wrap=True), _as_text(result))
@@ -145,6 +147,11 @@ def convert(console: Console, result: Result) -> None:
 def average(console: Console, result: Result) -> None:
     console.print(f"Wrote {result['target']} ({result['format']}), the average of:")
     _table(console, ["share", "checkpoint"], ([f"{row['share']:.4g}", row["path"]] for row in result["sources"]))
+
+
+def plan(console: Console, result: Result) -> None:
+    for line in report.lines(result):
+        console.print(line)
 
 
 def plugins(console: Console, result: Result) -> None:

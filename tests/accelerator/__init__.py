@@ -9,9 +9,10 @@ import os
 import torch
 
 from tests.accelerator.activation import is_simulated, pinned_bytes, start
+from tests.accelerator.attention import fuse_attention
 from tests.accelerator.counters import contexts, counting
 
-__all__ = ["contexts", "counting", "device_count", "is_simulated", "pinned_bytes", "start"]
+__all__ = ["contexts", "counting", "device_count", "fuse_attention", "is_simulated", "pinned_bytes", "start"]
 
 
 def device_count():

@@ -1,0 +1,1 @@
+"""`booster plan`: the memory that a model needs under each plugin, found without weights or devices."""

@@ -1,0 +1,107 @@
+"""A transformers model without weights, and a batch for it, from its config alone."""
+
+import copy
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from booster.checkpoint_io.handlers.huggingface import is_pretrained
+
+_AUTO_CLASSES = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "SpeechSeq2Seq", "ImageTextToText")
+_USUAL_LENGTH = 2048
+
+
+def load_config(source: str | os.PathLike[str], *, trust_remote_code: bool) -> Any:
+    try:
+        from transformers import AutoConfig
+    except ImportError:
+        raise ImportError('A plan from a config needs transformers: pip install "booster-train[transformers]"') from None
+    path = Path(source).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{path} has no config.json. Name the folder of a transformers model, or the file.")
+    if not path.exists() and (path.is_absolute() or path.suffix == ".json" or os.fspath(source).startswith(".")):
+        raise FileNotFoundError(f"{path} does not exist. Name a config.json, its folder, or a model on the hub.")
+    try:
+        return AutoConfig.from_pretrained(str(path if path.exists() else source), trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"{source} needs code of its own, which the plan runs only if asked. If you trust that code, pass "
+                "--trust-remote-code, or trust_remote_code=True in Python."
+            ) from None
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"Cannot read a transformers config from {source}: {reason}") from error
+
+
+def build_model(config: Any, *, trust_remote_code: bool) -> nn.Module:
+    """The class that the config names, or else the one with a head for the model's usual task."""
+    import transformers
+
+    config = copy.deepcopy(config)
+    if getattr(config, "quantization_config", None):
+        del config.quantization_config  # Training starts from the weights in full.
+    model: nn.Module
+    with torch.device("meta"):
+        for name in config.architectures or ():
+            if isinstance(config, getattr(getattr(transformers, name, None), "config_class", None) or ()):
+                return getattr(transformers, name)._from_config(config, dtype=torch.float32)  # type: ignore[no-any-return]
+        tasks = ["MaskedLM"] * (getattr(config, "is_decoder", None) is False and not config.is_encoder_decoder)
+        tasks += ["Seq2SeqLM", "SpeechSeq2Seq"] * config.is_encoder_decoder
+        autos = [getattr(transformers, f"AutoModelFor{task}") for task in (*tasks, *_AUTO_CLASSES)]
+        remote = getattr(config, "auto_map", None) or {}
+        fitting = (auto for auto in autos if auto.__name__ in remote or type(config) in auto._model_mapping)
+        auto = next(fitting, transformers.AutoModel)
+        model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    return model
+
+
+def longest_sequence(model: Any) -> int | None:
+    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def example_batch(model: Any, rows: int, length: int | None) -> dict[str, torch.Tensor]:
+    """Full sequences without padding, images or sounds of the usual size, and labels if the model has a loss."""
+    config, takes, name = model.config, inspect.signature(model.forward).parameters, type(model).__name__
+    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    limits = (longest_sequence(model), getattr(config, "max_target_positions", None), _USUAL_LENGTH)
+    tokens = torch.empty(rows, length or min(filter(None, limits)), dtype=torch.int64, device="meta")
+    batch = {"input_ids": tokens} if "input_ids" in takes and main in ("input_ids", "pixel_values") else {}
+    if main == "pixel_values" or ("pixel_values" in takes and not model.can_generate()):
+        batch["pixel_values"] = _images(getattr(config, "vision_config", config), rows)
+    elif main == "input_features" and hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
+        batch[main] = torch.empty(rows, config.num_mel_bins, 2 * config.max_source_positions, device="meta")
+    if main not in batch:
+        raise ValueError(
+            f"The plan cannot make up the '{main}' that a {name} takes. Call booster.plan() in Python with an example "
+            "batch."
+        )
+    if "labels" in takes and name.endswith(("SequenceClassification", "ImageClassification", "AudioClassification")):
+        batch["labels"] = tokens[:, 0]
+    elif "labels" in takes and ("input_ids" in batch or config.is_encoder_decoder) and "Detection" not in name:
+        batch["labels"] = tokens
+    elif "decoder_input_ids" in takes:
+        batch["decoder_input_ids"] = tokens
+    return batch
+
+
+def _images(config: Any, rows: int) -> torch.Tensor:
+    size = getattr(config, "image_size", None) or 224
+    shape = (size, size) if isinstance(size, int) else size
+    frames = [config.num_frames] if getattr(config, "num_frames", None) else []
+    return torch.empty(rows, *frames, getattr(config, "num_channels", 3), *shape, device="meta")
+
+
+def caveats(module: Any, batch: Any) -> Iterator[str]:
+    """Where the batch may differ from what the user has in mind."""
+    if not is_pretrained(module) or not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return
+    if (longest := longest_sequence(module)) and batch["input_ids"].shape[-1] > longest:
+        yield f"The sequences are longer than the {longest} positions that the model's config allows."
+    if "pixel_values" in inspect.signature(module.forward).parameters and "pixel_values" not in batch:
+        yield "The batch has only text. To count images too, call booster.plan() with an example batch."

@@ -1,0 +1,176 @@
+"""`plan` and `booster plan`, as a user calls them."""
+
+import json
+import pickle
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from booster import Booster, plan
+from booster.checkpoint_io.core import rng
+from booster.cli import main
+from booster.planner.sizes import parse_memory
+from tests.planner.peaks import Case, decoder, lora
+from tests.ranks import run
+
+LLAMA = decoder("llama", 32, 2, 64)
+SMALL = {"devices": 2, "memory": "1GB", "plugins": ["ddp"]}
+
+
+@pytest.mark.parametrize("text", ["80GB", "80 GB", "80g", " 80gb ", "0.08TB", "80000MB", 80e9, 80_000_000_000])
+def test_sizes_as_people_type_them(text):
+    assert parse_memory(text) == 80_000_000_000 and parse_memory("80GiB") == 80 << 30
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"memory": 80}, "Give a unit"),
+        ({"memory": "-80GB"}, "Give a unit"),
+        ({"devices": 0}, "devices must be"),
+        ({"batch_size": 1.5}, "batch_size must be"),
+        ({"devices": 12, "devices_per_host": 8}, "do not fill hosts of 8"),
+        ({"headroom": 10}, "such as 0.1"),
+        ({"precision": "int8"}, "not supported"),
+        ({"optimizer": "lion"}, "nearest of adamw"),
+        ({"plugins": ["zero4"]}, "Unknown plugin"),
+        ({"plugins": ["hybrid:tp_size=4"]}, "multiple of 4 devices"),
+        ({"plugins": ["hybrid:tp_size=8"], "devices": 8}, "does not divide num_key_value_heads"),
+        ({"plugins": ["hybrid:pp_size=4"], "devices": 4}, "too few"),
+        ({"plugins": ["gemini_auto"]}, "cannot follow the option placement_policy"),
+        ({"model": nn.Linear(2, 2)}, "Pass an example as batch="),
+        ({"model": nn.Linear(2, 2), "batch": torch.ones(1, 2), "batch_size": 2}, "has its own sizes"),
+        ({"model": nn.Linear(2, 2), "batch": torch.ones(1, 3)}, "does not run on this batch"),
+        ({"model": nn.ReLU(), "batch": torch.ones(1, 2)}, "no trainable weights"),
+    ],
+)
+def test_bad_input(options, words):
+    with pytest.raises(ValueError, match=words):
+        plan(**{"model": LLAMA, **SMALL, **options})
+
+
+def test_the_command_reads_only_a_config_and_prints_what_python_returns(tmp_path, capsys):
+    LLAMA.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_text("not weights")
+    options = ["--devices=2", "--memory=1 GB", "--sequence-length=8", "--plugin=zero3"]
+    expected = plan(LLAMA, devices=2, memory="1GB", sequence_length=8, plugins=["zero3"])
+    assert main(["plan", str(tmp_path), *options]) == 0
+    assert capsys.readouterr().out == f"{expected}\n"
+    assert 'Booster(plugin="zero3", mixed_precision="bf16")' in str(expected)
+    assert main(["plan", str(tmp_path / "config.json"), *options, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["estimates"] == [vars(each) for each in expected.estimates]
+    assert main(["plan", str(tmp_path), *options, "--memory=1MB", "--batch-size=64"]) == 1
+    assert re.search(r"Nothing fits.*\n  - a smaller batch", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "has no config.json"),
+        ("[bold]{", "Cannot read a transformers config"),
+        ('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}', "--trust-remote-code"),
+    ],
+)
+def test_a_folder_without_a_usable_config(tmp_path, capsys, content, words):
+    (folder := tmp_path / "[red]model").mkdir()
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    if content:
+        (folder / "config.json").write_text(content)
+    assert main(["plan", str(folder), "--devices=1", "--memory=1GB"]) == 2
+    error = capsys.readouterr().err
+    assert words in error and "[red]model" in error and not (tmp_path / "ran").exists()
+
+
+def test_the_recommendation_is_the_simplest_that_fits():
+    model, batch = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(16))), torch.ones(1, 4096)
+    chosen = [plan(model, batch=batch, devices=8, memory=f"{size}MB").plugin for size in (9000, 4500, 1000, 500, 50)]
+    assert chosen[:3] == ["ddp", "zero1", "zero3"] and chosen[3].startswith("gemini") and chosen[4] is None
+
+
+def planned_within_a_job():
+    def generators():
+        state = rng.host_state()
+        return pickle.dumps([state["python"], state["numpy"], state["torch"].tolist()])
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()).eval()
+    batch, group = torch.randn(3, 4), dist.group.WORLD
+    before = generators(), pickle.dumps(model), batch.tolist()
+    usual = plan(model, batch=batch, devices=64, memory="1GB")
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert plan(model, batch=batch, devices=64, memory="1GB") == usual
+    assert (generators(), pickle.dumps(model), batch.tolist()) == before and dist.group.WORLD is group
+    with pytest.raises(ValueError, match="already distributed"):
+        plan(Booster(plugin="ddp").boost(model)[0], batch=batch, **SMALL)
+
+
+def test_the_calling_process_is_not_disturbed():
+    run(1, planned_within_a_job)
+
+
+def saved_bytes(folder):
+    model, batch = lora()
+    planned = plan(model, batch=batch, **SMALL)
+    booster = Booster(None, "bf16", "zero3")
+    model, optimizer = booster.boost(model, torch.optim.AdamW(model.parameters()))[:2]
+    booster.backward(model(**batch).loss, optimizer)
+    optimizer.step()
+    booster.save_checkpoint(folder, {"model": model, "optimizer": optimizer})
+    return planned.checkpoint, sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+
+
+def test_the_checkpoint_has_the_planned_size(tmp_path):
+    planned, saved = run(1, saved_bytes, tmp_path / "checkpoint")[0]
+    assert planned == pytest.approx(saved, 0.01)
+
+
+def train_under_each(config, plugins):
+    losses = []
+    for plugin in plugins:
+        booster, (model, batch) = Booster(plugin=plugin), Case(config, plugin, 2, 8).build()
+        model, optimizer = booster.boost(model, torch.optim.AdamW(model.parameters()))[:2]
+        losses.append(booster.execute_pipeline(iter([batch]), model, lambda out, _: out.loss, optimizer)["loss"].item())
+        optimizer.step()
+    return losses
+
+
+SPLIT_MODELS = {
+    "llama": decoder("llama", 32, 2, 64, num_key_value_heads=2),
+    "mixtral": decoder("mixtral", 32, 2, 64, num_local_experts=2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPLIT_MODELS)
+def test_every_plugin_that_is_printed_trains_the_model(name):
+    sizes = {"devices": 4, "batch_size": 2, "sequence_length": 8}
+    plans = [plan(SPLIT_MODELS[name], **sizes, memory="1MB", headroom=0.999), plan(SPLIT_MODELS[name], **sizes, memory="1GB")]
+    plugins = list(dict.fromkeys(each.plugin for one in plans for each in one.estimates))
+    assert any("pp_size=2" in each for each in plugins) and any("tp_size=2" in each for each in plugins)
+    losses = run(4, train_under_each, SPLIT_MODELS[name], plugins)[0]
+    assert losses == pytest.approx([losses[0]] * len(plugins), 1e-4)
+
+
+def test_tensor_parallelism_stays_within_a_host():
+    result = plan(LLAMA, devices=4, devices_per_host=2, memory="1GB", sequence_length=8)
+    assert set(re.findall(r"(?:tp|shard)_size=(\d+)", str(result))) == {"2"}
+
+
+LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "model", "batch"),
+    [
+        ("bert", LAYERS, "BertForMaskedLM", {"input_ids": [2, 512], "labels": [2, 512]}),
+        ("bert", {**LAYERS, "architectures": ["BertModel"]}, "BertModel", {"input_ids": [2, 512]}),
+        ("t5", {"num_layers": 1}, "T5ForConditionalGeneration", {"input_ids": [2, 2048], "labels": [2, 2048]}),
+        ("vit", LAYERS, "ViTForImageClassification", {"pixel_values": [2, 3, 224, 224], "labels": [2]}),
+    ],
+)
+def test_the_model_and_the_batch_follow_from_a_config(kind, options, model, batch):
+    result = plan(transformers.AutoConfig.for_model(kind, **options), batch_size=2, **SMALL)
+    assert (result.model, result.batch) == (model, batch)
