@@ -108,7 +108,9 @@ def _add_output_options(command: argparse.ArgumentParser, *, part_help: str) -> 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "booster", description="Work with checkpoints of any format, and plan and run training jobs.", epilog=_EXIT_CODES
+        "booster",
+        description="Work with checkpoints of any format, and plan and run training jobs.",
+        epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=LIBRARY_VERSION)
     subparsers = parser.add_subparsers(dest="command", required=True)

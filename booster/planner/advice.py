@@ -34,13 +34,13 @@ def what_would_help(
     )
     state = least.weights + least.gradients + least.optimizer
     shorter = "a smaller batch, with gradient accumulation" if workload.batch_size > 1 else "shorter or smaller samples"
-    remedies = {
-        f"{shorter}, as activations take {format_size(least.activations)}": least.activations,
-        f"more devices, or LoRA, as weights and their state take {format_size(state)}": state,
-        f"devices with more memory, or LoRA, as gathered weights and buffers take {format_size(least.buffers)}": least.buffers,
-    }
-    for remedy, size in sorted(remedies.items(), key=lambda item: -item[1]):
+    remedies = [
+        (least.activations, f"{shorter}, as activations"),
+        (state, "more devices, or LoRA, as weights, gradients and optimizer state"),
+        (least.buffers, "larger devices, or LoRA, as gathered weights and other buffers"),
+    ]
+    for size, remedy in sorted(remedies, reverse=True):
         if size > least.peak / 10:
-            yield f"  - {remedy}"
+            yield f"  - {remedy} take {format_size(size)}"
     if workload.dtype.itemsize > 2:
         yield "  - bf16 mixed precision, which shrinks activations and gathered weights"

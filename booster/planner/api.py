@@ -117,8 +117,11 @@ def plan(
         checkpoint=weights + cost.state * sum(parameter.nbytes for parameter in trained),
         checkpoint_weights=weights,
         estimates=estimates,
-        plugin=best and best.plugin,
-        notes=[*what_would_help(estimates, best, workload, budget, per_host), *pretrained.caveats(module, workload.batch)],
+        plugin=None if best is None else best.plugin,
+        notes=[
+            *what_would_help(estimates, best, workload, budget, per_host),
+            *pretrained.caveats(module, workload.batch),
+        ],
     )
 
 
@@ -141,7 +144,9 @@ def _module(model: Any, trust_remote_code: bool) -> nn.Module:
         model = pretrained.load_config(model, trust_remote_code=trust_remote_code)
     if not isinstance(model, nn.Module):
         if not hasattr(model, "model_type"):
-            raise TypeError(f"plan takes a name, a path, a transformers config or a module, not a {type(model).__name__}.")
+            raise TypeError(
+                f"plan takes a name, a path, a transformers config or a module, not a {type(model).__name__}."
+            )
         model = pretrained.build_model(model, trust_remote_code=trust_remote_code)
     if engine_of(model) is not None or any(map(is_dtensor, model.parameters())):
         raise ValueError("This model is already distributed. Plan with the plain model, before boost().")

@@ -39,7 +39,9 @@ def candidates(workload: Workload, devices: int, devices_per_host: int) -> Itera
 
 def _split_models(workload: Workload, devices: int, devices_per_host: int) -> Iterator[list[str]]:
     tp_sizes = [size for size in _divisors(devices_per_host) if _allows(workload, Split(tp_size=size))]
-    ep_sizes = [size for size in _divisors(devices) if workload.policy.experts and _allows(workload, Split(ep_size=size))]
+    ep_sizes = [
+        size for size in _divisors(devices) if workload.policy.experts and _allows(workload, Split(ep_size=size))
+    ]
     within_host = [size for size in ep_sizes if devices_per_host % size == 0]
     for size in dict.fromkeys([*within_host[-1:], *ep_sizes[-1:]]):
         yield _ladder(f"moe:ep_size={size}", devices)

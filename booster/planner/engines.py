@@ -43,7 +43,7 @@ class Replicated:
     """ZeRO's stages 0 and 1, in which the weights and gradients of a rank's part of the model are whole."""
 
     def __init__(self, meter: Meter, holdings: Holdings, layout: Layout) -> None:
-        self._meter, self._layout = meter, layout
+        self._meter, self._layout, self._groups = meter, layout, holdings.groups
         self._trained = [size for group in holdings.groups for size in group.trained]
         if layout.gradients_in_buckets:
             meter.gradients = sum(self._trained)
@@ -63,10 +63,10 @@ class Replicated:
 
     def finish(self) -> None:
         """Under `hybrid`, gradients move out of their buckets one bucket at a time."""
-        if self._layout.is_hybrid and self._layout.peers > 1:
-            gradients = (torch.empty(size, dtype=torch.uint8, device="meta") for size in self._trained)
-            sizes = (sum(map(len, bucket)) for bucket in distributed.buckets(gradients))
-            self._meter.touch(buffers=max(sizes, default=0))
+        for peers in {group.peers for group in self._groups if self._layout.is_hybrid} - {1}:
+            sizes = [size for group in self._groups if group.peers == peers for size in group.trained]
+            for bucket in distributed.buckets(torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes):
+                self._meter.touch(buffers=sum(map(len, bucket)))
 
 
 class Sharded:

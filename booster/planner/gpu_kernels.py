@@ -29,14 +29,14 @@ class GpuKernels(TorchFunctionMode):
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
         if name in _IN_FP32 and torch.is_autocast_enabled("cpu"):
             args, kwargs = map_tensors(lambda tensor: _cast(tensor, torch.float32), (args, kwargs))
-        elif name in _WITH_FP32_RESULT and torch.is_autocast_enabled("cpu") and args and _is_half(args[0]):
-            if kwargs.get("dtype") is None and not any(isinstance(each, torch.dtype) for each in args):
-                kwargs = {**kwargs, "dtype": torch.float32}
+        elif name in _WITH_FP32_RESULT and torch.is_autocast_enabled("cpu") and _stays_half(*args, **kwargs):
+            kwargs = {**kwargs, "dtype": torch.float32}
         return function(*args, **kwargs)
 
 
-def _is_half(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.bfloat16, torch.float16)
+def _stays_half(input: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    names_type = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    return input.dtype in (torch.bfloat16, torch.float16) and not names_type
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -42,7 +42,7 @@ class Holdings:
 def holdings_of(workload: Workload, layout: Layout) -> list[Holdings]:
     """One for each stage of the pipeline."""
     splitting, is_sharded = workload.splitting(layout.split), layout.zero_stage > 1
-    block_of = {parameter: name for name, block in workload.blocks.items() for parameter in block.parameters()}
+    block_of: dict[torch.Tensor, str] = {p: name for name, block in workload.blocks.items() for p in block.parameters()}
     holdings = []
     for layers, parameters in _stages(workload, layout.pp_size):
         units: dict[str | None, dict[bool, Group]] = defaultdict(dict)
@@ -60,7 +60,9 @@ def holdings_of(workload: Workload, layout: Layout) -> list[Holdings]:
                 group.trained.append(count * parameter.itemsize)
                 group.reduced += count * shards * parameter.itemsize
         order = [*(name for name in workload.blocks if name in units), None]
-        held = Holdings({name: [units[name][key] for key in (True, False) if key in units[name]] for name in order}, layers)
+        held = Holdings(
+            {name: [units[name][key] for key in (True, False) if key in units[name]] for name in order}, layers
+        )
         _offload(held, layout.host_weights)
         holdings.append(held)
     return holdings

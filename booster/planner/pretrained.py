@@ -1,4 +1,7 @@
-"""A transformers model without weights, and a batch for it, from its config alone."""
+"""A transformers model without weights, and a batch for it, from its config alone.
+
+This module holds what the plan needs of transformers' private names.
+"""
 
 import copy
 import inspect
@@ -12,7 +15,7 @@ from torch import nn
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 
-_AUTO_CLASSES = ("CausalLM", "Seq2SeqLM", "MaskedLM", "ImageClassification", "SpeechSeq2Seq", "ImageTextToText")
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageClassification", "AutoModelForImageTextToText")
 _USUAL_LENGTH = 2048
 
 
@@ -20,7 +23,9 @@ def load_config(source: str | os.PathLike[str], *, trust_remote_code: bool) -> A
     try:
         from transformers import AutoConfig
     except ImportError:
-        raise ImportError('A plan from a config needs transformers: pip install "booster-train[transformers]"') from None
+        raise ImportError(
+            'A plan from a config needs transformers: pip install "booster-train[transformers]"'
+        ) from None
     path = Path(source).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
         raise FileNotFoundError(f"{path} has no config.json. Name the folder of a transformers model, or the file.")
@@ -43,21 +48,24 @@ def build_model(config: Any, *, trust_remote_code: bool) -> nn.Module:
     import transformers
 
     config = copy.deepcopy(config)
-    if getattr(config, "quantization_config", None):
-        del config.quantization_config  # Training starts from the weights in full.
-    model: nn.Module
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    remote = getattr(config, "auto_map", None) or {}
+    autos = [getattr(transformers, name) for name in (*_usual_tasks(config), *_AUTO_CLASSES)]
+    autos = [auto for auto in autos if auto.__name__ in remote or type(config) in auto._model_mapping]
     with torch.device("meta"):
-        for name in config.architectures or ():
-            if isinstance(config, getattr(getattr(transformers, name, None), "config_class", None) or ()):
-                return getattr(transformers, name)._from_config(config, dtype=torch.float32)  # type: ignore[no-any-return]
-        tasks = ["MaskedLM"] * (getattr(config, "is_decoder", None) is False and not config.is_encoder_decoder)
-        tasks += ["Seq2SeqLM", "SpeechSeq2Seq"] * config.is_encoder_decoder
-        autos = [getattr(transformers, f"AutoModelFor{task}") for task in (*tasks, *_AUTO_CLASSES)]
-        remote = getattr(config, "auto_map", None) or {}
-        fitting = (auto for auto in autos if auto.__name__ in remote or type(config) in auto._model_mapping)
-        auto = next(fitting, transformers.AutoModel)
-        model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        if kind := next((kind for kind in named if getattr(kind, "config_class", None) is type(config)), None):
+            model: nn.Module = kind._from_config(config, dtype=torch.float32)
+        else:
+            auto = autos[0] if autos else transformers.AutoModel
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     return model
+
+
+def _usual_tasks(config: Any) -> list[str]:
+    """transformers has a causal model also for most encoders and encoder-decoders."""
+    if config.is_encoder_decoder:
+        return ["AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq"]
+    return [] if getattr(config, "is_decoder", False) else ["AutoModelForMaskedLM"]
 
 
 def longest_sequence(model: Any) -> int | None:

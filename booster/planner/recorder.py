@@ -57,7 +57,7 @@ class Recorder(TorchDispatchMode):
     """Runs each operator on phantoms, and charges its results to the span that is running."""
 
     def __init__(self, parameters: Iterable[torch.Tensor] = ()) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.spans = [Span(None)]
         self.in_backward = False
         self._weights = {id(phantoms.storage_of(parameter)) for parameter in parameters}

@@ -68,7 +68,7 @@ def lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"Devices:    {plan['devices']} of {format_size(plan['memory'])}, {plan['devices_per_host']} in a host"
     yield f"Batch:      {shapes} for each replica, {'with' if plan['accumulate'] else 'without'} gradient accumulation"
     yield f"Training:   {plan['optimizer']}, {precision}"
-    yield f"Checkpoint: {format_size(plan['checkpoint'])}, of which {format_size(plan['checkpoint_weights'])} are weights"
+    yield f"Checkpoint: {format_size(plan['checkpoint'])}, or {format_size(plan['checkpoint_weights'])} for the weights"
     yield ""
     yield from _table(plan)
     yield ""

@@ -22,7 +22,7 @@ def cpu_tensor_without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> A
 
 def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
     """Make an instance of a tensor subclass count as an `nn.Parameter`."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 

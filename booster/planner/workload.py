@@ -42,7 +42,7 @@ class _Pass(NamedTuple):
 
 class Workload:
     def __init__(self, model: nn.Module, batch: Any, criterion: Criterion | None, dtype: torch.dtype) -> None:
-        """It works on a copy of the model, whose parameters are on the meta device and in the types that are trained."""
+        """It keeps a copy of the model, with its parameters on the meta device and in the types that are trained."""
         self.dtype, self._criterion = dtype, criterion or _default_loss
         self.model = _copy(model, self._outline).train()
         self.batch = map_batch(lambda leaf: phantoms.stand_in(leaf) if torch.is_tensor(leaf) else leaf, batch)
@@ -122,8 +122,14 @@ class Workload:
             return phantoms.phantom_parameter(splitting.shapes[parameter], dtype, trained=parameter.requires_grad)
 
         model = _copy(self.model, local)
-        if kind.has_stages:
-            _untie(model)
+        scaled = [
+            parameter
+            for original, parameter in zip(self.model.parameters(), model.parameters(), strict=True)
+            if original in splitting.of_experts
+        ]
+        for parameter in [*scaled, *(_untie(model) if kind.has_stages else ())]:
+            if parameter.requires_grad:  # Booster multiplies these gradients as they arrive, which makes a copy.
+                parameter.register_hook(torch.clone)
         if kind.gathers_in_half:
             names = {module: name for name, module in self.model.named_modules()}
             types = half_weights.norm_types(self.model, with_masters=True)
@@ -155,13 +161,18 @@ def _copy(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> 
     return copy.deepcopy(model, memo)
 
 
-def _untie(model: nn.Module) -> None:
-    """The first and the last stage each have their own copy of a tied embedding, and its gradient."""
+def _untie(model: nn.Module) -> list[torch.Tensor]:
+    """The first and the last stage each have their own copy of a tied embedding. Returns the copies."""
+    seen: set[torch.Tensor] = set()
+    copies: list[torch.Tensor] = []
     for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if isinstance(module, nn.Embedding):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in seen:
                 twin = phantoms.phantom_parameter(parameter.shape, parameter.dtype, trained=parameter.requires_grad)
                 own_parameters(module)[name] = twin
+                copies += [parameter, twin]
+            seen.add(parameter)
+    return list(dict.fromkeys(copies))
 
 
 def _first_rows(count: int, rows: int, leaf: Any) -> Any:

@@ -147,7 +147,10 @@ SPLIT_MODELS = {
 @pytest.mark.parametrize("name", SPLIT_MODELS)
 def test_every_plugin_that_is_printed_trains_the_model(name):
     sizes = {"devices": 4, "batch_size": 2, "sequence_length": 8}
-    plans = [plan(SPLIT_MODELS[name], **sizes, memory="1MB", headroom=0.999), plan(SPLIT_MODELS[name], **sizes, memory="1GB")]
+    plans = [
+        plan(SPLIT_MODELS[name], **sizes, memory="1MB", headroom=0.999),
+        plan(SPLIT_MODELS[name], **sizes, memory="1GB"),
+    ]
     plugins = list(dict.fromkeys(each.plugin for one in plans for each in one.estimates))
     assert any("pp_size=2" in each for each in plugins) and any("tp_size=2" in each for each in plugins)
     losses = run(4, train_under_each, SPLIT_MODELS[name], plugins)[0]

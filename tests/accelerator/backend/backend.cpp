@@ -63,6 +63,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   // Their generic versions only pass the call on to the backend.
   library.impl("convolution", host_kernel());
   library.impl("convolution_backward", host_kernel());
+  // Its generic version takes several temporaries, where CUDA has one kernel.
+  library.impl("silu_backward", host_kernel());
   prefer_host_kernels(library, DispatchKey::PrivateUse1, DispatchKey::CPU);
 }
 
