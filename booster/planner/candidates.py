@@ -47,6 +47,12 @@ def _split_models(workload: Workload, devices: int, devices_per_host: int) -> It
         yield _ladder(f"moe:ep_size={size}", devices)
     for size in tp_sizes:
         yield _ladder(f"hybrid:tp_size={size}", devices // size, *_tensor_savings(workload, size))
+    for size in _context_sizes(workload, 1, devices_per_host)[-1:]:
+        yield _ladder(f"hybrid:cp_size={size}", devices)
+    for tp_size in tp_sizes[-1:]:  # This is for the longest sequences, so its variants divide them further and further.
+        if sizes := _context_sizes(workload, tp_size, devices // tp_size):
+            savings = ["zero_stage=3", *_tensor_savings(workload, tp_size), RECOMPUTE]
+            yield [with_options(f"hybrid:tp_size={tp_size},cp_size={size}", *savings) for size in sizes]
     for tp_size in [1, *tp_sizes[-1:]]:
         # With fewer samples than stages, most stages would be idle at any time.
         most = min(workload.batch_size, len(workload.layers()) if workload.policy.layers is not None else 0)
@@ -56,9 +62,15 @@ def _split_models(workload: Workload, devices: int, devices_per_host: int) -> It
             yield _ladder(name, devices // (tp_size * size), *_tensor_savings(workload, tp_size))
 
 
+def _context_sizes(workload: Workload, tp_size: int, ranks: int) -> list[int]:
+    length = workload.batch["input_ids"].shape[-1] if workload.is_language_model else 0
+    return [size for size in _divisors(ranks) if size <= length and _allows(workload, Split(tp_size, cp_size=size))]
+
+
 def _tensor_savings(workload: Workload, tp_size: int) -> list[str]:
     has_sequences = tp_size > 1 and _allows(workload, Split(tp_size=tp_size, sequence_parallel=True))
-    return ["enable_sequence_parallelism"] * has_sequences
+    has_logits = tp_size > 1 and workload.is_language_model and _allows(workload, Split(tp_size, loss_parallel=True))
+    return ["enable_sequence_parallelism"] * has_sequences + ["loss_parallel"] * has_logits
 
 
 def _ladder(name: str, peers: int, *savings: str) -> list[str]:

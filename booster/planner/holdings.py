@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from math import prod
+from math import gcd, prod
 
 import torch
 
@@ -48,7 +48,7 @@ def holdings_of(workload: Workload, layout: Layout) -> list[Holdings]:
         units: dict[str | None, dict[bool, Group]] = defaultdict(dict)
         for parameter in parameters:
             of_experts = parameter in splitting.of_experts
-            peers = layout.peers // layout.split.ep_size if of_experts else layout.shard_size
+            peers = layout.shard_size // (gcd(layout.shard_size, layout.split.ep_size) if of_experts else 1)
             group = units[block_of.get(parameter)].setdefault(of_experts, Group(peers))
             rows, *rest = splitting.shapes[parameter] or (1,)
             shards = peers if is_sharded else 1

@@ -1,6 +1,7 @@
 """What a plugin string means for memory."""
 
 from dataclasses import dataclass, fields, replace
+from math import lcm
 from typing import Any
 
 from booster.plugins import (
@@ -18,7 +19,7 @@ _STAGES = {SingleDevicePlugin: 0, TorchDDPPlugin: 0, LowLevelZeroPlugin: 1, Torc
 _HYBRID = (HybridParallelPlugin, MoeHybridParallelPlugin)
 
 _UNMODELLED = """precision master_weights block_classes custom_policy pp_style num_model_chunks num_layers_per_stage
-    placement_policy reduce_to_owner""".split()
+    placement_policy compile reduce_to_owner""".split()
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,12 @@ def layout_of(text: str, devices: int, batch_size: int) -> Layout:
     stage = plugin.zero_stage if is_hybrid else options("stage", _STAGES[type(plugin)])
     split = Split(options("tp_size", 1), options("ep_size", 1), options("cp_size", 1))
     if split.tp_size > 1:
-        split = replace(
-            split, sequence_parallel=plugin.enable_sequence_parallelism, loss_parallel=options("loss_parallel", False)
-        )
+        split = replace(split, sequence_parallel=plugin.enable_sequence_parallelism, loss_parallel=plugin.loss_parallel)
     pp_size = options("pp_size", 1)
-    if devices % (needed := split.tp_size * pp_size * split.cp_size * split.ep_size):
+    if devices % (needed := split.tp_size * pp_size * lcm(split.cp_size, split.ep_size)):
         raise ValueError(f"{text!r} needs a multiple of {needed} devices, and there are {devices}.")
     peers = devices // (split.tp_size * pp_size)
-    shard_size = (options("shard_size") or peers) if stage > 1 else peers
+    shard_size = (options("shard_size") or peers) if stage else peers
     if peers % shard_size:
         raise ValueError(f"The shard_size of {text!r} does not divide its {peers} data-parallel ranks.")
     size = options("microbatch_size")
@@ -92,7 +91,7 @@ def layout_of(text: str, devices: int, batch_size: int) -> Layout:
         peers=peers,
         shard_size=shard_size,
         zero_stage=stage,
-        recompute=options("activation_checkpointing", False),
+        recompute=plugin.activation_checkpointing,
         is_hybrid=is_hybrid,
         microbatches=microbatches,
         has_ddp_buckets=has_ddp_buckets,

@@ -1,6 +1,7 @@
 """One rank's part of a split model. Booster's own plans cut the weights, and changes of shape stand for collectives."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -8,10 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from booster.planner.collectives import exchange, resize
 from booster.planner.layout import Split
 from booster.plugins import huggingface
 from booster.plugins.groups import ParallelGroup
+from booster.plugins.hybrid.context import ContextParallel
+from booster.plugins.hybrid.context.attention import attention_modules
 from booster.plugins.hybrid.experts import ExpertPlan
+from booster.plugins.hybrid.head import output_layer, split_output_layer
 from booster.plugins.hybrid.policy import Policy
 from booster.plugins.hybrid.shard_spec import ShardSpecs
 from booster.plugins.hybrid.stages import layer_list
@@ -35,6 +40,13 @@ class Splitting:
             self._whole_sequences = self._tensor.split_sequences(self._layers)
         grid: Any = SimpleNamespace(experts=ParallelGroup(0, split.ep_size), expert_data=expert_data)
         self._experts = ExpertPlan(model, policy, grid, specs).counts if split.ep_size > 1 else {}
+        self.head: nn.Module | None = None
+        """The output layer, if a rank computes only a part of the logits."""
+        if split.cp_size > 1:
+            _Context(model, split)
+            self.head = output_layer(model)
+        if self._tensor is not None and split.loss_parallel:
+            self.head = split_output_layer(model, self._tensor)
         self.shapes: dict[torch.Tensor, tuple[int, ...]] = {}
         """The shape of the first rank's part of each parameter. No other rank's is larger."""
         for parameter in model.parameters():
@@ -55,16 +67,24 @@ class Splitting:
             if getattr(experts, "num_experts", None) == count:
                 twin(experts).num_experts = own
             twin(experts).forward = partial(_dispatch, twin(experts).forward, own)
-        if self._tensor is None:
-            return
+        if self._tensor is not None:
+            self._split_layers(self._tensor, twin)
+        if self._split.cp_size > 1:
+            _Context(copy, self._split).install(nullcontext)
+        if self.head is not None:
+            parts = self._split.cp_size * (self._split.tp_size if self._split.loss_parallel else 1)
+            width = -(-len(self.head.weight) // parts)  # type: ignore[arg-type]
+            _split_logits(copy, twin(self.head), self._split.cp_size, width)
+
+    def _split_layers(self, plan: TensorPlan, twin: Callable[[nn.Module], Any]) -> None:
         ranks = self._split.tp_size
         in_layers = {module for layer in self._layers for module in layer.modules()}
-        for module, attribute in self._tensor.divided:
+        for module, attribute in plan.divided:
             setattr(twin(module), attribute, getattr(module, attribute) // ranks)
-        for module, style in self._tensor.styles.items():
+        for module, style in plan.styles.items():
             if style.kind == "embedding":
                 twin(module).padding_idx = None
-            elif style.kind != "heads":
+            elif style.kind != "heads" and not (module is self.head and self._split.loss_parallel):
                 width = module.get_parameter("weight").shape[weight_dim(module, style)]
                 _split_linear(twin(module), style, width, ranks, scatters=module in in_layers)
         for module in self._whole_sequences:
@@ -74,25 +94,36 @@ class Splitting:
             twin(self._layers[-1]).register_forward_hook(lambda _, __, hidden: _scale_sequence(hidden, ranks))
 
 
-class _Collective(torch.autograd.Function):
-    """Its result is a new tensor, with another length in one dimension, and it keeps nothing."""
+class _Context(ContextParallel):
+    """It always divides the sequences, and leaves out the trial of each layer, which needs weights."""
 
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, dim: int, length: int) -> torch.Tensor:
-        ctx.shape, shape = tensor.shape, list(tensor.shape)
-        shape[dim] = length
-        return tensor.new_empty(shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return grad.new_empty(ctx.shape), None, None
+    def __init__(self, model: nn.Module, split: Split) -> None:
+        super().__init__(model, ParallelGroup(0, split.cp_size), split.tp_size, torch.device("cpu"))
+        self._untried.clear()
+        self._is_dividing = True
+        for layer in self._layers:
+            if not attention_modules(layer) or any(isinstance(each, nn.Conv1d) for each in layer.modules()):
+                raise self._refusal("tokens may meet outside its attention")
 
 
-_collective: Callable[[torch.Tensor, int, int], torch.Tensor] = _Collective.apply
+def _split_logits(model: nn.Module, head: nn.Module, context_peers: int, width: int) -> None:
+    """The logits get as many elements as a rank's part has, in a shape that the model's own loss can work with."""
+    tokens: list[int] = []
+
+    def own_tokens(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        tokens[:] = args[0].shape[:-1]
+        return args[0].flatten(0, -2).chunk(context_peers)[0]
+
+    head.register_forward_pre_hook(own_tokens)
+    head.register_forward_hook(lambda _, __, part: exchange(part, [*tokens, width]))
+    for module in model.modules():
+        for holder in (module, getattr(module, "config", None)):
+            if hasattr(holder, "vocab_size"):
+                holder.vocab_size = width  # type: ignore[union-attr]
 
 
 def _scale_sequence(hidden: torch.Tensor, factor: float) -> torch.Tensor:
-    return _collective(hidden, 1, round(hidden.shape[1] * factor))
+    return resize(hidden, 1, round(hidden.shape[1] * factor))
 
 
 def _scale_input(factor: float, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -109,9 +140,9 @@ def _split_linear(module: Any, style: Style, width: int, ranks: int, *, scatters
         for layer in filter(huggingface.is_transposed_linear, module.modules()):
             layer.nf = own
         if style.whole_outside:
-            module.register_forward_hook(lambda _, __, part: _collective(part, -1, width))
+            module.register_forward_hook(lambda _, __, part: resize(part, -1, width))
     elif style.whole_outside:
-        module.register_forward_pre_hook(lambda _, args: _collective(args[0], -1, own))
+        module.register_forward_pre_hook(lambda _, args: resize(args[0], -1, own))
     else:
         module.register_forward_hook(lambda _, __, term: _scale_sequence(term, 1 / ranks if scatters else 1))
 
@@ -125,8 +156,8 @@ def _dispatch(
 ) -> torch.Tensor:
     """With an even load, a rank gets as many tokens as it sends."""
     tokens, count = hidden_states.reshape(-1, hidden_states.shape[-1]), top_k_index.numel()
-    arrived = _collective(tokens, 0, count)
+    arrived = resize(tokens, 0, count)
     results = forward(arrived, torch.arange(count).remainder(own).unsqueeze(1), arrived.new_ones(count, 1))
-    returned = _collective(results.to(tokens.dtype), 0, count).view(len(tokens), -1, results.shape[-1])
+    returned = resize(results.to(tokens.dtype), 0, count).view(len(tokens), -1, results.shape[-1])
     weighted = returned * top_k_weights.reshape(len(tokens), -1, 1)
     return weighted.sum(1).to(tokens.dtype).view(*hidden_states.shape[:-1], -1)

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.checkpoint import checkpoint
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.planner import phantoms
+from booster.planner.collectives import WithoutPeers
 from booster.planner.gpu_kernels import GpuKernels
 from booster.planner.layout import Layout, Split
 from booster.planner.recorder import Recorder, Span
 from booster.planner.repeats import Repeats
 from booster.planner.splitting import Splitting
-from booster.plugins import half_weights, huggingface, master_weights
+from booster.plugins import block_wrappers, half_weights, master_weights
 from booster.plugins.batches import call_on_batch, leaves_of, map_batch, rows_of
-from booster.plugins.fsdp.blocks import find_blocks
+from booster.plugins.blocks import find_blocks
+from booster.plugins.hybrid.head import output_layer
 from booster.plugins.hybrid.policy import Policy, find_policy
 from booster.plugins.hybrid.stages import layer_list
 from booster.plugins.outputs import tensors_within
@@ -49,6 +50,11 @@ class Workload:
         self.batch_size = rows_of(self.batch)
         self.batch_bytes = sum(leaf.nbytes for leaf in leaves_of(self.batch) if torch.is_tensor(leaf))
         self.blocks = find_blocks(self.model, None)
+        self.is_language_model = (
+            isinstance(self.batch, Mapping)
+            and {"input_ids", "labels"} <= self.batch.keys()
+            and output_layer(self.model) is not None
+        )
         self._splittings: dict[Split, Splitting] = {}
         self._traces: dict[_Pass, list[Span]] = {}
 
@@ -99,7 +105,7 @@ class Workload:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(recorder.take_gradient)
-        with GpuKernels(), recorder:
+        with GpuKernels(), WithoutPeers(splits_logits=self.splitting(kind.split).head is not None), recorder:
             loss = self._criterion(self._outputs(model, batch), batch)
             # Given a tensor, `backward` would switch the GPU's kernels off for blocks that are computed again.
             edge, gradient = get_gradient_edge(loss), torch.ones_like(loss)
@@ -136,7 +142,8 @@ class Workload:
             half_weights.keep_norm_types({model.get_submodule(names[norm]): each for norm, each in types.items()})
         splitting.install(model)
         if kind.recompute:
-            _recompute(model, list(self.blocks))
+            block_wrappers.recompute_blocks(dict.fromkeys(find_blocks(model, None, to_shard=False).values()))
+            block_wrappers.leave_caches_out(model)
         return model
 
 
@@ -145,14 +152,6 @@ class _Wrapper(NamedTuple):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
-
-
-def _recompute(model: Any, blocks: list[str]) -> None:
-    if is_pretrained(model) and model.supports_gradient_checkpointing:
-        huggingface.enable_checkpointing(model)
-        return
-    for block in map(model.get_submodule, blocks):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def _copy(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
