@@ -1,11 +1,12 @@
 """Which plugin to take, and what to do if none fits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from booster.planner.candidates import RECOMPUTE
 from booster.planner.report import Estimate
+from booster.planner.search import Search
 from booster.planner.sizes import format_size
-from booster.planner.workload import Workload
 
 
 def recommend(estimates: list[Estimate]) -> Estimate | None:
@@ -17,16 +18,22 @@ def recommend(estimates: list[Estimate]) -> Estimate | None:
     return min((each for each in estimates if each.fits), key=effort, default=None)
 
 
-def what_would_help(
-    estimates: list[Estimate], best: Estimate | None, workload: Workload, budget: int, devices_per_host: int
-) -> Iterator[str]:
-    if best is not None:
-        if best.host:
-            yield (
-                f"It needs {format_size(best.host * devices_per_host)} of memory on each host, and is slower than a "
-                "plugin that fits without offloading. offload_disk_frac moves optimizer state on to a disk."
-            )
-        return
+def what_would_help(search: Search, estimates: list[Estimate], best: Estimate | None) -> Iterator[str]:
+    if best is None:
+        yield from _remedies(search, estimates)
+    elif best.host:
+        yield (
+            f"It needs {format_size(best.host * search.devices_per_host)} of memory on each host, and offloading is "
+            "slow. offload_disk_frac moves optimizer state on to a disk."
+        )
+    if best is None or best.host:
+        larger = (replace(search, devices=search.devices << doublings) for doublings in range(1, 11))
+        if enough := next((each for each in larger if each.estimate(f"zero3:{RECOMPUTE}").fits), None):
+            yield f"On {enough.devices} devices, zero3:{RECOMPUTE} would fit."
+
+
+def _remedies(search: Search, estimates: list[Estimate]) -> Iterator[str]:
+    workload, budget = search.workload, search.budget
     least = min(estimates, key=lambda each: each.peak)
     yield (
         f"Nothing fits. The lowest peak is {format_size(least.peak)}, which is {format_size(least.peak - budget)} too "

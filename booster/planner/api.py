@@ -14,10 +14,9 @@ from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.planner import pretrained
 from booster.planner.advice import recommend, what_would_help
 from booster.planner.candidates import candidates
-from booster.planner.estimate import estimate
-from booster.planner.layout import layout_of
 from booster.planner.optimizers import optimizer_cost
-from booster.planner.report import Estimate, Plan
+from booster.planner.report import Plan
+from booster.planner.search import Search
 from booster.planner.sizes import parse_memory
 from booster.planner.workload import Criterion, Workload
 from booster.plugins.batches import leaves_of
@@ -82,26 +81,20 @@ def plan(
         cost = optimizer_cost(optimizer)
         module = _module(model, trust_remote_code)
         workload = Workload(module, _batch(module, batch, batch_size, sequence_length), criterion, dtype)
-
-        def first_that_fits(variants: list[str]) -> Estimate:
-            """Or else the one that needs the least."""
-            tried = []
-            for plugin in variants:
-                layout = layout_of(plugin, devices, workload.batch_size)
-                rank = estimate(workload, layout, cost, accumulate=accumulate)
-                tried.append(Estimate(plugin, rank.peak <= budget, layout.replicas * workload.batch_size, *rank))
-                if tried[-1].fits:
-                    break
-            return min(tried, key=lambda each: each.peak)
-
-        chosen = [plugins] if isinstance(plugins, str) else plugins
-        rows = [[plugin] for plugin in chosen] if chosen else candidates(workload, devices, per_host)
-        estimates = [first_that_fits(variants) for variants in rows]
+        search = Search(workload, cost, accumulate, devices, per_host, budget)
+        if plugins:
+            estimates, notes = (
+                list(map(search.estimate, [plugins] if isinstance(plugins, str) else plugins)),
+                list[str](),
+            )
+        else:
+            estimates, notes = search.table(candidates(workload, devices, per_host))
+        best = recommend(estimates)
+        notes = [*what_would_help(search, estimates, best), *notes, *pretrained.caveats(module, workload.batch)]
 
     parameters = list(workload.model.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     weights = sum(each.nbytes for each in (*parameters, *persistent_buffers(module).values()) if each is not None)
-    best = recommend(estimates)
     return Plan(
         model=type(module).__name__,
         parameters=sum(parameter.numel() for parameter in parameters),
@@ -118,23 +111,14 @@ def plan(
         checkpoint_weights=weights,
         estimates=estimates,
         plugin=None if best is None else best.plugin,
-        notes=[
-            *what_would_help(estimates, best, workload, budget, per_host),
-            *pretrained.caveats(module, workload.batch),
-        ],
+        notes=notes,
     )
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """The caller's generators stay as they are, and its modes do not change the result."""
-    with (
-        rng.fork_host_rng(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-    ):
+    with rng.fork_host_rng(), torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         rng.seed_host(0)
         yield
 

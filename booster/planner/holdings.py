@@ -54,7 +54,9 @@ def holdings_of(workload: Workload, layout: Layout) -> list[Holdings]:
             shards = peers if is_sharded else 1
             count = -(-rows // shards) * prod(rest)  # FSDP pads the first dimension.
             group.weights += count * parameter.itemsize
-            computed = workload.dtype if workload.dtype != torch.float32 else parameter.dtype
+            computed = (
+                workload.dtype if workload.dtype != torch.float32 and parameter.is_floating_point() else parameter.dtype
+            )
             group.gathered += count * shards * computed.itemsize
             if parameter.requires_grad:
                 group.trained.append(count * parameter.itemsize)

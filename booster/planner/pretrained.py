@@ -7,6 +7,7 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,7 @@ def load_config(source: str | os.PathLike[str], *, trust_remote_code: bool) -> A
                 f"{source} needs code of its own, which the plan runs only if asked. If you trust that code, pass "
                 "--trust-remote-code, or trust_remote_code=True in Python."
             ) from None
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"Cannot read a transformers config from {source}: {reason}") from error
+        raise ValueError(f"Cannot read a transformers config from {source}: {_first_line(error)}") from error
 
 
 def build_model(config: Any, *, trust_remote_code: bool) -> nn.Module:
@@ -52,13 +52,21 @@ def build_model(config: Any, *, trust_remote_code: bool) -> nn.Module:
     remote = getattr(config, "auto_map", None) or {}
     autos = [getattr(transformers, name) for name in (*_usual_tasks(config), *_AUTO_CLASSES)]
     autos = [auto for auto in autos if auto.__name__ in remote or type(config) in auto._model_mapping]
-    with torch.device("meta"):
-        if kind := next((kind for kind in named if getattr(kind, "config_class", None) is type(config)), None):
-            model: nn.Module = kind._from_config(config, dtype=torch.float32)
-        else:
-            auto = autos[0] if autos else transformers.AutoModel
-            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    kind = next((kind for kind in named if getattr(kind, "config_class", None) is type(config)), None)
+    build = partial((autos or [transformers.AutoModel])[0].from_config, trust_remote_code=trust_remote_code)
+    try:
+        with torch.device("meta"):
+            model: nn.Module = (kind._from_config if kind else build)(config, dtype=torch.float32)
+    except Exception as error:  # transformers raises many kinds of error for a config.
+        raise ValueError(
+            f"transformers cannot build a model from this {type(config).__name__} ({_first_line(error)}). Check the "
+            "config, or pass the model itself to booster.plan() in Python."
+        ) from error
     return model
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _usual_tasks(config: Any) -> list[str]:
@@ -89,12 +97,12 @@ def example_batch(model: Any, rows: int, length: int | None) -> dict[str, torch.
             f"The plan cannot make up the '{main}' that a {name} takes. Call booster.plan() in Python with an example "
             "batch."
         )
-    if "labels" in takes and name.endswith(("SequenceClassification", "ImageClassification", "AudioClassification")):
-        batch["labels"] = tokens[:, 0]
-    elif "labels" in takes and ("input_ids" in batch or config.is_encoder_decoder) and "Detection" not in name:
-        batch["labels"] = tokens
-    elif "decoder_input_ids" in takes:
+    if config.is_encoder_decoder and "decoder_input_ids" in takes:
         batch["decoder_input_ids"] = tokens
+    if "labels" in takes and name.endswith(("SequenceClassification", "ImageClassification", "AudioClassification")):
+        batch["labels"] = tokens[:, 0] if config.num_labels > 1 else tokens[:, 0].float()
+    elif "labels" in takes and batch.keys() & {"input_ids", "decoder_input_ids"}:
+        batch["labels"] = tokens
     return batch
 
 
@@ -106,7 +114,9 @@ def _images(config: Any, rows: int) -> torch.Tensor:
 
 
 def caveats(module: Any, batch: Any) -> Iterator[str]:
-    """Where the batch may differ from what the user has in mind."""
+    """Where the plan may differ from what the user has in mind."""
+    if is_pretrained(module) and getattr(module.config, "quantization_config", None):
+        yield "The config is that of a quantised model. The plan counts its weights in full, as Booster trains them."
     if not is_pretrained(module) or not isinstance(batch, Mapping) or "input_ids" not in batch:
         return
     if (longest := longest_sequence(module)) and batch["input_ids"].shape[-1] > longest:

@@ -22,6 +22,8 @@ from booster.plugins.hybrid.shard_spec import ShardSpecs
 from booster.plugins.hybrid.stages import layer_list
 from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
 
+_Change = Callable[[torch.Tensor], torch.Tensor]
+
 
 class Splitting:
     """It raises the ValueError of `boost` for a split that the model does not allow. The model is not changed."""
@@ -78,6 +80,7 @@ class Splitting:
 
     def _split_layers(self, plan: TensorPlan, twin: Callable[[nn.Module], Any]) -> None:
         ranks = self._split.tp_size
+        sequences = _Sequences(ranks)
         in_layers = {module for layer in self._layers for module in layer.modules()}
         for module, attribute in plan.divided:
             setattr(twin(module), attribute, getattr(module, attribute) // ranks)
@@ -86,12 +89,14 @@ class Splitting:
                 twin(module).padding_idx = None
             elif style.kind != "heads" and not (module is self.head and self._split.loss_parallel):
                 width = module.get_parameter("weight").shape[weight_dim(module, style)]
-                _split_linear(twin(module), style, width, ranks, scatters=module in in_layers)
+                _split_linear(
+                    twin(module), style, width, ranks, sequences.scatter if module in in_layers else _all_reduce
+                )
         for module in self._whole_sequences:
-            twin(module).register_forward_pre_hook(partial(_scale_input, ranks), with_kwargs=True)
+            twin(module).register_forward_pre_hook(partial(_on_hidden, sequences.gather), with_kwargs=True)
         if self._layers:
-            twin(self._layers[0]).register_forward_pre_hook(partial(_scale_input, 1 / ranks), with_kwargs=True)
-            twin(self._layers[-1]).register_forward_hook(lambda _, __, hidden: _scale_sequence(hidden, ranks))
+            twin(self._layers[0]).register_forward_pre_hook(partial(_on_hidden, sequences.scatter), with_kwargs=True)
+            twin(self._layers[-1]).register_forward_hook(lambda _, __, hidden: sequences.gather(hidden))
 
 
 class _Context(ContextParallel):
@@ -122,18 +127,32 @@ def _split_logits(model: nn.Module, head: nn.Module, context_peers: int, width: 
                 holder.vocab_size = width  # type: ignore[union-attr]
 
 
-def _scale_sequence(hidden: torch.Tensor, factor: float) -> torch.Tensor:
-    return resize(hidden, 1, round(hidden.shape[1] * factor))
+class _Sequences:
+    """Under sequence parallelism, the hidden states change between a rank's part of each sequence and the whole."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._length = ranks, 0
+
+    def scatter(self, hidden: torch.Tensor) -> torch.Tensor:
+        self._length = hidden.shape[1]
+        return resize(hidden, 1, -(-self._length // self._ranks))
+
+    def gather(self, hidden: torch.Tensor) -> torch.Tensor:
+        return resize(hidden, 1, self._length)
 
 
-def _scale_input(factor: float, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _all_reduce(term: torch.Tensor) -> torch.Tensor:
+    return exchange(term, list(term.shape))
+
+
+def _on_hidden(change: _Change, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     if args:
-        return (_scale_sequence(args[0], factor), *args[1:]), kwargs
+        return (change(args[0]), *args[1:]), kwargs
     name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
-    return args, {**kwargs, name: _scale_sequence(kwargs[name], factor)}
+    return args, {**kwargs, name: change(kwargs[name])}
 
 
-def _split_linear(module: Any, style: Style, width: int, ranks: int, *, scatters: bool) -> None:
+def _split_linear(module: Any, style: Style, width: int, ranks: int, reduce: _Change) -> None:
     """`width` is the whole length of the dimension that is split."""
     own = -(-width // ranks)
     if style.kind == "column":
@@ -144,7 +163,7 @@ def _split_linear(module: Any, style: Style, width: int, ranks: int, *, scatters
     elif style.whole_outside:
         module.register_forward_pre_hook(lambda _, args: resize(args[0], -1, own))
     else:
-        module.register_forward_hook(lambda _, __, term: _scale_sequence(term, 1 / ranks if scatters else 1))
+        module.register_forward_hook(lambda _, __, term: reduce(term))
 
 
 def _dispatch(

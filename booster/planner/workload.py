@@ -1,7 +1,9 @@
 """A model and a batch, and their traces under each way of splitting them."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -84,7 +86,8 @@ class Workload:
         key = _Pass(layout.split, rows, in_half, layout.recompute, layout.pp_size > 1, layout.is_hybrid)
         if key not in self._traces:
             try:
-                self._traces[key] = self._trace(key)
+                with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's autocast and hooks.
+                    self._traces[key] = thread.submit(self._trace, key).result()
             except Exception as error:  # The model's own code may raise anything.
                 reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
                 raise ValueError(
@@ -96,7 +99,7 @@ class Workload:
     def _trace(self, kind: _Pass) -> list[Span]:
         model = self._local_model(kind)
         batch = map_batch(partial(_first_rows, kind.rows, self.batch_size), self.batch)
-        if kind.is_hybrid and is_pretrained(model) and isinstance(batch, Mapping) and hasattr(model, "generate"):
+        if kind.is_hybrid and isinstance(batch, Mapping) and _has_cache(model):
             batch = {**batch, "use_cache": False}
         recorder = Recorder(model.parameters())
         names = [*self.blocks, *(self.layers() if kind.has_stages else ())]
@@ -152,6 +155,10 @@ class _Wrapper(NamedTuple):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+
+def _has_cache(model: nn.Module) -> bool:
+    return is_pretrained(model) and "use_cache" in inspect.signature(model.forward).parameters
 
 
 def _copy(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

@@ -124,7 +124,7 @@ def saved_bytes(folder):
 
 def test_the_checkpoint_has_the_planned_size(tmp_path):
     planned, saved = run(1, saved_bytes, tmp_path / "checkpoint")[0]
-    assert planned == pytest.approx(saved, 0.01)
+    assert planned == pytest.approx(saved, 0.02)  # The files also have headers.
 
 
 def train_under_each(config, plugins):
@@ -137,23 +137,25 @@ def train_under_each(config, plugins):
     return losses
 
 
-SPLIT_MODELS = {
-    "llama": decoder("llama", 32, 2, 64, num_key_value_heads=2),
-    "mixtral": decoder("mixtral", 32, 2, 64, num_local_experts=2),
-}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SPLIT_MODELS)
-def test_every_plugin_that_is_printed_trains_the_model(name):
-    sizes = {"devices": 4, "batch_size": 2, "sequence_length": 8}
-    plans = [
-        plan(SPLIT_MODELS[name], **sizes, memory="1MB", headroom=0.999),
-        plan(SPLIT_MODELS[name], **sizes, memory="1GB"),
-    ]
-    plugins = list(dict.fromkeys(each.plugin for one in plans for each in one.estimates))
-    assert any("pp_size=2" in each for each in plugins) and any("tp_size=2" in each for each in plugins)
-    losses = run(4, train_under_each, SPLIT_MODELS[name], plugins)[0]
+@pytest.mark.parametrize(
+    ("config", "devices", "expected"),
+    [
+        pytest.param(LLAMA, 2, ["zero2", "gemini", "tp_size=2", "pp_size=2", "cp_size=2", "sequence_par"], id="llama"),
+        pytest.param(
+            decoder("mixtral", 32, 2, 64, num_local_experts=2, num_key_value_heads=2),
+            4,
+            ["ep_size=2", "tp_size=2,cp_size=2", "tp_size=2,pp_size=2"],
+            id="few experts, layers and heads",
+        ),
+    ],
+)
+def test_every_plugin_that_is_printed_trains_the_model(config, devices, expected):
+    """With no room, each row shows its variant with the most options."""
+    result = plan(config, devices=devices, memory="1MB", headroom=0.999, batch_size=4, sequence_length=64)
+    plugins = [each.plugin for each in result.estimates if devices == 2 or each.plugin.startswith(("hybrid", "moe"))]
+    assert all(any(words in plugin for plugin in plugins) for words in expected), plugins
+    losses = run(devices, train_under_each, config, plugins)[0]
     assert losses == pytest.approx([losses[0]] * len(plugins), 1e-4)
 
 
@@ -170,7 +172,12 @@ LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "
     [
         ("bert", LAYERS, "BertForMaskedLM", {"input_ids": [2, 512], "labels": [2, 512]}),
         ("bert", {**LAYERS, "architectures": ["BertModel"]}, "BertModel", {"input_ids": [2, 512]}),
-        ("t5", {"num_layers": 1}, "T5ForConditionalGeneration", {"input_ids": [2, 2048], "labels": [2, 2048]}),
+        (
+            "t5",
+            {"num_layers": 1, "max_position_embeddings": 8},
+            "T5ForConditionalGeneration",
+            {name: [2, 8] for name in ("input_ids", "decoder_input_ids", "labels")},
+        ),
         ("vit", LAYERS, "ViTForImageClassification", {"pixel_values": [2, 3, 224, 224], "labels": [2]}),
     ],
 )

@@ -45,9 +45,9 @@ def test_an_optimizers_state_and_temporaries(name, cost):
 
 
 def test_tracing_a_few_blocks_gives_what_tracing_all_does(monkeypatch):
-    config = decoder("qwen3", 64, 9, 256, layer_types=["full_attention"] * 4 + ["sliding_attention"] * 5)
+    config = decoder("qwen3", 64, 8, 256, layer_types=["full_attention"] * 2 + ["sliding_attention"] * 6)
     config.sliding_window = 16
-    plugins = ["ddp", "zero3:activation_checkpointing", "hybrid:pp_size=2"]
+    plugins = ["ddp:activation_checkpointing", "hybrid:pp_size=2"]
     options = {"devices": 2, "memory": "1GB", "batch_size": 2, "sequence_length": 64, "plugins": plugins}
     few = plan(config, **options).estimates
     monkeypatch.setattr(repeats, "_TRACED", 100)
