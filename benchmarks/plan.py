@@ -94,7 +94,9 @@ def main() -> None:
             planned = replace(case, plugin=case.plugin.replace("deepspeed:stage=", "zero")).planned(devices).peak
             sizes = [f"{size / 1e6:.2f}" for size in (real, planned)]
             rows.append([label.model, case.plugin, str(devices), *sizes, f"{planned / real - 1:+.1%}"])
-    harness.print_table("The highest peak of any rank", ["model", "plugin", "ranks", "real MB", "planned", "error"], rows)
+    harness.print_table(
+        "The highest peak of any rank", ["model", "plugin", "ranks", "real MB", "planned", "error"], rows
+    )
 
 
 if __name__ == "__main__":

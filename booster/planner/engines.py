@@ -65,8 +65,7 @@ class Replicated:
         """Under `hybrid`, gradients move out of their buckets one bucket at a time."""
         for peers in {group.peers for group in self._groups if self._layout.is_hybrid} - {1}:
             sizes = [size for group in self._groups if group.peers == peers for size in group.trained]
-            for bucket in distributed.buckets(torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes):
-                self._meter.touch(buffers=sum(map(len, bucket)))
+            self._meter.touch(buffers=largest_bucket(sizes))
 
 
 class Sharded:
@@ -158,3 +157,8 @@ class Sharded:
 
 def _buffer_size(group: Group) -> int:
     return group.gathered if group.peers > 1 else 0
+
+
+def largest_bucket(sizes: list[int]) -> int:
+    tensors = (torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes)
+    return max((sum(map(len, bucket)) for bucket in distributed.buckets(tensors)), default=0)

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from booster.planner.engines import Meter, Replicated, Sharded
+from booster.planner.engines import Meter, Replicated, Sharded, largest_bucket
 from booster.planner.holdings import Holdings, holdings_of
 from booster.planner.layout import Layout
 from booster.planner.optimizers import OptimizerCost
 from booster.planner.recorder import Span
 from booster.planner.workload import Workload
+
+_SENT_ALONE = 1 << 20
 
 
 class RankMemory(NamedTuple):
@@ -76,7 +78,10 @@ def _step(meter: Meter, holdings: Holdings, layout: Layout, optimizer: Optimizer
     sizes_by_peers: dict[int, list[int]] = defaultdict(list)
     for group in on_device:
         sizes_by_peers[group.peers if layout.zero_stage == 1 else 1] += group.trained
-    updated = sum(_largest_share(sizes, peers) for peers, sizes in sizes_by_peers.items())
+    shares = {peers: _largest_share(sizes, peers) for peers, sizes in sizes_by_peers.items()}
+    for peers in shares.keys() - {1}:  # After its step, a rank sends its small parameters in buckets.
+        meter.touch(buffers=largest_bucket([size for size in shares[peers] if size < _SENT_ALONE]))
+    updated = sum(map(sum, shares.values()))
     updated_on_host = sum(sum(group.trained) for group in on_host)
     # Gemini offloads the state of the first blocks, which are also those whose weights it offloads.
     offloaded = max(0, round(layout.host_state * (updated + updated_on_host)) - updated_on_host)
@@ -90,9 +95,12 @@ def _step(meter: Meter, holdings: Holdings, layout: Layout, optimizer: Optimizer
     return RankMemory(weights, meter.gradients, state, meter.most_activations, meter.most_buffers, peak, host)
 
 
-def _largest_share(sizes: list[int], peers: int) -> int:
+def _largest_share(sizes: list[int], peers: int) -> list[int]:
     """ZeRO's stage 1 gives each parameter whole to the rank that has the least so far, the largest first."""
     loads = [0] * min(peers, len(sizes))
+    shares: list[list[int]] = [[] for _ in loads]
     for size in sorted(sizes, reverse=True):
-        loads[loads.index(min(loads))] += size
-    return max(loads, default=0)
+        owner = loads.index(min(loads))
+        loads[owner] += size
+        shares[owner].append(size)
+    return max(shares, key=sum, default=[])
