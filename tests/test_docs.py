@@ -134,6 +134,10 @@ def migrating(code):
     assert done(code, script("zero3"))["metadata"] == {"epoch": 3}
 
 
+def planning(code):
+    assert done(code.replace("devices=8", "devices=2, plugins=['zero1']"), script())["booster"].plugin.stage == 1
+
+
 def plugins(code):
     plugin = done(code, script())["booster"].plugin
     assert plugin.gradient_as_bucket_view and plugin.max_norm == 1

@@ -25,6 +25,7 @@ def imported_by(code):
         (["verify"], 2, "required: path"),
         (["convert", "a", "b", "--shard-size=big"], 2, "not a size"),
         (["convert", "a", "b.pt", "--dtype=bf16"], 2, "does not apply to --to torch"),
+        (["plan", "a", "--devices=8", "--memory=80"], 2, "Give a unit"),
         (["inspect", "a", "--storage-options", "{"], 2, "not valid JSON"),
     ],
 )

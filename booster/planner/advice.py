@@ -1,5 +1,6 @@
 """Which plugin to take, and what to do if none fits."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ from booster.planner.candidates import RECOMPUTE
 from booster.planner.report import Estimate
 from booster.planner.search import Search
 from booster.planner.sizes import format_size
+
+_MOST_DEVICES = 1 << 12
 
 
 def recommend(estimates: list[Estimate]) -> Estimate | None:
@@ -27,9 +30,11 @@ def what_would_help(search: Search, estimates: list[Estimate], best: Estimate | 
             "slow. offload_disk_frac moves optimizer state on to a disk."
         )
     if best is None or best.host:
-        larger = (replace(search, devices=search.devices << doublings) for doublings in range(1, 11))
-        if enough := next((each for each in larger if each.estimate(f"zero3:{RECOMPUTE}").fits), None):
-            yield f"On {enough.devices} devices, zero3:{RECOMPUTE} would fit."
+        plugin, host = f"zero3:{RECOMPUTE}", search.devices_per_host
+        counts = range(search.devices + host, _MOST_DEVICES, host)
+        first = bisect_left(counts, True, key=lambda count: replace(search, devices=count).estimate(plugin).fits)
+        if first < len(counts):
+            yield f"On {counts[first]} devices, {plugin} would fit."
 
 
 def _remedies(search: Search, estimates: list[Estimate]) -> Iterator[str]:

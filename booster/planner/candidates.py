@@ -24,6 +24,13 @@ def _allows(workload: Workload, split: Split) -> bool:
     return True
 
 
+def _count_layers(workload: Workload) -> int:
+    try:
+        return len(workload.layers())
+    except ValueError:
+        return 0
+
+
 def candidates(workload: Workload, devices: int, devices_per_host: int) -> Iterator[list[str]]:
     """Each row's variants, from the fastest to the one that needs the least memory. The simplest rows come first."""
     names = ["ddp", "zero1", "zero2", "zero3"] if devices > 1 else ["single"]
@@ -39,9 +46,7 @@ def candidates(workload: Workload, devices: int, devices_per_host: int) -> Itera
 
 def _split_models(workload: Workload, devices: int, devices_per_host: int) -> Iterator[list[str]]:
     tp_sizes = [size for size in _divisors(devices_per_host) if _allows(workload, Split(tp_size=size))]
-    ep_sizes = [
-        size for size in _divisors(devices) if workload.policy.experts and _allows(workload, Split(ep_size=size))
-    ]
+    ep_sizes = [size for size in _divisors(devices) if _allows(workload, Split(ep_size=size))]
     within_host = [size for size in ep_sizes if devices_per_host % size == 0]
     for size in dict.fromkeys([*within_host[-1:], *ep_sizes[-1:]]):
         yield _ladder(f"moe:ep_size={size}", devices)
@@ -55,7 +60,7 @@ def _split_models(workload: Workload, devices: int, devices_per_host: int) -> It
             yield [with_options(f"hybrid:tp_size={tp_size},cp_size={size}", *savings) for size in sizes]
     for tp_size in [1, *tp_sizes[-1:]]:
         # With fewer samples than stages, most stages would be idle at any time.
-        most = min(workload.batch_size, len(workload.layers()) if workload.policy.layers is not None else 0)
+        most = min(workload.batch_size, _count_layers(workload)) if workload.batch_size > 1 else 1
         for size in [size for size in _divisors(devices // tp_size) if size <= most][-1:]:
             tensor = [f"tp_size={tp_size}"] * (tp_size > 1)
             name = with_options("hybrid", *tensor, f"pp_size={size}", "microbatch_size=1")

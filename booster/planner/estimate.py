@@ -30,11 +30,12 @@ def estimate(workload: Workload, layout: Layout, optimizer: OptimizerCost, *, ac
     stages = holdings_of(workload, layout)
     spans = _spans_by_stage(workload.trace(layout), stages)
     model_buffers = sum(buffer.nbytes for buffer in workload.model.buffers())
+    received = [0, *(next(span.input_bytes for span in own if span.block) for own in spans[1:])]
     ranks = []
     for number, holdings in enumerate(stages):
         meter = Meter(activations=workload.batch_bytes)
         # A stage has a buffer for each microbatch that it receives, and one for each gradient that comes back.
-        edges = [own[-1].output_bytes for own in spans[max(0, number - 1) : min(number + 1, len(stages) - 1)]]
+        edges = received[number : number + 2]
         meter.allocate(layout.microbatches * sum(edges))
         engine = (Sharded if layout.zero_stage > 1 else Replicated)(meter, holdings, layout)
         for _ in range(1 + accumulate):

@@ -3,13 +3,17 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from math import gcd, prod
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from booster.planner.layout import Layout
 from booster.planner.workload import Workload
+from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.policy import select
-from booster.plugins.hybrid.stages import balance
+from booster.plugins.hybrid.shard_spec import ShardSpecs
+from booster.plugins.hybrid.stages import Stages, balance
 
 
 @dataclass
@@ -44,7 +48,7 @@ def holdings_of(workload: Workload, layout: Layout) -> list[Holdings]:
     splitting, is_sharded = workload.splitting(layout.split), layout.zero_stage > 1
     block_of: dict[torch.Tensor, str] = {p: name for name, block in workload.blocks.items() for p in block.parameters()}
     holdings = []
-    for layers, parameters in _stages(workload, layout.pp_size):
+    for layers, parameters in _stages(workload, layout):
         units: dict[str | None, dict[bool, Group]] = defaultdict(dict)
         for parameter in parameters:
             of_experts = parameter in splitting.of_experts
@@ -78,18 +82,20 @@ def _offload(holdings: Holdings, share: float) -> None:
         left -= group.gathered * group.on_host
 
 
-def _stages(workload: Workload, count: int) -> list[tuple[list[str], list[torch.Tensor]]]:
+def _stages(workload: Workload, layout: Layout) -> list[tuple[list[str], list[torch.Tensor]]]:
     """Each stage's layers and parameters."""
-    model = workload.model
+    model, count = workload.model, layout.pp_size
     if count == 1:
         return [([], list(model.parameters()))]
+    policy = workload.policy(layout.split, pipeline=True)
+    mesh = SimpleNamespace(device_type="cpu")
+    grid: Any = SimpleNamespace(pipeline=ParallelGroup(0, count), mesh=mesh, across=lambda _: None)
+    Stages(model, policy, grid, ShardSpecs.whole(model, grid.pipeline), count, None)  # It refuses what `boost` would.
     layers = workload.layers()
-    if len(layers) < count:
-        raise ValueError(f"The model has {len(layers)} layers, too few for pp_size={count}.")
     sizes = balance([1 + sum(p.numel() for p in layer.parameters()) for layer in layers.values()], count)
     stage_of = dict(zip(layers, (stage for stage, size in enumerate(sizes) for _ in range(size)), strict=True))
-    homes = {name: 0 for pattern in workload.policy.first for name in select(model, pattern)} | stage_of
-    homes |= {name: count - 1 for pattern in workload.policy.last for name in select(model, pattern)}
+    homes = {name: 0 for pattern in policy.first for name in select(model, pattern)} | stage_of
+    homes |= {name: count - 1 for pattern in policy.last for name in select(model, pattern)}
     places: dict[torch.Tensor, set[int]] = defaultdict(set)
     for name, stage in homes.items():
         for parameter in model.get_submodule(name).parameters():

@@ -42,7 +42,8 @@ class Span:
     backward: Cost = field(default_factory=Cost)
     release: Cost = field(default_factory=Cost)
     """What it allocated and the end of the forward pass frees, such as its part of a cache."""
-    output_bytes: int = 0
+    input_bytes: int = 0
+    """What a pipeline stage that began with this block would have to receive."""
 
 
 @dataclass
@@ -67,18 +68,16 @@ class Recorder(TorchDispatchMode):
         """The number of the next autograd node when the latest block ended, if no span has begun since."""
         self._live: dict[int, _Allocation] = {}
 
-    def begin(self, block: str | None) -> Span:
+    def begin(self, block: str | None, input_bytes: int = 0) -> Span:
         self._first_nodes.append(next_node_number() if self._ended_at is None else self._ended_at)
-        self._span, self._ended_at = Span(block), None
+        self._span, self._ended_at = Span(block, input_bytes=input_bytes), None
         self.spans.append(self._span)
         return self._span
 
     def end(self, outputs: Any) -> None:
         """What is freed before the next operator still counts for this span, as the block's input often is."""
         self._ended_at = next_node_number()
-        tensors = tensors_in(outputs)
-        self._span.output_bytes = tensors[0].nbytes if tensors else 0
-        for tensor in tensors:
+        for tensor in tensors_in(outputs):
             if allocation := self._live.get(id(phantoms.storage_of(tensor))):
                 allocation.is_output = True
 

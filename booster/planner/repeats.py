@@ -37,7 +37,8 @@ class Repeats:
             return forward(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         kind = self._kinds[structure, tuple(map(_outline, inputs))]
-        kind.spans.append(self._recorder.begin(name))
+        computed = {*inputs[:1], *(tensor for tensor in inputs if tensor.requires_grad)}  # Each stage makes the masks.
+        kind.spans.append(self._recorder.begin(name, sum(tensor.nbytes for tensor in computed)))
         if len(kind.spans) > _TRACED and kind.outputs is not None:
             outputs = kind.outputs(inputs)
         else:

@@ -32,7 +32,7 @@ class Search:
             if each.fits:
                 return each
             tried.append(each)
-        return min(tried, key=lambda each: each.peak)
+        return min(reversed(tried), key=lambda each: each.peak)
 
     def table(self, rows: Iterable[list[str]]) -> tuple[list[Estimate], list[str]]:
         """The estimates, and a note for each row without one. It raises if the model does not run even unsplit."""

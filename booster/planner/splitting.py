@@ -11,7 +11,7 @@ from torch import nn
 
 from booster.planner.collectives import exchange, resize
 from booster.planner.layout import Split
-from booster.plugins import huggingface
+from booster.plugins import huggingface, lora
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.context import ContextParallel
 from booster.plugins.hybrid.context.attention import attention_modules
@@ -20,7 +20,8 @@ from booster.plugins.hybrid.head import output_layer, split_output_layer
 from booster.plugins.hybrid.policy import Policy
 from booster.plugins.hybrid.shard_spec import ShardSpecs
 from booster.plugins.hybrid.stages import layer_list
-from booster.plugins.hybrid.tensor_plan import Style, TensorPlan, weight_dim
+from booster.plugins.hybrid.styles import Style
+from booster.plugins.hybrid.tensor_plan import TensorPlan, split_size
 
 _Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -86,9 +87,9 @@ class Splitting:
             setattr(twin(module), attribute, getattr(module, attribute) // ranks)
         for module, style in plan.styles.items():
             if style.kind == "embedding":
-                twin(module).padding_idx = None
+                vars(lora.innermost(twin(module))).update(padding_idx=None)
             elif style.kind != "heads" and not (module is self.head and self._split.loss_parallel):
-                width = module.get_parameter("weight").shape[weight_dim(module, style)]
+                width = split_size(module, style)
                 _split_linear(
                     twin(module), style, width, ranks, sequences.scatter if module in in_layers else _all_reduce
                 )

@@ -3,9 +3,8 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +22,12 @@ from booster.planner.splitting import Splitting
 from booster.plugins import block_wrappers, half_weights, master_weights
 from booster.plugins.batches import call_on_batch, leaves_of, map_batch, rows_of
 from booster.plugins.blocks import find_blocks
+from booster.plugins.hybrid.derive import find_policy
 from booster.plugins.hybrid.head import output_layer
-from booster.plugins.hybrid.policy import Policy, find_policy
-from booster.plugins.hybrid.stages import layer_list
+from booster.plugins.hybrid.isolation import isolated
+from booster.plugins.hybrid.policy import Policy, joined
 from booster.plugins.outputs import tensors_within
-from booster.plugins.torch_internals import map_tensors, own_parameters
+from booster.plugins.torch_internals import map_tensors, own_modules, own_parameters
 
 Criterion = Callable[[Any, Any], torch.Tensor]
 
@@ -57,6 +57,7 @@ class Workload:
             and {"input_ids", "labels"} <= self.batch.keys()
             and output_layer(self.model) is not None
         )
+        self._policies: dict[tuple[int, bool, bool], Policy] = {}
         self._splittings: dict[Split, Splitting] = {}
         self._traces: dict[_Pass, list[Span]] = {}
 
@@ -65,18 +66,22 @@ class Workload:
         dtype = torch.float32 if widens else parameter.dtype
         return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
 
-    @cached_property
-    def policy(self) -> Policy:
-        return find_policy(self.model)
+    def policy(self, split: Split, *, pipeline: bool = False) -> Policy:
+        """The one that `boost` would find. It raises ValueError if there is none."""
+        key = split.tp_size, pipeline, split.sequence_parallel
+        if key not in self._policies:
+            self._policies[key] = find_policy(self.model, key[0], pipeline=pipeline, sequences=key[2])
+        return self._policies[key]
 
     def layers(self) -> dict[str, nn.Module]:
         """Those that a pipeline divides among its stages."""
-        members = layer_list(self.model, self.policy, "A pipeline").named_children()
-        return {".".join(filter(None, [self.policy.layers, name])): layer for name, layer in members}
+        lists = self.policy(Split(), pipeline=True).layer_lists
+        members = ((name, own_modules(self.model.get_submodule(name))) for name in lists)
+        return {joined(name, key): layer for name, layers in members for key, layer in layers.items()}
 
     def splitting(self, split: Split) -> Splitting:
         if split not in self._splittings:
-            self._splittings[split] = Splitting(self.model, Policy() if split == Split() else self.policy, split)
+            self._splittings[split] = Splitting(self.model, self.policy(split), split)
         return self._splittings[split]
 
     def trace(self, layout: Layout) -> list[Span]:
@@ -86,8 +91,7 @@ class Workload:
         key = _Pass(layout.split, rows, in_half, layout.recompute, layout.pp_size > 1, layout.is_hybrid)
         if key not in self._traces:
             try:
-                with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's autocast and hooks.
-                    self._traces[key] = thread.submit(self._trace, key).result()
+                self._traces[key] = isolated(partial(self._trace, key))
             except Exception as error:  # The model's own code may raise anything.
                 reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
                 raise ValueError(

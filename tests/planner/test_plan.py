@@ -40,7 +40,7 @@ def test_sizes_as_people_type_them(text):
         ({"plugins": ["zero4"]}, "Unknown plugin"),
         ({"plugins": ["hybrid:tp_size=4"]}, "multiple of 4 devices"),
         ({"plugins": ["hybrid:tp_size=8"], "devices": 8}, "does not divide num_key_value_heads"),
-        ({"plugins": ["hybrid:pp_size=4"], "devices": 4}, "too few"),
+        ({"plugins": ["hybrid:pp_size=4"], "devices": 4}, "too few for 4 stages"),
         ({"plugins": ["gemini_auto"]}, "cannot follow the option placement_policy"),
         ({"model": nn.Linear(2, 2)}, "Pass an example as batch="),
         ({"model": nn.Linear(2, 2), "batch": torch.ones(1, 2), "batch_size": 2}, "has its own sizes"),
