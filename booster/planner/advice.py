@@ -29,6 +29,8 @@ def what_would_help(search: Search, estimates: list[Estimate], best: Estimate | 
             f"It needs {format_size(best.host * search.devices_per_host)} of memory on each host, and offloading is "
             "slow. offload_disk_frac moves optimizer state on to a disk."
         )
+    elif best.plugin.startswith("moe"):
+        yield "That assumes routers which spread tokens evenly. A rank whose experts are popular needs more."
     if best is None or best.host:
         plugin, host = f"zero3:{RECOMPUTE}", search.devices_per_host
         counts = range(search.devices + host, _MOST_DEVICES, host)

@@ -67,6 +67,13 @@ def test_the_command_reads_only_a_config_and_prints_what_python_returns(tmp_path
     assert re.search(r"Nothing fits.*\n  - a smaller batch", capsys.readouterr().out)
 
 
+def test_the_number_of_devices_that_it_suggests_is_the_least_that_fits():
+    model = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(16)))
+    options = {"batch": torch.ones(1, 4096), "memory": "500MB", "plugins": ["zero3:activation_checkpointing"]}
+    enough = int(re.search(r"On (\d+) devices", str(plan(model, devices=8, **options)))[1])
+    assert plan(model, devices=enough, **options).plugin and not plan(model, devices=enough - 8, **options).plugin
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -87,7 +94,10 @@ def test_a_folder_without_a_usable_config(tmp_path, capsys, content, words):
 
 def test_the_recommendation_is_the_simplest_that_fits():
     model, batch = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(16))), torch.ones(1, 4096)
-    chosen = [plan(model, batch=batch, devices=8, memory=f"{size}MB").plugin for size in (9000, 4500, 1000, 500, 50)]
+    chosen = [
+        plan(model, batch=batch, devices=8, devices_per_host=1, memory=f"{size}MB").plugin
+        for size in (9000, 4500, 1000, 500, 50)
+    ]
     assert chosen[:3] == ["ddp", "zero1", "zero3"] and chosen[3].startswith("gemini") and chosen[4] is None
 
 
@@ -153,12 +163,15 @@ def train_under_each(config, plugins):
 def test_every_plugin_that_is_printed_trains_the_model(config, devices, expected):
     """With no room, each row shows its variant with the most options."""
     result = plan(config, devices=devices, memory="1MB", headroom=0.999, batch_size=4, sequence_length=64)
-    plugins = [each.plugin for each in result.estimates if devices == 2 or each.plugin.startswith(("hybrid", "moe"))]
+    plugins = [each.plugin for each in result.estimates]
     assert all(any(words in plugin for plugin in plugins) for words in expected), plugins
+    if devices > 2:  # Only the rows that the smaller job does not have.
+        plugins = [plugin for plugin in plugins if any(words in plugin for words in expected)]
     losses = run(devices, train_under_each, config, plugins)[0]
     assert losses == pytest.approx([losses[0]] * len(plugins), 1e-4)
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_stays_within_a_host():
     result = plan(LLAMA, devices=4, devices_per_host=2, memory="1GB", sequence_length=8)
     assert set(re.findall(r"(?:tp|shard)_size=(\d+)", str(result))) == {"2"}
