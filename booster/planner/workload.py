@@ -27,7 +27,7 @@ from booster.plugins.hybrid.head import output_layer
 from booster.plugins.hybrid.isolation import isolated
 from booster.plugins.hybrid.policy import Policy, joined
 from booster.plugins.outputs import tensors_within
-from booster.plugins.torch_internals import map_tensors, own_modules, own_parameters
+from booster.plugins.torch_internals import map_tensors, own_attributes, own_modules, own_parameters
 
 Criterion = Callable[[Any, Any], torch.Tensor]
 
@@ -166,9 +166,16 @@ def _has_cache(model: nn.Module) -> bool:
 
 
 def _copy(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-    memo = {id(parameter): replace(parameter) for parameter in model.parameters()}
-    memo |= {id(buffer): phantoms.stand_in(buffer) for buffer in model.buffers()}
-    return copy.deepcopy(model, memo)
+    others = [each for module in model.modules() for each in own_attributes(module) if torch.is_tensor(each)]
+    memo = {id(tensor): phantoms.stand_in(tensor) for tensor in (*others, *model.buffers())}
+    memo |= {id(parameter): replace(parameter) for parameter in model.parameters()}
+    try:
+        return copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"The plan works on a copy of the model, and a {type(model).__name__} cannot be copied ({error}). Plan "
+            "before you give it that attribute."
+        ) from error
 
 
 def _untie(model: nn.Module) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import threading
 
 import pytest
 import torch
@@ -99,6 +100,15 @@ def test_the_recommendation_is_the_simplest_that_fits():
         for size in (9000, 4500, 1000, 500, 50)
     ]
     assert chosen[:3] == ["ddp", "zero1", "zero3"] and chosen[3].startswith("gemini") and chosen[4] is None
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_with_computed_attributes_is_planned_and_one_that_cannot_be_copied_is_refused():
+    model, batch = nn.utils.weight_norm(nn.Linear(4, 4)), torch.ones(1, 4)
+    assert plan(model, batch=batch, **SMALL).parameters == 24
+    model.lock = threading.Lock()
+    with pytest.raises(ValueError, match="cannot be copied"):
+        plan(model, batch=batch, **SMALL)
 
 
 def planned_within_a_job():
