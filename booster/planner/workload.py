@@ -57,7 +57,7 @@ class Workload:
             and {"input_ids", "labels"} <= self.batch.keys()
             and output_layer(self.model) is not None
         )
-        self._policies: dict[tuple[int, bool, bool], Policy] = {}
+        self._policies: dict[tuple[int, bool, bool, int], Policy] = {}
         self._splittings: dict[Split, Splitting] = {}
         self._traces: dict[_Pass, list[Span]] = {}
 
@@ -68,9 +68,9 @@ class Workload:
 
     def policy(self, split: Split, *, pipeline: bool = False) -> Policy:
         """The one that `boost` would find. It raises ValueError if there is none."""
-        key = split.tp_size, pipeline, split.sequence_parallel
+        key = split.tp_size, pipeline, split.sequence_parallel, split.ep_size
         if key not in self._policies:
-            self._policies[key] = find_policy(self.model, key[0], pipeline=pipeline, sequences=key[2])
+            self._policies[key] = find_policy(self.model, key[0], pipeline=pipeline, sequences=key[2], ep_size=key[3])
         return self._policies[key]
 
     def layers(self) -> dict[str, nn.Module]:

@@ -88,7 +88,7 @@ REFUSED = {
     "zero3": {"resize", "new weight", "tie", "weight norm", "assign data"},
     DEEPSPEED[1]: {"resize", "new head", "double"},
     DEEPSPEED[2]: {"resize", "new head", "new weight", "scale data", "assign data", "initialise", "merge", "double"},
-    "hybrid:tp_size=2": {"resize", "new head", "new weight", "weight norm"},
+    "hybrid:tp_size=2": {"resize", "new head", "new weight", "weight norm", "merge"},
 }
 NOT_TRIED = {
     DEEPSPEED[2]: {"weight norm"},  # torch itself fails on the empty weight, in the script's own call.
