@@ -201,7 +201,9 @@ class Plugin:
             loss = criterion(outputs, batch)
             if optimizer is not None and torch.is_grad_enabled():
                 with self._weighted_pass(batch, model, optimizer, weight) as factor:
-                    optimizer.backward(weighting.scaled(through_models(loss, optimizer._engines), factor))
+                    scaled = weighting.scaled(through_models(loss, optimizer._engines), factor)
+                    outputs = outputs if return_outputs else None  # The logits may be the largest tensor of all.
+                    optimizer.backward(scaled)
         return loss, outputs
 
     @contextmanager

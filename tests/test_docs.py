@@ -95,8 +95,11 @@ def gemini(code):
     assert done(code.replace("/scratch", "scratch"), script())["booster"].plugin.placement_policy == "auto"
 
 
-def hybrid(loop, policy):
+def hybrid(loop):
     assert 3 < done(loop, script())["loss"] < 4
+
+
+def models(policy):
     names = done(policy, {})
     booster, model = names["booster"], names["model"]
     booster.save_model(model, "model")
@@ -148,7 +151,9 @@ def data(metrics):
     assert 3 < names["loss"] < 4 and len(names["predictions"]) == 2 * len(names["batch"]["labels"])
 
 
-def training(weighted, ema, lora, export, large):
+def training(muon, weighted, ema, lora, export, large):
+    names = done(muon, script(), booster=Booster(plugin="zero3"))
+    assert 6 <= len(names["muon"].state) <= 8 and len(names["adamw"].state) == 7  # Each owns some of 14 matrices.
     before = script("ddp")["model"].lm_head.weight
     assert not done(weighted, script("ddp"))["model"].lm_head.weight.equal(before)
     names = done(ema, script(), copy=copy)
@@ -171,7 +176,7 @@ def run_page(name, folder):
 
 @pytest.mark.parametrize("name", [page.stem for page in PAGES[1:] if examples(page) and page.stem != "storage"])
 def test_examples(tmp_path, name):
-    run(4 if name == "hybrid" else 2, run_page, name, tmp_path)
+    run(4 if name in ("hybrid", "models") else 2, run_page, name, tmp_path)
 
 
 def storage_page(folder, url, options):
