@@ -294,7 +294,7 @@ class Plugin:
                 synchronise_batchnorm(model, self.setting.device, self.data_peers())
             blocks = self._blocks_to_wrap(model) if self._wraps_blocks() else []
             engine = self.make_engine(model)
-            self._wrap_blocks(model, blocks)
+            self._wrap_blocks(engine, blocks)
             if distributed.size() > 1:
                 engine.on_backward = partial(_follow_backward, weakref.ref(engine), self._optimizers)
             self._models.append(weakref.ref(engine))
@@ -338,13 +338,13 @@ class Plugin:
             )
         return blocks
 
-    def _wrap_blocks(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+    def _wrap_blocks(self, engine: Engine, blocks: list[nn.Module]) -> None:
         if (options := self._compile_options()) is not None:
-            block_wrappers.compile_blocks(blocks, options)
+            block_wrappers.compile_blocks(blocks, options, engine.before_compiled_block())
         if self.activation_checkpointing:
             block_wrappers.recompute_blocks(blocks)
         if blocks:  # With a cache, each block would also be compiled by itself.
-            block_wrappers.leave_caches_out(model)
+            block_wrappers.leave_caches_out(engine.module)
 
     def _whole_outputs(self, value: Any) -> Any:
         """A nested value, with any outputs of a model that are divided among ranks gathered. All ranks must call it."""

@@ -5,7 +5,6 @@ therefore neither traced nor run again in the backward pass.
 """
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -17,20 +16,26 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
+from booster.plugins.engine import BlockHook
+from booster.plugins.huggingface import is_cache
 from booster.plugins.torch_internals import is_persistent, own_buffers
 
 
 class _Compiled:
-    def __init__(self, forward: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.__wrapped__, self._options = forward, options
+    def __init__(
+        self, forward: Callable[..., Any], options: dict[str, Any], before: Callable[..., None] | None
+    ) -> None:
+        self.__wrapped__, self._options, self._before = forward, options, before
         self._compiled = torch.compile(forward, **options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._before is not None:
+            self._before(args, kwargs)
         return self._compiled(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model must compile its own block. It would otherwise compute with this one's weights."""
-        return _Compiled, (self.__wrapped__, self._options)
+        return _Compiled, (self.__wrapped__, self._options, self._before)
 
 
 class _Recomputed:
@@ -82,11 +87,6 @@ def _call(forward: Callable[..., Any], positional: int, names: list[str], *value
     return forward(*values[:positional], **dict(zip(names, values[positional:], strict=True)))
 
 
-def is_cache(value: object) -> bool:
-    caches = sys.modules.get("transformers.cache_utils")
-    return caches is not None and isinstance(value, caches.Cache)
-
-
 def _without_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     """A transformers model makes a key-value cache by default, even in training."""
     by_position = "use_cache" in list(inspect.signature(model.forward).parameters)[: len(args)]
@@ -95,9 +95,19 @@ def _without_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple
     return args, {**kwargs, "use_cache": False}
 
 
-def compile_blocks(blocks: Iterable[nn.Module], options: Mapping[str, Any]) -> None:
+def replace_forward(module: nn.Module, function: Callable[..., Any], *first: Any) -> None:
+    """Let a module within a block compute `function(module, *first, ...)`.
+
+    `torch.compile` tells closures apart by their code, but a `partial` by its identity, and so for each block.
+    """
+    # As an attribute, it makes a copy of the module fail on the process groups. A closure alone would be shared.
+    vars(module)["_booster_forward"] = replacement = partial(function, module, *first)
+    module.forward = lambda *args, **kwargs: replacement(*args, **kwargs)
+
+
+def compile_blocks(blocks: Iterable[nn.Module], options: Mapping[str, Any], before: BlockHook | None) -> None:
     for block in blocks:
-        block.forward = _Compiled(block.forward, dict(options))
+        block.forward = _Compiled(block.forward, dict(options), None if before is None else partial(before, block))
 
 
 def recompute_blocks(blocks: Iterable[nn.Module]) -> None:

@@ -20,6 +20,9 @@ from booster.plugins.groups import ParallelGroup
 from booster.plugins.model_changes import ModelOutline
 from booster.plugins.precision import LossScaler
 
+BlockHook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+"""It takes a block, and the positional and keyword arguments of a call."""
+
 
 @dataclass(frozen=True)
 class ComputeConfig:
@@ -82,6 +85,10 @@ class Engine:
 
     def after_boost(self) -> None:
         """`boost` is about to return. Any optimizer that came with the model has adopted it."""
+
+    def before_compiled_block(self) -> BlockHook | None:
+        """Any work that cannot be traced. It runs before each call of a compiled block, also a recomputation."""
+        return None
 
     def refuse_changes(self) -> None:
         """Raise if the script has changed the model in a way that this engine would ignore or get wrong."""

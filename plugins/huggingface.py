@@ -66,9 +66,10 @@ def in_lockstep(root: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {"synced_gpus": True, **kwargs} if any(map(is_pretrained, root.modules())) else kwargs
 
 
-def enable_checkpointing(model: Any) -> None:
-    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
-    getattr(model, f"{name}_checkpointing_enable")(**{f"{name}_checkpointing_kwargs": {"use_reentrant": False}})
+def is_cache(value: object) -> bool:
+    """Whether it is a key-value cache."""
+    caches = sys.modules.get("transformers.cache_utils")
+    return caches is not None and isinstance(value, caches.Cache)
 
 
 def output_embedding(model: Any) -> Any:

@@ -73,6 +73,12 @@ def surround_forward(module: nn.Module, key: int, before: Callable[..., Any], af
     module._forward_hooks_always_called[key] = True
 
 
+def add_forward_pre_hook(module: nn.Module, key: int, hook: Callable[..., Any]) -> None:
+    """A pre-hook that also takes the keyword arguments. See `surround_forward` for the key."""
+    module._forward_pre_hooks[key] = hook
+    module._forward_pre_hooks_with_kwargs[key] = True
+
+
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks)
 

@@ -190,6 +190,7 @@ class HybridParallelPlugin(TorchFSDPPlugin):
             self.num_layers_per_stage,
             sequences,
             self.loss_parallel,
+            self._compile_options() is not None,
             sharding,
             self.broadcast_buffers,
         )

@@ -19,7 +19,7 @@ from booster.checkpoint_io.layouts.pieces import tensor_pieces
 from booster.plugins import huggingface
 from booster.plugins.buffers import persistent_buffers
 from booster.plugins.checks import RareEvent
-from booster.plugins.engine import ComputeConfig, EngineLayout
+from booster.plugins.engine import BlockHook, ComputeConfig, EngineLayout
 from booster.plugins.fsdp.sharding import Sharding, ShardingOptions, warn_of_no_sync
 from booster.plugins.hybrid.context import ContextParallel
 from booster.plugins.hybrid.experts import ExpertPlan, mark_rank_local, rank_local_names
@@ -30,6 +30,7 @@ from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.microbatches import BatchSharing
 from booster.plugins.hybrid.pipeline import Pipeline
 from booster.plugins.hybrid.policy import Policy
+from booster.plugins.hybrid.random_streams import has_dropout
 from booster.plugins.hybrid.shard_spec import ShardSpecs, named_tensors
 from booster.plugins.hybrid.side_terms import SideTerms, parameters_used_since
 from booster.plugins.hybrid.stages import Handover, Stages, layer_list
@@ -47,6 +48,7 @@ class Splitting:
     layers_per_stage: Sequence[int] | None
     sequences: bool
     loss_parallel: bool
+    compiled: bool
     sharding: ShardingOptions | None
     share_buffers: bool
 
@@ -139,11 +141,14 @@ class HybridEngine(ReducingEngine):
         module, device, grid, specs = self.module, self.setting.device, self.grid, self.specs
         self._tensor: TensorParallel | None = None
         if (plan := self._tensor_plan) is not None:
-            self._tensor = TensorParallel(plan, grid.tensor, device, self._sequence_layers, self._whole_sequences)
+            reseeds = not self._splitting.compiled or has_dropout(module)
+            self._tensor = TensorParallel(
+                plan, grid.tensor, device, self._sequence_layers, self._whole_sequences, reseeds_in_layers=reseeds
+            )
         if self._experts is not None:
             self._experts.install()
         if self._context is not None:
-            self._context.install(self._whole_sequences_for_a_trial)
+            self._context.install(nullcontext if self._tensor is None else self._tensor.whole_sequences)
         by_vocabulary = self._tensor if self._splitting.loss_parallel else None
         self._head = None if self._output_layer is None else SplitHead(self._output_layer, grid, by_vocabulary)
         specs.shrink(module, device)
@@ -175,16 +180,8 @@ class HybridEngine(ReducingEngine):
         seed = self._tensor.shared_seed() if self._tensor else int(torch.randint(1 << 31, (), device="cpu"))
         return seed if self._context is None else hash((seed, self.grid.context.rank))
 
-    @contextmanager
-    def _whole_sequences_for_a_trial(self) -> Iterator[None]:
-        if self._tensor is None:
-            yield
-            return
-        self._tensor._sequences = False
-        try:
-            yield
-        finally:
-            self._tensor._sequences = True
+    def before_compiled_block(self) -> BlockHook | None:
+        return self._tensor.before_compiled_block if self._tensor is not None and self._sequence_layers else None
 
     @contextmanager
     def turn(self, stage: int, received: Handover | None, seed: int) -> Iterator[None]:

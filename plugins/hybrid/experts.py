@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from booster.checkpoint_io.core.torch_internals import disable_dynamo
+from booster.plugins.block_wrappers import replace_forward
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.mesh import ParallelDims, divisors
 from booster.plugins.hybrid.policy import Policy, select
@@ -98,7 +100,7 @@ class ExpertPlan:
             elif getattr(experts, "num_experts", None) == count:
                 experts.num_experts = own  # type: ignore[assignment]
             on_backward = partial(self._on_backward, experts)
-            experts.forward = partial(_dispatch, self._peers, count, compute, on_backward)
+            replace_forward(experts, _dispatch, self._peers, count, compute, on_backward)
 
     def pace(self, reducer: Reducer) -> None:
         """Each layer's exchange in the backward pass launches the buckets of the layers after it.
@@ -160,7 +162,9 @@ def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], peers:
     return result
 
 
+@disable_dynamo
 def _dispatch(
+    _: nn.Module,
     peers: ParallelGroup,
     count: int,
     compute: Callable[[torch.Tensor, torch.Tensor, list[int]], torch.Tensor],

@@ -45,7 +45,7 @@ class SplitHead:
         head.register_forward_pre_hook(self._own_tokens)
         head.register_forward_hook(self._as_logits, prepend=True)
         if tensor_parallel is not None:
-            tensor_parallel.joins[head] = self._note_columns
+            tensor_parallel.leave_split(head, self._note_columns)
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:

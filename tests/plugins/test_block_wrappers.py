@@ -11,7 +11,7 @@ from booster import Booster
 from booster.plugins import get_plugin
 from tests.ranks import run
 from tests.splitting import MODELS, assert_each_matches_plain, job, stored_values, train_and_save
-from tests.training import DEEPSPEED, assert_same, values_of
+from tests.training import DEEPSPEED, assert_same, rank, values_of
 
 
 @pytest.mark.slow_except("ddp")
@@ -88,7 +88,8 @@ def compiled(plugin, folder):
         "deepspeed:stage=2",
         "hybrid:pp_size=2",
         "hybrid:cp_size=2,zero_stage=3",
-        "hybrid:tp_size=2,activation_checkpointing",
+        "hybrid:tp_size=2,loss_parallel",
+        "hybrid:tp_size=2,enable_sequence_parallelism,activation_checkpointing",
     ],
 )
 def test_blocks_compile_without_a_break_and_keep_the_maths(tmp_path, plugin):
@@ -97,6 +98,21 @@ def test_blocks_compile_without_a_break_and_keep_the_maths(tmp_path, plugin):
     reference = job(None, "llama")
     reference.train(3)
     assert_same(stored_values(tmp_path, "llama"), values_of(reference.model, reference.optimizer), 1e-5)
+
+
+def compiled_with_breaks(options):
+    """Peers that compute the same must drop out the same elements, or their outputs differ."""
+    experts = job("moe:ep_size=2", "mixtral", options=options).train(1)
+    noisy = job("hybrid:tp_size=2", "gpt2", options=options, n_layer=1, resid_pdrop=0.3, attn_pdrop=0.3)
+    torch.manual_seed(rank())
+    return experts, noisy.model(input_ids=torch.arange(8).view(2, 4)).logits.detach()
+
+
+@pytest.mark.slow
+def test_experts_and_dropout_give_the_same_when_compiled():
+    first, second = run(2, compiled_with_breaks, {"compile": {"backend": "eager"}})
+    assert_same(first, run(2, compiled_with_breaks, {})[0], 1e-6)
+    assert_same(first[1], second[1])
 
 
 def copies():

@@ -14,12 +14,12 @@ from torch import nn
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.plugins import huggingface
-from booster.plugins.block_wrappers import is_cache
 from booster.plugins.groups import ParallelGroup
 from booster.plugins.hybrid.context import attention, trial
 from booster.plugins.hybrid.context.arguments import LayerCall, first_output
 from booster.plugins.hybrid.context.attention import Sequence
 from booster.plugins.hybrid.exchange import all_parts, own_part
+from booster.plugins.hybrid.random_streams import seed_generators
 from booster.plugins.shard_groups import divisors
 
 _INNER_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -77,9 +77,7 @@ class ContextParallel:
         self._is_dividing = True
         try:
             with torch.random.fork_rng(devices, device_type=self._device.type):
-                torch.default_generator.manual_seed(seed)
-                if devices:
-                    torch.get_device_module(self._device).manual_seed(seed)
+                seed_generators(self._device, seed)
                 yield
         finally:
             self._is_dividing = False
@@ -94,7 +92,7 @@ class ContextParallel:
                 raise ValueError(
                     f"{name} does not work with cp_size, where a rank has only a part of those. Turn it off."
                 )
-        if any(map(is_cache, (*args, *kwargs.values()))):
+        if any(map(huggingface.is_cache, (*args, *kwargs.values()))):
             raise ValueError("A pass under cp_size cannot take a key-value cache. Use generate(), or cp_size=1.")
         tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call.get("input_ids")
         self._length = tokens.shape[1]
