@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from booster.checkpoint_io.distributed.job import Ranks
+from booster.checkpoint_io.errors import join_truncated
 from booster.plugins import distributed
 
 
@@ -65,3 +66,8 @@ class ParallelGroup:
     def broadcast(self, tensors: Iterable[torch.Tensor], device: torch.device, source: int = 0) -> None:
         if self.size > 1:
             distributed.broadcast(tensors, device, source, self.group)
+
+
+def divisors(number: int) -> str:
+    """The sizes of group that would work, for an error's text."""
+    return join_truncated(each for each in range(1, number + 1) if number % each == 0)

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from booster.checkpoint_io.errors import join_truncated
 from booster.plugins import distributed
-from booster.plugins.groups import ParallelGroup
+from booster.plugins.groups import ParallelGroup, divisors
 
 
 class ShardGroups(NamedTuple):
@@ -33,10 +32,6 @@ class ShardGroups(NamedTuple):
             return cls(ParallelGroup.along(mesh, "shard"), mesh["replica", "shard"])
 
         return distributed.once_per_job((cls, device.type, shard_size, outer, inner), create)
-
-
-def divisors(number: int) -> str:
-    return join_truncated(each for each in range(1, number + 1) if number % each == 0)
 
 
 def check_shard_size(shard_size: int | None, ranks: int) -> None:

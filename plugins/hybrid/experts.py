@@ -12,8 +12,8 @@ from torch import nn
 
 from booster.checkpoint_io.core.torch_internals import disable_dynamo
 from booster.plugins.block_wrappers import replace_forward
-from booster.plugins.groups import ParallelGroup
-from booster.plugins.hybrid.mesh import ParallelDims, divisors
+from booster.plugins.groups import ParallelGroup, divisors
+from booster.plugins.hybrid.mesh import ParallelDims
 from booster.plugins.hybrid.policy import Policy, select
 from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
 from booster.plugins.reducer import Reducer

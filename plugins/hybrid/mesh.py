@@ -7,10 +7,8 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 from booster.plugins import distributed
-from booster.plugins.groups import ParallelGroup
-from booster.plugins.shard_groups import ShardGroups, check_shard_size, divisors
-
-__all__ = ["ParallelDims", "Sizes", "StageManager", "divisors", "shared_dims"]
+from booster.plugins.groups import ParallelGroup, divisors
+from booster.plugins.shard_groups import ShardGroups, check_shard_size
 
 
 class Sizes(NamedTuple):

@@ -5,8 +5,7 @@ from math import gcd
 from torch import nn
 
 from booster.plugins import huggingface, lora
-from booster.plugins.groups import ParallelGroup
-from booster.plugins.hybrid.mesh import divisors
+from booster.plugins.groups import ParallelGroup, divisors
 from booster.plugins.hybrid.policy import Policy, dim_and_parts, select
 from booster.plugins.hybrid.shard_spec import DimRanges, ShardSpecs
 from booster.plugins.hybrid.styles import (

@@ -14,13 +14,12 @@ from torch import nn
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.plugins import huggingface
-from booster.plugins.groups import ParallelGroup
+from booster.plugins.groups import ParallelGroup, divisors
 from booster.plugins.hybrid.context import attention, trial
 from booster.plugins.hybrid.context.arguments import LayerCall, first_output
 from booster.plugins.hybrid.context.attention import Sequence
 from booster.plugins.hybrid.exchange import all_parts, own_part
 from booster.plugins.hybrid.random_streams import seed_generators
-from booster.plugins.shard_groups import divisors
 
 _INNER_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
