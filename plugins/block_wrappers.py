@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from booster.checkpoint_io.handlers.huggingface import is_pretrained
 from booster.plugins.engine import BlockHook
-from booster.plugins.huggingface import is_cache
+from booster.plugins.huggingface import is_cache, warn_if_cache_joins_sequences
 from booster.plugins.torch_internals import is_persistent, own_buffers
 
 
@@ -92,6 +92,7 @@ def _without_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple
     by_position = "use_cache" in list(inspect.signature(model.forward).parameters)[: len(args)]
     if not torch.is_grad_enabled() or by_position or any(map(is_cache, kwargs.values())):
         return None
+    warn_if_cache_joins_sequences(model, kwargs)
     return args, {**kwargs, "use_cache": False}
 
 

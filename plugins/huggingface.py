@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -70,6 +72,24 @@ def is_cache(value: object) -> bool:
     """Whether it is a key-value cache."""
     caches = sys.modules.get("transformers.cache_utils")
     return caches is not None and isinstance(value, caches.Cache)
+
+
+def warn_if_cache_joins_sequences(model: Any, kwargs: Mapping[str, Any]) -> None:
+    """Call it before turning a pass's key-value cache off.
+
+    Only without a cache does transformers' mask keep packed sequences apart. FlashAttention always does.
+    """
+    config, positions = model.config.get_text_config(), kwargs.get("position_ids")
+    uses_cache = getattr(config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    if not uses_cache or positions is None or kwargs.get("attention_mask") is not None:
+        return
+    if "flash" not in str(config._attn_implementation) and (positions.diff(dim=-1) != 1).any():
+        warnings.warn(
+            "This batch packs several sequences into a row, and use_cache is on. Under this plugin's options the pass "
+            "runs without a cache, and keeps the sequences apart. With a cache, as in plain PyTorch, transformers lets "
+            "them attend to each other. Set model.config.use_cache = False, and all plugins keep them apart.",
+            stacklevel=1,
+        )
 
 
 def output_embedding(model: Any) -> Any:

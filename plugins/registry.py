@@ -3,6 +3,7 @@
 import ast
 import difflib
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -151,7 +152,7 @@ def get_plugin(name: str, **options: Any) -> Plugin:
 
 def _parse_options(text: str) -> list[tuple[str, Any]]:
     options = []
-    for item in filter(str.strip, re.split(r",(?![^\[]*\])", text)):
+    for item in filter(str.strip, re.split(r",(?![^\[]*\]|[^{]*\})", text)):
         key, equals, value = (part.strip() for part in item.partition("="))
         if not key or (equals and not value):
             raise ValueError(f"Cannot read the plugin option {item.strip()!r}. Write 'name:option=value,option=value'.")
@@ -169,7 +170,7 @@ def _parse_value(text: str) -> Any:
         return [_parse_value(item.strip()) for item in text[1:-1].split(",") if item.strip()]
     if power := re.fullmatch(r"(\d{1,3})\*\*(\d{1,3})", text):
         return int(power[1]) ** int(power[2])
-    for convert in (int, float, ast.literal_eval):
+    for convert in (int, float, ast.literal_eval, json.loads):
         try:
             return convert(text)
         except (ValueError, SyntaxError):

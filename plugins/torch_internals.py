@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,22 @@ from torch.utils.hooks import RemovableHandle
 from booster.checkpoint_io.distributed.gloo import close_gloo
 
 __all__ = ["BatchNormBase", "RunningNormBase"]
+
+
+T = TypeVar("T", bound=torch.Tensor)
+
+
+def without_torch_function() -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
+def changes_its_arguments(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -140,9 +156,11 @@ def step_hooks_once(optimizer: torch.optim.Optimizer, *, run: bool = True) -> It
         later_hook(optimizer, (optimizer,), {})
 
 
-def tensor_without_memory(kind: type[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+def tensor_without_memory(kind: type[T], like: torch.Tensor, shape: tuple[int, ...] | None = None) -> T:
     """An instance of a subclass whose `__torch_dispatch__` answers for all operations."""
-    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape if shape is None else shape, dtype=like.dtype, device=like.device
+    )
 
 
 def after_backward(action: Callable[[], None]) -> None:

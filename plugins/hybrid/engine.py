@@ -103,6 +103,7 @@ class HybridEngine(ReducingEngine):
         self.averaging = Averaging(grid, specs, setting.device)
         split = self._tensor_plan.split_modules() if self._tensor_plan else []
         split += [inner for layer in self._sequence_layers for inner in layer.modules()]
+        split += self._context.divided_modules() if self._context else []
         self._side_terms = SideTerms(module, split, self._stages.early_modules if self._stages else ())
         self._first_node_after_forward = 0
         super().__init__(module, setting)
@@ -198,7 +199,10 @@ class HybridEngine(ReducingEngine):
         return "" if self._stages is None else str(self._stages.routers.is_on())
 
     def forward(self, args: Any, kwargs: Any) -> Any:
+        if self._turn is None and self._stages is None:
+            self.batches.check_direct_call((args, kwargs))
         if self._turn is not None and self._has_cache:
+            huggingface.warn_if_cache_joins_sequences(self.module, kwargs)
             kwargs = {**kwargs, "use_cache": False}
         if self._stages is None:
             return self._run(partial(super().forward, args, kwargs))
@@ -234,6 +238,7 @@ class HybridEngine(ReducingEngine):
             self.reducer.before_forward()
             self._watch()  # Some may have been unfrozen.
             self._side_terms.warn_of_hooks()
+            self.averaging.warn_of_unaveraged_updates()
         seed = self.batch_seed() if self._seed is None else self._seed
         with ExitStack() as stack:
             if self._context is not None and split_sequences:

@@ -1,5 +1,6 @@
 """Averaging each gradient over the ranks that hold the same part of its parameter."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from booster.checkpoint_io.core.torch_internals import tensor_version
 from booster.plugins.checks import RareEvent
 from booster.plugins.engine import Engine
 from booster.plugins.groups import ParallelGroup
@@ -18,6 +20,10 @@ from booster.plugins.reducer import Reducer
 _MISUSED = (
     "The loss uses parameters directly, as a penalty on the weights does, and this rank has only its own stage's or "
     "its own share of their gradients. Use the optimizer's weight_decay, or the plugin 'zero1'."
+)
+_NOT_BOOSTED = (
+    "Some parameters were changed while their gradients were not averaged, as by an optimizer that is not boosted. "
+    "Their replicas then drift apart. Pass every optimizer of this model to boost()."
 )
 
 
@@ -30,6 +36,8 @@ class Averaging:
         self.misused: set[torch.Tensor] = set()
         """Those that a loss has used directly, in a way that this rank cannot follow."""
         self._misuse = RareEvent("the check of a loss")
+        self._left_over: dict[torch.Tensor, int] = {}
+        """The version of each replicated parameter whose gradient the last `finish` has left to another optimizer."""
         self._reducer: Reducer
 
     def make_reducer(self, module: nn.Module, *, paced: bool) -> Reducer:
@@ -72,9 +80,16 @@ class Averaging:
         problem = self._misuse.first_problem(_MISUSED if self.misused else None)
         if engine.any_unaveraged(pending, after_pass=after_pass):
             self._average(parameters)
+        self._left_over = {each: tensor_version(each) for each in self.pending if self.replicas(each)}
         if problem:
             self.misused.clear()
             raise RuntimeError(problem)
+
+    def warn_of_unaveraged_updates(self) -> None:
+        """A boosted optimizer would have averaged the gradients before it changed the parameters."""
+        left_over, self._left_over = self._left_over, {}
+        if any(each in self.pending and tensor_version(each) != version for each, version in left_over.items()):
+            warnings.warn(_NOT_BOOSTED, stacklevel=1)
 
     def _average(self, parameters: list[torch.Tensor]) -> None:
         grid = self._grid

@@ -1,5 +1,6 @@
 """Dividing a batch into microbatches whose weighted losses add up to the batch's."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from booster.plugins.batches import count_labels, is_already_weighted, leaves_of
 from booster.plugins.checks import RareEvent, Routine
 from booster.plugins.hybrid.image_batches import images_by_rows
 from booster.plugins.hybrid.mesh import ParallelDims
-from booster.plugins.torch_internals import map_leaves
+from booster.plugins.torch_internals import map_leaves, tensors_in
 
 
 class Microbatch(NamedTuple):
@@ -29,6 +30,12 @@ _DIFFERENT_SHAPES = (
     "Ranks that share one model got batches of different shapes. Divide the data by plugin.dp_rank and "
     "plugin.dp_size, as prepare_dataloader() and boost() do, and not by the global rank."
 )
+_DIFFERENT_BATCHES = (
+    "Ranks that share one model called it with different batches. Divide the data by plugin.dp_rank and "
+    "plugin.dp_size, as prepare_dataloader() and boost() do, and seed any random masks or crops by dp_rank too. Or "
+    "use booster.execute_pipeline(), which gives them all the first one's values."
+)
+_COMPARED_CALLS = 2
 
 
 class BatchSharing:
@@ -39,6 +46,24 @@ class BatchSharing:
         sharing = grid.pipeline, grid.context, grid.tensor
         self._outlines = {peers: Routine[str](lambda _: _DIFFERENT_SHAPES) for peers in sharing}
         self._mismatch = RareEvent("the start of a batch")
+        self._direct_calls = 0
+
+    def check_direct_call(self, inputs: Any) -> None:
+        """`model(...)` computes with each rank's own inputs. A script that divides its data wrongly does so from the
+        start, so the first calls are compared, by their shapes and their integers. Floats may differ by rounding."""
+        self._direct_calls += 1
+        if self._direct_calls > _COMPARED_CALLS or all(peers.size == 1 for peers in self._outlines):
+            return
+        tensors = tensors_in(inputs)
+        integers = [each.cpu().numpy().tobytes() for each in tensors if each.dtype in (torch.int64, torch.int32)]
+        summary = repr([each.shape for each in tensors]), zlib.crc32(b"".join(integers))
+        problems: list[str | None] = []
+        for peers in self._outlines:
+            routine = Routine[object](lambda _: _DIFFERENT_BATCHES)
+            routine.restart("the comparison of a batch")
+            problems.append(routine.compare(peers, (summary, any(problems))))
+        if any(problems):
+            raise ValueError(_DIFFERENT_BATCHES)
 
     def from_first_peer(self, batch: Any) -> Any:
         if all(peers.size == 1 for peers in self._outlines):

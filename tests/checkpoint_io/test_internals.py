@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -121,6 +122,23 @@ def test_what_a_module_holds():
     layer.register_forward_hook(print)
     assert "a value" in training_internals.own_attributes(layer) and training_internals.count_forward_hooks(layer) == 1
     assert training_internals.own_buffers(layer) == {"empty": None}
+
+
+def test_hooks_under_a_given_key():
+    layer, calls, key = nn.Linear(1, 1), [], training_internals.new_hook_key()
+    training_internals.add_forward_pre_hook(layer, key + 1, lambda _, args, kwargs: calls.append(list(kwargs)))
+    training_internals.surround_forward(layer, key, lambda *_: calls.append("first"), lambda *_: calls.append("last"))
+    with pytest.raises(RuntimeError):
+        layer(input=torch.ones(2))
+    assert calls == ["first", ["input"], "last"] and training_internals.new_hook_key() != key
+
+
+def test_memory_and_operators():
+    tensor, operators = torch.ones(2), torch.ops.aten
+    assert training_internals.shares_memory(tensor[1:], tensor)
+    assert not training_internals.shares_memory(tensor.clone(), tensor)
+    assert training_internals.changes_its_arguments(operators.mul_.Tensor)
+    assert not training_internals.changes_its_arguments(operators.mul.Tensor)
 
 
 def test_tables_and_rebuilding():

@@ -1,14 +1,19 @@
 """Context parallelism, and logits that stay divided."""
 
+import warnings
+from functools import partial
+
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from booster import Booster, plugins
 from booster.plugins.hybrid import logits as split_logits
 from tests.architectures import tiny
 from tests.ranks import run
-from tests.splitting import MODELS, POLICY, assert_each_matches_plain, assert_matches_plain, job
+from tests.splitting import MODELS, POLICY, assert_each_matches_plain, assert_matches_plain, job, loss_of
 from tests.training import assert_same, rank
 
 CP = "hybrid:cp_size=2"
@@ -93,8 +98,8 @@ def test_packed_sequences_and_any_mask():
 def uses_of_logits(plugin):
     trained = job(plugin, "llama")
     model, booster, results = trained.model, trained.booster, {}
-    gathers, gathered = [], split_logits.gathered
-    split_logits.gathered = lambda t: gathers.extend([1] * isinstance(t, split_logits.SplitLogits)) or gathered(t)
+    gathers, whole = [], split_logits.Division.whole
+    split_logits.Division.whole = lambda *args: gathers.append(1) or whole(*args)
     labels = IDS.masked_fill(IDS < 9, -100)
     logits = model(input_ids=IDS).logits
     shifted = (logits[..., :-1, :].contiguous() / 2).view(-1, logits.size(-1))
@@ -104,6 +109,8 @@ def uses_of_logits(plugin):
     ]
     assert logits.shape == (2, 11, 33) and not gathers
     results["others"] = logits.argmax(-1), logits[0, :, 3].detach(), booster.reduce(logits.detach())
+    assert gathers or plugin == "single"
+    results["bytes"] = safetensors.torch.load(safetensors.torch.save({"logits": logits.detach().contiguous()}))
     results["weighted"] = F.cross_entropy(logits.transpose(1, 2), labels, torch.arange(33.0)).detach()
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         F.cross_entropy(logits.flatten(0, 1), torch.full((22,), 33))
@@ -116,7 +123,53 @@ def uses_of_logits(plugin):
     if plugin != "single":
         with pytest.raises(RuntimeError, match="cannot change them in place"):
             logits[0] = 0
-    return results
+        for edit in (lambda x: x[..., 0].fill_(0), lambda x: x.data.div_(2), lambda x: x[0].float().T.zero_()):
+            for mode in (torch.no_grad, torch.inference_mode):
+                with mode(), pytest.raises(RuntimeError, match="cannot change them in place"):
+                    edit(logits := model(input_ids=IDS).logits)
+                    logits.argmax(-1)
+    return results | {"past Python": gradients_past_python(trained)}
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return logits * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def log_probability(logits):
+    return logits.log_softmax(-1)[..., 5].mean()
+
+
+def gradients_past_python(trained):
+    """These reach the logits without `__torch_function__`, or give them a history of their own."""
+
+    def plain(logits):
+        return F.cross_entropy(logits.flatten(0, 1), IDS.flatten())
+
+    def with_a_constant(logits):
+        with torch.no_grad():
+            constant = logits.contiguous().clone()[:1]
+        return plain(logits) * constant.square().mean()
+
+    gradients = []
+    for criterion in (
+        lambda logits: plain(Doubled.apply(logits)),
+        lambda logits: checkpoint(plain, logits, use_reentrant=True),
+        lambda logits: torch.vmap(log_probability)(logits).mean(),
+        lambda logits: torch.as_tensor(logits, dtype=torch.float64)[1, 7].square().sum().float(),
+        torch.jit.trace(log_probability, torch.zeros(2, 11, 33)),
+        torch.compile(plain, backend="eager"),
+        with_a_constant,
+    ):
+        trained.optimizer.zero_grad()
+        trained.booster.backward(criterion(trained.model(input_ids=IDS).logits), trained.optimizer)
+        gradients.append(trained.model.model.norm.weight.grad)
+    return gradients
 
 
 @pytest.mark.parametrize("plugin", [CP, "hybrid:tp_size=2,loss_parallel"])
@@ -140,6 +193,50 @@ def test_ranks_that_are_seeded_alike_drop_out_different_elements():
     assert first.any() and first.shape == second.shape and not torch.equal(first, second)
 
 
+class AddingBetween(torch.nn.ModuleList):
+    """As a decoder does that adds an image's features to some tokens after each layer."""
+
+    def __getitem__(self, index):
+        def call(layer, *args, **kwargs):
+            return layer(*args, **kwargs) + torch.ones(*IDS.shape, 1)
+
+        found = list(self)[index]
+        return [partial(call, layer) for layer in found] if isinstance(index, slice) else found
+
+
+def warnings_of_what_would_differ():
+    for plugin in (CP, "hybrid:pp_size=2", "ddp:activation_checkpointing"):
+        trained, batch = job(plugin, "llama"), {"input_ids": IDS, "labels": IDS, "position_ids": PACKED}
+        step = partial(trained.booster.execute_pipeline, model=trained.model, criterion=loss_of)
+        with pytest.warns(UserWarning, match="packs several sequences"):
+            step(iter([batch]), optimizer=trained.optimizer)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*packs several")
+            step(iter([batch | {"use_cache": False}]), optimizer=trained.optimizer)
+            step(iter([batch | {"position_ids": torch.arange(11).repeat(2, 1)}]), optimizer=trained.optimizer)
+
+    model = job(CP, "llama").model
+    model.model.layers[1].register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hook on 'model.layers.1' sees only"):
+        model(input_ids=IDS)
+
+    for is_boosted in (True, False):
+        booster, model = Booster("cpu", plugin=CP), MODELS["qwen2"]()
+        first, second = (torch.optim.SGD(part.parameters()) for part in (model.model, model.lm_head))
+        model, first, *_ = booster.boost(model, first)
+        second = booster.boost(model, second)[1] if is_boosted else second
+        booster.backward(model(input_ids=IDS, labels=IDS).loss, first)
+        first.step(), second.step()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model(input_ids=IDS)
+        assert any("not boosted" in str(each.message) for each in caught) != is_boosted
+
+
+def test_a_cache_a_hook_or_a_forgotten_optimizer_that_would_change_the_training_warns():
+    run(2, warnings_of_what_would_differ)
+
+
 def refusals():
     def first_pass(model, **inputs):
         Booster("cpu", plugin=CP).boost(model)[0](**{"input_ids": IDS, **inputs})
@@ -149,6 +246,8 @@ def refusals():
 
     mixed = MODELS["llama"]()
     mixed.model.layers[2].mlp.register_forward_hook(mixing)
+    adding_between_layers = MODELS["llama"]()
+    adding_between_layers.model.layers = AddingBetween(adding_between_layers.model.layers)
     counting = tiny("Llama4ForCausalLM", no_rope_layers=[0, 0], intermediate_size_mlp=24, num_experts_per_tok=1)
     for words, model, inputs in (
         ("not a decoder from transformers", MODELS["own"](), {}),
@@ -159,6 +258,10 @@ def refusals():
         ("numbers the tokens itself", counting, {}),
         ("cannot divide the sequences of a BloomForCausalLM", tiny("BloomForCausalLM"), {}),
         ("output_router_logits does not work", MODELS["mixtral"](), {"output_router_logits": True}),
+        ("not a decoder of tokens", tiny("ViTMAEForPreTraining"), {}),
+        ("between the layers fails", adding_between_layers, {}),
+        ("different batches", MODELS["llama"](), {"input_ids": IDS + rank() - 1}),
+        ("different batches", MODELS["llama"](), {"input_ids": IDS[:, rank() :]}),
         ("too short", MODELS["llama"](), {"input_ids": IDS[:, :1]}),
     ):
         with pytest.raises(ValueError, match=words):

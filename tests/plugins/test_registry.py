@@ -34,6 +34,11 @@ def own_registry(monkeypatch):
             TorchFSDPPlugin,
             {"block_classes": ["A", "B"], "initial_scale": 256},
         ),
+        (
+            'ddp:compile={"backend": "eager", "dynamic": false},static_graph',
+            TorchDDPPlugin,
+            {"compile": {"backend": "eager", "dynamic": False}, "static_graph": True},
+        ),
         ("zero3:precision=BF16,block_classes=[]", TorchFSDPPlugin, {"precision": "BF16", "block_classes": []}),
     ],
 )

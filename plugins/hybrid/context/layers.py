@@ -3,6 +3,7 @@
 The rest of the model runs on whole sequences, so masks, positions and losses come out as the model computes them.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -31,7 +32,7 @@ class ContextParallel:
         self._decoder, self._layers = self._find_layers(root)
         self._names = {module: name for name, module in root.named_modules()}
         self._untried = set(self._layers)
-        self._is_dividing, self._length = False, 0
+        self._is_dividing, self._is_between_layers, self._length = False, False, 0
         self._masks: dict[torch.Tensor, torch.Tensor] = {}
         heads = self._decoder.config.num_attention_heads
         if heads % (peers.size * tp_size):
@@ -42,10 +43,14 @@ class ContextParallel:
         if getattr(self._decoder, "layerdrop", 0):
             raise self._refusal("it drops layers at random")
 
+    def divided_modules(self) -> list[nn.Module]:
+        """Those that see only this rank's tokens."""
+        return [module for layer in self._layers for module in layer.modules()]
+
     def _refusal(self, why: str) -> ValueError:
         return ValueError(
             f"cp_size={self._peers.size} cannot divide the sequences of a {self._kind}: {why}. To save activation "
-            "memory, use activation_checkpointing, or tp_size with enable_sequence_parallelism."
+            "memory, use activation_checkpointing or tp_size."
         )
 
     def _find_layers(self, root: nn.Module) -> tuple[Any, list[nn.Module]]:
@@ -57,6 +62,8 @@ class ContextParallel:
         *_, decoder = model, *(m for m in model.modules() if is_pretrained(m) and layers in m.modules())
         if not any(map(attention.attention_modules, layers)) or not huggingface.head_counts(decoder):
             raise self._refusal("its layers do not use transformers' attention functions")
+        if "input_ids" not in inspect.signature(decoder.forward).parameters:
+            raise self._refusal("it is not a decoder of tokens")
         return decoder, list(layers)
 
     def install(self, without_sequence_parallelism: Callable[[], AbstractContextManager[None]]) -> None:
@@ -67,6 +74,8 @@ class ContextParallel:
             layer.register_forward_pre_hook(self._before_layer, with_kwargs=True, prepend=True)
             for module in attention.attention_modules(layer):
                 attention.redirect(module)
+        for layer in self._layers[:-1]:
+            layer.register_forward_hook(self._after_layer)
         self._layers[-1].register_forward_hook(self._join)
 
     @contextmanager
@@ -78,8 +87,12 @@ class ContextParallel:
             with torch.random.fork_rng(devices, device_type=self._device.type):
                 seed_generators(self._device, seed)
                 yield
+        except (IndexError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or not self._is_between_layers:
+                raise
+            raise self._refusal(f"its code between the layers fails on a part of a sequence ({error})") from error
         finally:
-            self._is_dividing = False
+            self._is_dividing = self._is_between_layers = False
             self._masks.clear()
 
     def _before_decoder(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -100,12 +113,16 @@ class ContextParallel:
                 f"Sequences of {self._length} tokens are too short for cp_size={self._peers.size}. Pad them to at "
                 f"least {self._peers.size}."
             )
-        call = call.replacing("use_cache", False) if "use_cache" in call.names else call
+        if "use_cache" in call.names:
+            names = "use_cache", "position_ids", "attention_mask"
+            huggingface.warn_if_cache_joins_sequences(decoder, {name: call.get(name) for name in names})
+            call = call.replacing("use_cache", False)
         return call.args, call.kwargs
 
     def _before_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_dividing:
             return None
+        self._is_between_layers = False
         call = LayerCall.of(layer, args, kwargs)
         if layer in self._untried:
             with self._without_sequence_parallelism():
@@ -119,6 +136,9 @@ class ContextParallel:
         if layer is self._layers[0]:
             call = call.with_hidden(select(call.hidden, 1).clone())  # A view would keep the whole in memory.
         return call.args, call.kwargs
+
+    def _after_layer(self, *_: object) -> None:
+        self._is_between_layers = self._is_dividing
 
     def _additive(self, mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """SDPA would convert a boolean mask itself, and keep one such copy for each layer, whole on every rank."""
