@@ -402,6 +402,7 @@ class Booster:
         metadata: Mapping[str, Any] | None = None,
         use_async: Async = False,
         source: SourceFiles = None,
+        gather_weights: bool = True,
         storage_options: StorageOptions = None,
     ) -> None:
         """Save the whole run into a folder, as one transaction: after a crash it holds all old or all new state.
@@ -416,9 +417,17 @@ class Booster:
             use_async: return once the values are copied, and write in the background. See `wait`. With "overlap",
                 weights and optimizer state are copied in the background too, and the next step waits for that.
             source: files or folders of source code to store too; True for the script's folder.
+            gather_weights: False leaves weights in the pieces that ranks hold, so that none are sent between hosts.
+                Booster loads those under any layout, and `from_pretrained` only after `booster convert`.
         """
         self.checkpoint_io.save_checkpoint(
-            path, state, metadata=metadata, use_async=use_async, source=source, storage_options=storage_options
+            path,
+            state,
+            metadata=metadata,
+            use_async=use_async,
+            source=source,
+            gather_weights=gather_weights,
+            storage_options=storage_options,
         )
 
     def load_checkpoint(

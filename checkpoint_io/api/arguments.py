@@ -9,9 +9,10 @@ import torch
 from booster.checkpoint_io.core.dtypes import DTYPE_NAMES, parse_dtype
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.filenames import TORCH_SUFFIXES, FileNames, SaveTarget
-from booster.checkpoint_io.storage.io_workers import MAX_THREADS, threads_for
+from booster.checkpoint_io.storage.io_workers import threads_for
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike
+from booster.checkpoint_io.storage.tuning import MAX_THREADS
 
 DEFAULT_SHARD_MIB = 1024
 

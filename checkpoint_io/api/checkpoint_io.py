@@ -75,7 +75,7 @@ class CheckpointIO:
         storage_options: StorageOptions = None,
     ) -> None:
         if not gather_dtensor:
-            arguments.no_effect("gather_dtensor=False", "weights are always stored whole")
+            arguments.no_effect("gather_dtensor=False", "save_model stores weights whole")
         with self.session.saving("save_model", checkpoint, use_async, storage_options) as (context, request):
             target = arguments.choose_target(
                 "model", checkpoint, context.path, shard, prefix, size_per_shard, use_safetensors
@@ -222,9 +222,19 @@ class CheckpointIO:
         metadata: Mapping[str, Any] | None = None,
         use_async: Async = False,
         source: SourceFiles = None,
+        gather_weights: bool = True,
         storage_options: StorageOptions = None,
     ) -> None:
-        save_checkpoint(self.session, path, state, metadata, use_async, SourceArchive(source), options=storage_options)
+        save_checkpoint(
+            self.session,
+            path,
+            state,
+            metadata,
+            use_async,
+            SourceArchive(source),
+            options=storage_options,
+            gather_weights=gather_weights,
+        )
 
     def load_checkpoint(
         self,

@@ -25,7 +25,7 @@ from booster.checkpoint_io.run.managed_step import DedupState, ManagedStep
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import relative
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions
-from booster.checkpoint_io.version import TYPED_FORMAT
+from booster.checkpoint_io.version import PIECES_FORMAT, TYPED_FORMAT
 
 
 def save_checkpoint(
@@ -37,13 +37,14 @@ def save_checkpoint(
     sources: SourceArchive,
     *,
     options: StorageOptions = None,
+    gather_weights: bool = True,
     managed: ManagedStep | None = None,
     memory: MemorySave | None = None,
 ) -> None:
     to_disk = memory is None or memory.to_disk
     call = "save_checkpoint" if to_disk else "saving to memory"
     with saving_run(session, call, path, metadata, use_async, options, memory) as (context, request, items):
-        request.managed = managed
+        request.managed, request.gather_weights = managed, gather_weights
         items |= add_items(context, request, FlatState(state))
         if to_disk and context.comm.is_coordinator and (archive := sources.read(context.path)) is not None:
             request.documents[context.path / SOURCES] = archive
@@ -78,6 +79,8 @@ def saving_run(
         add_rng(context, request)
         if needs_typed_format(request.documents[root / METADATA]):
             request.manifest["format"] = TYPED_FORMAT
+        if any(entry.get("in_pieces") for entry in items.values()):
+            request.manifest["format"] = PIECES_FORMAT
 
 
 def check_state(state: Mapping[str, Any], session: Session) -> None:

@@ -39,6 +39,7 @@ from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.save.snapshot import Snapshot, StagedSnapshot
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.resolve import PathLike, StorageOptions, resolve
+from booster.checkpoint_io.storage.tuning import check_settings
 
 T = TypeVar("T")
 
@@ -114,6 +115,7 @@ class Session:
                 memory.start()
             with monitor.progress_bar(), ExitStack() as layouts:
                 with monitor.phase("describe"), _gc_paused(), comm.sharing_errors():
+                    check_settings()
                     location = resolve(path, options, self.storage_options)
                     request = SaveRequest(to_disk=to_disk)
                     context = Context(self.layouts, comm, location, self.earlier_models, is_save=True)
@@ -209,6 +211,7 @@ class Session:
         ):
             with monitor.phase("plan"):
                 with comm.sharing_errors():
+                    check_settings()
                     location = resolve(path, options, self.storage_options)
                     threads = arguments.choose_threads(location, num_threads, low_cpu_mem_mode)
                     watch = ChangeWatch(location) if comm.is_coordinator else None

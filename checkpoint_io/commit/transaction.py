@@ -117,7 +117,7 @@ class Transaction:
         return (
             final in (*self._fixed, *self._manifests)
             or any(final in _entry_points(target) for target in beside)
-            or any(target.file_names.is_shard(final.name) for target in beside if target.file_names)
+            or any(_is_shard(target, final.name) for target in beside)
         )
 
     def _find_old_shards(self, target: SaveTarget, *, remove_orphans: bool) -> None:
@@ -133,7 +133,7 @@ class Transaction:
                     listed.update(listed_files(document, entry).values())
                 except CheckpointDamagedError:
                     remove_orphans = False
-        shards = {target.folder / name for name in self._listed[target.folder] if target.file_names.is_shard(name)}
+        shards = {target.folder / name for name in self._listed[target.folder] if _is_shard(target, name)}
         if remove_orphans:
             self._for_each(fs.remove, shards - listed)
             for path in shards - listed:
@@ -248,4 +248,8 @@ class Transaction:
 
 
 def _entry_points(target: SaveTarget) -> list[Location]:
-    return [target.folder / name for name in target.file_names.entries()] if target.file_names else []
+    return [target.folder / name for file_names in target.all_file_names for name in file_names.entries()]
+
+
+def _is_shard(target: SaveTarget, name: str) -> bool:
+    return any(file_names.is_shard(name) for file_names in target.all_file_names)

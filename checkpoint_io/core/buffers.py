@@ -12,7 +12,9 @@ import torch
 from booster.checkpoint_io.core.geometry import ChunkSlice, Shape
 
 CHUNK_BYTES = 4 << 20
-"""The unit of I/O, of exchange between ranks, and of staging memory."""
+"""The unit of I/O and of exchange between ranks, unless the user sets a larger one."""
+
+_LIBC = ctypes.CDLL(None)
 
 
 class Buffer:
@@ -111,9 +113,20 @@ def is_contiguous_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
-_Chunk = ctypes.c_ubyte * CHUNK_BYTES
+def align_to_page(empty: torch.Tensor) -> None:
+    """Give a large, new tensor on the host memory that starts on a page, so that direct I/O can read into it."""
+    if type(empty) is not torch.Tensor or not is_contiguous_host(empty) or empty.nbytes < 1 << 20:
+        return
+    memory = torch.empty(empty.nbytes + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
+    padding = -memory.data_ptr() % mmap.PAGESIZE
+    empty.set_(memory.untyped_storage(), padding // empty.element_size(), empty.shape, empty.stride())
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _LIBC.madvise(ctypes.c_void_p(empty.data_ptr()), ctypes.c_size_t(empty.nbytes), mmap.MADV_HUGEPAGE)
+
+
+_Memory = ctypes.c_ubyte * (1 << 30)
 
 
 def memory_at(address: int, length: int) -> memoryview:
-    """View up to one chunk of a tensor's memory. Unlike `Tensor.numpy`, this leaves its storage resizable."""
-    return memoryview(_Chunk.from_address(address)).cast("B")[:length]
+    """View up to 1 GiB of a tensor's memory. Unlike `Tensor.numpy`, this leaves its storage resizable."""
+    return memoryview(_Memory.from_address(address)).cast("B")[:length]

@@ -153,15 +153,20 @@ class ChunkSlice(NamedTuple):
     part: Box
 
 
-def chunk_slices(start: int, itemsize: int, stored: Box, wanted: Box, chunk: int) -> Iterator[tuple[int, ChunkSlice]]:
+def chunk_slices(
+    start: int, itemsize: int, stored: Box, wanted: Box, chunk: int, size: int | None = None
+) -> Iterator[tuple[int, ChunkSlice]]:
     """Where `wanted` lies in a byte stream that is divided into chunks, as (chunk number, slice) pairs.
 
     The stream holds `stored`, row-major, from byte `start`. Both `start` and `chunk` are multiples of `itemsize`.
+    With a `size`, only the stream's bytes from 0 to there count, and `start` may be negative.
     """
     overlap = wanted.intersect(stored)
     if overlap is None:
         return
     first, stop = overlap.span(stored)
+    if size is not None:
+        first, stop = max(first, -start // itemsize), min(stop, (size - start) // itemsize)
     while first < stop:
         number, position = divmod(start + first * itemsize, chunk)
         end = min(stop, first + (chunk - position) // itemsize)

@@ -135,6 +135,16 @@ class Communicator:
             for peer in sorted(set(peers) - {self.rank}):
                 self._group.transfers.link(peer, self.timeout)
 
+    def is_on_this_host(self, linked_rank: int) -> bool:
+        with self._network_errors():
+            return linked_rank in self._group.transfers.neighbours
+
+    def swap(self, own: torch.Tensor, theirs: torch.Tensor, rank: int, tag: int) -> torch.Tensor:
+        """Send one tensor to a rank that makes the same call, and fill the other with its. Returns that one."""
+        with self._network_errors():
+            self._group.transfers.swap(own, theirs, rank, tag, self.timeout)
+        return theirs
+
     def send(self, data: torch.Tensor, rank: int, tag: int) -> None:
         with self._network_errors():
             self._group.transfers.send(data, rank, tag, self.timeout)

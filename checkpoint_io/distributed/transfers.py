@@ -1,13 +1,16 @@
 """Connections for tensors' bytes, between those ranks that exchange some in a save or a load."""
 
+import os
 import resource
 from contextlib import suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from xxhash import xxh3_64_intdigest
 
 from booster.checkpoint_io.distributed.gloo import lazy_gloo
+from booster.checkpoint_io.storage import posix
 
 _GREETING_TAG = (1 << 31) - 1
 """Higher than any tag that the writer gives its chunks."""
@@ -23,14 +26,23 @@ class Transfers:
         """It publishes this rank's address at once. A background save that waited for one would block the store."""
         self._backend, self._rank = lazy_gloo(store, rank, size, address, timeout), rank
         self._linked: set[int] = set()
+        self.neighbours: set[int] = set()
+        """The linked ranks that are on this host."""
 
     def link(self, peer: int, timeout: float) -> None:
         """Connect to a rank, which must make the same call for this one."""
         if peer not in self._linked:
             _allow_sockets(len(self._linked) + 1)
-            greet = self.send if peer > self._rank else self.receive
-            greet(torch.zeros(1, dtype=torch.uint8, device="cpu"), peer, _GREETING_TAG, timeout)
+            host = torch.tensor([xxh3_64_intdigest(os.fsencode(posix.host_id())) >> 1], device="cpu")
+            self.swap(host, theirs := torch.empty_like(host), peer, _GREETING_TAG, timeout)
             self._linked.add(peer)
+            if theirs.equal(host):
+                self.neighbours.add(peer)
+
+    def swap(self, own: torch.Tensor, theirs: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
+        steps = [(self.send, own), (self.receive, theirs)]
+        for transfer, data in steps if rank > self._rank else reversed(steps):
+            transfer(data, rank, tag, timeout)
 
     def send(self, data: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
         self._backend.send([data], rank, tag).wait(timedelta(seconds=timeout))

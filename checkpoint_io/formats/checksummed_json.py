@@ -57,7 +57,7 @@ def dump_document(body: dict[str, Any], *, beside: dict[str, Any] | None = None,
     document = {**(beside or {}), "booster": {"format": BASE_FORMAT, **body}}
     text = compact_json(document).encode()
     if needs_typed_format(text):
-        document["booster"]["format"] = TYPED_FORMAT
+        document["booster"]["format"] = max(TYPED_FORMAT, document["booster"]["format"])
         text = compact_json(document).encode()
     document["booster_checksum"] = checksum(text)
     return (json.dumps(document, indent=indent) if indent else compact_json(document)).encode()

@@ -13,6 +13,8 @@ MANIFEST = "checkpoint.json"
 METADATA = "running_states.json"
 SOURCES = "source.zip"
 RNG = "_rng"
+PIECES = "pieces"
+"""The prefix of a model's files if its weights stay in pieces."""
 TENSORS_SUFFIX, RANKS_SUFFIX = ".tensors", ".ranks"
 RUN_LOCK = ".booster-lock"
 SAVE_LOCK = ".booster-lock.0000000000000000.tmp"
@@ -85,10 +87,16 @@ class SaveTarget(NamedTuple):
     torch_format: bool = False
     first_generation: int = 1
     """transformers' `save_pretrained` removes the shards of generation 1 that it finds in its folder, and no others."""
+    replaces: FileNames | None = None
+    """Other names under which an earlier save may have stored the same object."""
 
     @property
     def folder(self) -> Location:
         return self.entry.parent
+
+    @property
+    def all_file_names(self) -> list[FileNames]:
+        return [each for each in (self.file_names, self.replaces) if each is not None]
 
     @classmethod
     def sharded(
@@ -118,9 +126,14 @@ def pending_marker(folder: Location) -> Location:
     return folder.parent / f".{folder.name}.pending"
 
 
-def item_target(path: Location, kind: str) -> SaveTarget:
-    """The tensor set of a model, an optimizer or other state within a whole-run checkpoint."""
-    return SaveTarget.sharded(path, FileNames(kind))
+def item_target(path: Location, kind: str, *, in_pieces: bool = False) -> SaveTarget:
+    """The tensor set of a model, an optimizer or other state within a whole-run checkpoint.
+
+    Weights `in_pieces` get other names, since `from_pretrained` would take them for a model with no matching key.
+    """
+    whole, pieces = FileNames(kind), FileNames(kind, PIECES)
+    own, other = (pieces, whole) if in_pieces else (whole, pieces)
+    return SaveTarget.sharded(path, own)._replace(replaces=other if kind == "model" else None)
 
 
 def temp_path(path: Location, save_id: str) -> Location:

@@ -12,7 +12,7 @@ from booster.checkpoint_io.errors import (
 )
 from booster.checkpoint_io.formats.checksummed_json import checksum, parsing, read_object, verify_document
 from booster.checkpoint_io.formats.contents import RankInfo
-from booster.checkpoint_io.formats.filenames import FileNames, item_name
+from booster.checkpoint_io.formats.filenames import PIECES, FileNames, item_name, item_target
 from booster.checkpoint_io.formats.index import FileInfo, listed_files, parse_index
 from booster.checkpoint_io.formats.json_codec import decode
 from booster.checkpoint_io.formats.manifest import Manifest, current_version
@@ -42,6 +42,8 @@ def find_entry(path: Location, kind: str, prefix: str | None) -> Location:
             raise missing_error(path, kind)
         return entry
     names = fs.listdir(path)
+    if kind == "model" and not prefix and _holds_pieces(path, names):
+        prefix = PIECES
     for name in FileNames(kind, prefix).entries():
         if (entry := current_version(path / name, names)).name in names and entry.exists():
             return entry
@@ -55,6 +57,15 @@ def find_entry(path: Location, kind: str, prefix: str | None) -> Location:
     if Manifest.exists(path) and (path / item_name(kind)).is_dir():
         return find_entry(path / item_name(kind), kind, prefix)
     raise missing_error(path, f"{kind} checkpoint ({join_truncated(FileNames(kind, prefix).entries())})")
+
+
+def _holds_pieces(folder: Location, names: list[str]) -> bool:
+    """Whole weights may lie beside them, if the save that replaced those was killed. The manifest then decides."""
+    index = item_target(folder, "model", in_pieces=True).entry
+    if not any(index.name in name for name in names):
+        return False
+    root = next((each for each in folder.parents if Manifest.exists(each)), None)
+    return root is not None and index in Manifest.read(root).documents
 
 
 def detect_format(path: Location) -> str:

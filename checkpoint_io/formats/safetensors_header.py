@@ -63,12 +63,14 @@ def build_header(
     The length does not depend on the digests' values, so the data can be written first.
     """
     version = TYPED_FORMAT if needs_typed_format((entries + compact_json(body)).encode()) else BASE_FORMAT
-    description = compact_json({"format": version, "block_size": block or block_size(data_size), **body})
+    block = block or block_size(data_size)
+    description = compact_json({"format": version, "block_size": block, **body})
     metadata = {"booster_checksum": _BLANK, "format": "pt", "booster": description, "booster_blocks": digests.hex()}
     separator = "," if entries else ""
     text = f'{{"__metadata__":{compact_json(metadata)}{separator}{entries}}}'.encode()
     # Writes that straddle a disk's larger units measured 12% slower, so a big file's data starts at a round offset.
-    unit = min(max(1 << (data_size // 512).bit_length(), ALIGNMENT), 1 << 20)
+    # That is also the start of a block, so that the parts of an upload hold whole blocks.
+    unit = max(min(1 << (data_size // 512).bit_length(), 1 << 20), block_size(data_size))
     length = -(-(8 + len(text)) // unit) * unit - 8
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(

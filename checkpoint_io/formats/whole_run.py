@@ -3,6 +3,7 @@
 import platform
 from contextlib import suppress
 from datetime import datetime, timezone
+from fnmatch import fnmatchcase
 from functools import cache
 from importlib import metadata as packages
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ class ItemEntry(NamedTuple):
     class_name: str
     at_top: bool
     """Whether a model's files lie in the checkpoint's own folder, where `from_pretrained` looks for them."""
+    in_pieces: bool
+    """Whether a model's weights stay in the pieces that ranks held."""
     # The rest is for a tensor that is listed directly in the `state`.
     key: str | int | None
     """Its key in its list or dict."""
@@ -43,6 +46,7 @@ class ItemEntry(NamedTuple):
             bool(fields.get("tensors")),
             str(fields.get("class")),
             bool(fields.get("at_top")),
+            bool(fields.get("in_pieces")),
             key if isinstance(key, str | int) else None,
             bool(fields.get("on_host", True)),
             None if pack is None else str(pack),
@@ -96,5 +100,5 @@ class RunReader:
     def verify_side_files(self) -> None:
         """Check the documents that no load needs, such as a model's config."""
         for path in self.manifest.documents:
-            if not path.name.endswith(".index.json"):
+            if not fnmatchcase(path.name, "*.index*.json"):
                 self.manifest.read_document(path)

@@ -37,15 +37,18 @@ class ModelHandler(ConvertibleHandler):
         layout, folder = context.model_layout(item.value), context.path if item.at_top else context.path / item.name
         if item.kept_frozen is not None:
             layout.omit_frozen(item.kept_frozen)
-        target = item_target(folder, self.kind)._replace(first_generation=2 if item.at_top else 1)
+        in_pieces = not request.gather_weights
+        target = item_target(folder, self.kind, in_pieces=in_pieces)._replace(first_generation=2 if item.at_top else 1)
         add_model(request, layout, target, None, coordinator=context.comm.is_coordinator)
         if item.at_top or layout.omits_frozen:
             request.manifest["format"] = TYPED_FORMAT
-        return self.manifest_entry(huggingface.user_class(layout.module)) | ({"at_top": True} if item.at_top else {})
+        flags = {name: True for name, is_set in (("at_top", item.at_top), ("in_pieces", in_pieces)) if is_set}
+        return self.manifest_entry(huggingface.user_class(layout.module)) | flags
 
     def open(self, reader: RunReader, name: str) -> SavedItem:
-        folder = reader.root if reader.items[name].at_top else reader.root / name
-        return SavedItem(self.kind, reader.open_tensors(item_target(folder, self.kind)))
+        entry = reader.items[name]
+        target = item_target(reader.root if entry.at_top else reader.root / name, self.kind, in_pieces=entry.in_pieces)
+        return SavedItem(self.kind, reader.open_tensors(target))
 
     def load(self, context: Context, reader: RunReader, item: StateItem, *, strict: bool) -> LoadRequest:
         layout = context.model_layout(item.value)
@@ -99,7 +102,7 @@ def add_model(
             pieces,
             content,
             _StageMerger(),
-            whole=True,
+            whole=request.gather_weights,
             float_dtype=dtype,
             to_state_dict=_to_state_dict,
             optimizer_updated=optimizer_updated,

@@ -71,7 +71,7 @@ def prepare_optimizer_load(
             layout.wrapper_state.write(wrapper_state)
         run_load_hooks(optimizer)
 
-    return LoadRequest(stored.identity, builder.fills, apply, stored.nbytes)
+    return LoadRequest(stored.identity, builder.fills, apply, stored.nbytes, new_fills=builder.new_fills)
 
 
 def _check_class(optimizer: torch.optim.Optimizer, stored: StoredTensorSet, settings: list[dict[str, Any]]) -> None:
@@ -122,6 +122,8 @@ class _StateBuilder:
         self.reset: list[str] = []
         """The parameters whose saved state does not fit their new shape."""
         self.fills: list[Fill] = []
+        self.new_fills: list[Fill] = []
+        """Those of state that the optimizer does not have yet."""
         self.not_reshardable: list[str] = []
 
     def build(self, name: str, group: dict[str, Any]) -> dict[str, Any]:
@@ -160,12 +162,13 @@ class _StateBuilder:
         tensor = self._stored.tensors[stored_name]
         if list(tensor.shape) != self._stored.content["parameters"][name]["shape"]:
             raise ValueError(f"'{stored_name}' does not have its parameter's shape")
+        fills = self.fills if key in self._layout.state(name) else self.new_fills
         value = self._layout.allocate(name, key, dtype_for(tensor.dtype))
         pieces = self._layout.elementwise_pieces(name, key, value, stored_name) or []
         if tensor.shape == self._layout.parameters[name].shape:
-            self.fills += [(tensor, piece) for piece in pieces]
+            fills += [(tensor, piece) for piece in pieces]
         else:
-            self.fills += common_fills(tensor, pieces)
+            fills += common_fills(tensor, pieces)
             self.grown.append((tensor.shape, pieces))
         return value
 
@@ -183,7 +186,7 @@ class _StateBuilder:
             )
         else:
             value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._layout.device(name))
-        self.fills += [(tensor, piece) for piece in tensor_pieces(spec["global"], value)]
+        self.new_fills += [(tensor, piece) for piece in tensor_pieces(spec["global"], value)]
         return value
 
     def _other(self, name: str, key: str, spec: Content) -> Any:
@@ -200,7 +203,7 @@ class _StateBuilder:
             if "value" in spec and shard != whole and tensor.shape:
                 self.not_reshardable.append(f"{name}/{key}")
             value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._layout.device(name))
-            self.fills += [(tensor, piece) for piece in tensor_pieces(stored_name, value)]
+            self.new_fills += [(tensor, piece) for piece in tensor_pieces(stored_name, value)]
             return value
 
         return decode(data, source)

@@ -35,7 +35,7 @@ class SpreadTensors:
             self._pieces[piece.name][piece.box] = piece
         # The plan of a save checks that the pieces cover each tensor, and tells all ranks who holds which.
         request = SaveRequest([TensorSet(SaveTarget.sharded(folder, FileNames("model")), pieces, whole=True)])
-        self._tilings, (plan,) = exchange_plan(comm, request, request.pieces(), {}).global_plan
+        self._tilings, (plan,), _ = exchange_plan(comm, request, request.pieces(), {}).global_plan
         self._tiling = {tensor.name: tensor.tiling for tensor in plan.tensors}
         self._holder = {tensor.name: rank for tensor, rank in zip(plan.tensors, plan.choices, strict=True)}
         self.meta: Tensors = {

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from booster.checkpoint_io.core.buffers import align_to_page
 from booster.checkpoint_io.core.geometry import Box, Shape
 from booster.checkpoint_io.core.torch_internals import (
     COMPILED_PREFIX,
@@ -222,7 +223,9 @@ class OptimizerLayout:
         present = self.state(name).get(key)
         if present is not None and self._is_elementwise(name, key, present) and present.dtype == dtype:
             return present
-        return torch.empty_like(self.key(name), dtype=dtype, requires_grad=False)
+        value = torch.empty_like(self.key(name), dtype=dtype, requires_grad=False)
+        align_to_page(local_tensor(value))
+        return value
 
     def device(self, name: str) -> torch.device:
         return local_tensor(self.key(name)).device

@@ -14,7 +14,7 @@ import torch
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer, pooled_buffer
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.storage.io_workers import THREADS
+from booster.checkpoint_io.storage.tuning import io_threads
 
 _REQUEST_TAG = (1 << 31) - 2
 _STOP = [-1] * 5
@@ -45,7 +45,7 @@ class PeerReads:
     def serving(self) -> Iterator[None]:
         """Answer requests during the block. Ranks leave it after an agreement, so no request is in flight by then."""
         self._comm.link(range(self._comm.size))  # gloo can receive from any rank only if it is connected to all.
-        targets = [self._listen, *[self._answer] * THREADS]
+        targets = [self._listen, *[self._answer] * io_threads()]
         threads = [threading.Thread(target=target, name="booster-peer", daemon=True) for target in targets]
         for thread in threads:
             thread.start()

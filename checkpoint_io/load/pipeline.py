@@ -1,7 +1,8 @@
 """A load from its requests to the restored objects: `plan_load` changes nothing, and `load` does the rest."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,8 +10,12 @@ from booster.checkpoint_io.core.monitor import Monitor
 from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.errors import CheckpointError, CheckpointTimeoutError, name_ranks
 from booster.checkpoint_io.formats.stored import Fill, ReadMode, read_jobs
-from booster.checkpoint_io.storage.io_workers import Job, run_jobs
+from booster.checkpoint_io.formats.window_read import WindowRead
+from booster.checkpoint_io.load.host_reads import read_as_a_host
+from booster.checkpoint_io.storage import fs, posix
+from booster.checkpoint_io.storage.io_workers import Job
 from booster.checkpoint_io.storage.mmap_file import releasing_pages
+from booster.checkpoint_io.storage.spool import Spool
 
 PARTLY_LOADED = " Some tensors were already loaded: do not train on from them."
 
@@ -28,33 +33,55 @@ class LoadRequest:
     """The size of the object's stored tensors."""
     read_later: list[Fill] = field(default_factory=list)
     """What `apply` is likely to read by itself. These are only verified."""
+    new_fills: list[Fill] = field(default_factory=list)
+    """Fills of memory that nothing uses before `apply`. Reading into it changes nothing."""
+
+
+class _Pass(NamedTuple):
+    jobs: list[Job]
+    fills: list[Fill]
+    """Those that the jobs carry out."""
 
 
 class LoadPlan(NamedTuple):
     requests: Sequence[LoadRequest]
-    verify_jobs: list[Job] | None
-    read_jobs: list[Job]
+    verify: _Pass | None
+    read: _Pass
+    neighbours: list[int]
+    """The other ranks on this host."""
 
 
 class _Demand(NamedTuple):
     identities: list[str]
     nbytes: int
+    host: str
 
 
 def plan_load(comm: Communicator, requests: Sequence[LoadRequest], *, verify_first: bool) -> LoadPlan:
     """Check that all ranks load the same checkpoint, and that its files hold what the requests expect."""
     fills = [fill for request in requests for fill in request.fills]
-    wanted = sum(piece.box.numel * tensor.dtype.itemsize for tensor, piece in fills)
-    demands = comm.gather_alike(_Demand([request.identity for request in requests], wanted))
+    new_fills = [fill for request in requests for fill in request.new_fills]
+    wanted = sum(piece.box.numel * tensor.dtype.itemsize for tensor, piece in fills + new_fills)
+    demands = comm.gather_alike(_Demand([request.identity for request in requests], wanted, posix.host_id()))
     if others := [rank for rank, demand in enumerate(demands) if demand.identities != demands[0].identities]:
         raise CheckpointError(
             f"Rank 0 and {name_ranks(others)} opened different checkpoints, or load different objects, so nothing was "
             "loaded. Pass the same path and state on every rank."
         )
     reads_overlap = sum(demand.nbytes for demand in demands) > 1.25 * sum(request.nbytes for request in requests)
-    mode = comm.broadcast(ReadMode.SHARED if reads_overlap else ReadMode.ALONE)
-    verified = fills + [fill for request in requests for fill in request.read_later]
-    plan = LoadPlan(requests, read_jobs(verified, ReadMode.VERIFY) if verify_first else None, read_jobs(fills, mode))
+    ranks_of: dict[str, list[int]] = defaultdict(list)
+    for rank, demand in enumerate(demands):
+        ranks_of[demand.host].append(rank)
+    mode, on_this_host = comm.scatter(
+        [(ReadMode.SHARED if reads_overlap else ReadMode.ALONE, ranks_of[demand.host]) for demand in demands]
+    )
+    if verify_first:
+        verified = fills + [fill for request in requests for fill in request.read_later]
+        verify = _Pass(read_jobs(new_fills, mode) + read_jobs(verified, ReadMode.VERIFY), new_fills)
+    else:
+        verify, fills = None, fills + new_fills
+    neighbours = [rank for rank in on_this_host if rank != comm.rank]
+    plan = LoadPlan(requests, verify, _Pass(read_jobs(fills, mode), fills), neighbours)
     comm.barrier()
     return plan
 
@@ -63,26 +90,40 @@ def load(comm: Communicator, plan: LoadPlan, threads: int, monitor: Monitor) -> 
     """Every rank calls it.
 
     Tensors are read into place, since a second copy may not fit in memory. Damage may therefore show after some have
-    changed. Verifying first rules that out, by reading everything twice.
+    changed. Verifying first rules that out. It reads new memory into place, and leaves the rest in the page cache or
+    in a spool, so that storage is still read once.
     """
-    pieces = [piece for request in plan.requests for _, piece in request.fills]
-    with comm.sharing_errors():
-        if plan.verify_jobs is not None:
+    with comm.sharing_errors(), ExitStack() as cleanup:
+        if plan.verify is not None:
             with monitor.phase("verify"):
-                run_jobs([plan.verify_jobs], (), monitor.count_jobs(len(plan.verify_jobs), comm.on_progress), threads)
-                comm.barrier()
+                _add_spool([*plan.verify.jobs, *plan.read.jobs], len(plan.neighbours) + 1, cleanup)
+                _run(comm, plan.verify, plan.neighbours, threads, monitor)
 
         with monitor.phase("read"), _warning_of_partial_load(), comm.sharing_errors():
-            advance = monitor.count_jobs(len(plan.read_jobs), comm.on_progress)
-            with releasing_pages((piece.on_disk for piece in pieces), advance) as on_progress:
-                run_jobs([plan.read_jobs], (piece.view for piece in pieces), on_progress, threads)
-            comm.barrier()
+            _run(comm, plan.read, plan.neighbours, threads, monitor)
 
         monitor.close_progress_bar()  # The user's code may print.
         with monitor.phase("apply"):
             for request in plan.requests:
                 request.apply()
             monitor.nbytes = comm.broadcast(sum(request.nbytes for request in plan.requests))
+
+
+def _run(comm: Communicator, reading: _Pass, neighbours: list[int], threads: int, monitor: Monitor) -> None:
+    pieces = [piece for _, piece in reading.fills]
+    advance = monitor.count_jobs(len(reading.jobs), comm.on_progress)
+    with releasing_pages((piece.on_disk for piece in pieces), advance) as on_progress:
+        read_as_a_host(comm, neighbours, reading.jobs, (piece.view for piece in pieces), on_progress, threads)
+    comm.barrier()
+
+
+def _add_spool(jobs: list[Job], ranks_on_host: int, cleanup: ExitStack) -> None:
+    downloads = [job for job in jobs if isinstance(job, WindowRead) and fs.is_remote(job.file.source)]
+    size = sum(stop - start for job in downloads if job.mode is ReadMode.VERIFY for start, stop in job.runs)
+    if size and (spool := Spool.if_there_is_room(size * ranks_on_host)) is not None:
+        cleanup.enter_context(closing(spool))
+        for job in downloads:
+            job.spool = spool
 
 
 @contextmanager

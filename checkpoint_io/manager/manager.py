@@ -75,6 +75,7 @@ class CheckpointManager:
         memory_every: at multiples of this step, and at every save, keep the state in shared memory, from which a
             restarted job resumes. It takes twice the state's size there.
         memory_replicas: also keep each host's share of that state on this many other hosts.
+        gather_weights: as for `Booster.save_checkpoint`.
     """
 
     _holders: ClassVar[weakref.WeakValueDictionary[Location, CheckpointManager]] = weakref.WeakValueDictionary()
@@ -101,6 +102,7 @@ class CheckpointManager:
         storage_options: StorageOptions = None,
         memory_every: int | None = None,
         memory_replicas: int = 0,
+        gather_weights: bool = True,
     ) -> None:
         options.check_counts(every_steps=every_steps, keep_last=keep_last, keep_every=keep_every, keep_best=keep_best)
         options.check_interval(every_seconds)
@@ -120,7 +122,7 @@ class CheckpointManager:
         )
         if len(set(roots)) < len(roots):
             raise ValueError(f"mirror and root are both {roots[0]}. Mirror to other storage.")
-        self._dedup = DedupState(enabled=reuse_unchanged)
+        self._dedup, self._gather_weights = DedupState(enabled=reuse_unchanged), gather_weights
         durable = [DiskTier(RunDirectory(roots[0], retention))]
         if mirror is not None:
             target = RunDirectory(roots[1], replace(retention, keep_last=mirror_keep_last or keep_last))
@@ -345,6 +347,7 @@ class CheckpointManager:
             metadata,
             use_async,
             self._sources,
+            gather_weights=self._gather_weights,
             managed=save.managed,
             memory=save.memory,
         )

@@ -48,8 +48,8 @@ class MappedFile(HashedFile):
         worker.stream.flush()
         for position, length in indirect:
             ctypes.memmove(chunk.address + position, worker.buffer.address + position, length)
-        self.write(number, chunk)
-        self.task.non_finite.check(number, chunk.bytes, 0, min(CHUNK_BYTES, chunk.size))
+        self.write(number, chunk.bytes)
+        self.task.non_finite.check(number, chunk.bytes[:CHUNK_BYTES])
 
     def finish(self) -> FileInfo:
         header, digest = self.task.header(bytes(self.digests))

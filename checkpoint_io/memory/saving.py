@@ -42,21 +42,22 @@ class MemorySave:
         """From now until `close`, `join` waits for it."""
         self._has_ended.clear()
 
-    def begin(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> list[PieceKey]:
+    def begin(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> dict[PieceKey, int]:
         """Take a slot, and return the pieces to stage. The plan's agreement has shown that all ranks got this far."""
         self.save_id = checksum(f"{self._salt} {comm.round_name}".encode())
         self._layout = self.store.layout_for(plan.global_plan, request)
         if self.is_trial:
-            return []
+            return {}
         files = zip(self._layout.rank_plan.files_to_write, self._layout.names, strict=True)
         tasks = [file_task(file, name, request.sets[file.set_index].trainable) for file, name in files]
-        (self._slot,) = self.store.pool.take(comm, [[task.data_start + task.plan.size for task in tasks]])
+        (self._slot,) = self.store.pool.take(comm, [[task.file_size for task in tasks]])
         self._files = list(map(MappedFile, tasks, self._slot.files))
-        return list(dict.fromkeys(self._layout.rank_plan.needed + (plan.rank_plan.needed if self.to_disk else [])))
+        return self._layout.rank_plan.needed | (plan.rank_plan.needed if self.to_disk else {})
 
     def stage(
         self,
         all_pieces: Mapping[PieceKey, Piece],
+        offsets: Mapping[PieceKey, int],
         on_progress: OnProgress,
         folder: Path | None,
         fence: Fence | None = None,
@@ -70,7 +71,7 @@ class MemorySave:
             return {}
         copies = {key: piece for file in self._files for key, piece in file.copies(all_pieces).items()}
         rest = {key: piece for key, piece in all_pieces.items() if key not in copies}
-        return copies | (self.store.stager.stage(rest, on_progress, folder, fence) if rest else {})
+        return copies | (self.store.stager.stage(rest, offsets, on_progress, folder, fence) if rest else {})
 
     def commit(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> int:
         """Publish this rank's share, and wait for all ranks to have. Returns the state's size in bytes."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer, is_contiguous_host
+from booster.checkpoint_io.core.buffers import Buffer, is_contiguous_host
 from booster.checkpoint_io.core.dtypes import DTYPES
 from booster.checkpoint_io.core.geometry import Box, ChunkSlice, chunk_slices, range_boxes
 from booster.checkpoint_io.layouts.pieces import Piece
@@ -22,6 +22,10 @@ class Fragment(NamedTuple):
     chunk_slice: ChunkSlice
     flat: bool
     """The piece is contiguous in the file, and the slice is a range of its flattened elements."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.chunk_slice.part.numel * self.dtype.itemsize
 
     def copies(self, target: torch.Tensor, piece: Piece) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The (target, source) pairs that fill a tensor of the slice's shape."""
@@ -67,15 +71,21 @@ def _split_into_fragments(plan: FilePlan) -> dict[int, dict[int, list[Fragment]]
             first, stop = box.span(entry.box)
             flat, line = stop - first == box.numel, Box((0,), (box.numel,))
             start, stored, wanted = (first * dtype.itemsize, line, line) if flat else (0, entry.box, box)
-            for number, chunk_slice in chunk_slices(entry.start + start, dtype.itemsize, stored, wanted, CHUNK_BYTES):
+            slices = chunk_slices(entry.start + start, dtype.itemsize, stored, wanted, plan.chunk_bytes, plan.size)
+            for number, chunk_slice in slices:
                 chunks[number][rank].append(Fragment((plan.set_index, entry.name, box), dtype, chunk_slice, flat))
     return chunks
+
+
+def is_large(fragments: list[Fragment]) -> bool:
+    """Whether shared memory, with its two short messages, costs less than sending these."""
+    return sum(fragment.nbytes for fragment in fragments) >= _OWN_MESSAGE
 
 
 def group_messages(fragments: list[Fragment]) -> list[list[Fragment]]:
     alone, together = [], []
     for fragment in fragments:
-        if fragment.flat and fragment.chunk_slice.part.numel * fragment.dtype.itemsize >= _OWN_MESSAGE:
+        if fragment.flat and fragment.nbytes >= _OWN_MESSAGE:
             alone.append([fragment])
         else:
             together.append(fragment)

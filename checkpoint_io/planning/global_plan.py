@@ -5,8 +5,9 @@ The plan lists tensors and tilings, not single pieces. `rank_plan` derives one r
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -57,13 +58,40 @@ class SetPlan(NamedTuple):
 class GlobalPlan(NamedTuple):
     tilings: list[Tiling]
     sets: list[SetPlan]
+    chunk_bytes: int = CHUNK_BYTES
+
+
+class PlannedFile(NamedTuple):
+    key: tuple[int, int]
+    spec: FileSpec
+    tensors: list[tuple[PlannedTensor, int]]
+    """If other ranks send to it: its tensors, each with its start in the file's data."""
 
 
 def nbytes(tensor: PlannedTensor) -> int:
     return prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
-def make_global_plan(requests: Sequence[PlanRequest], world_size: int, *, one_replica: bool = False) -> GlobalPlan:
+def group_members(plan: SetPlan) -> dict[int, list[int]]:
+    """The numbers of each group's tensors. safetensors allows no padding, so only this order keeps all aligned."""
+    members: dict[int, list[int]] = defaultdict(list)
+    for number in sorted(range(len(plan.tensors)), key=lambda n: -DTYPES[plan.tensors[n].dtype].itemsize):
+        members[plan.groups[number]].append(number)
+    return members
+
+
+def planned_files(plan: GlobalPlan) -> Iterator[PlannedFile]:
+    for set_index, each in enumerate(plan.sets):
+        members = group_members(each) if each.whole else {}
+        for number, spec in enumerate(each.files):
+            tensors = [] if spec.first_turn is None else [each.tensors[member] for member in members[spec.group]]
+            starts = accumulate(map(nbytes, tensors), initial=0)
+            yield PlannedFile((set_index, number), spec, list(zip(tensors, starts, strict=False)))
+
+
+def make_global_plan(
+    requests: Sequence[PlanRequest], world_size: int, *, one_replica: bool = False, chunk_bytes: int = CHUNK_BYTES
+) -> GlobalPlan:
     """Give every box one writer, balancing bytes over ranks and over all requests.
 
     With `one_replica`, each box comes from the lowest rank that holds it.
@@ -73,7 +101,7 @@ def make_global_plan(requests: Sequence[PlanRequest], world_size: int, *, one_re
         tensors, whole = tilings.collect(request.local_plans), request.whole or request.shard_bytes is None
         for tensor in {tensor.tiling: tensor for tensor in tensors}.values():
             _check_loadable(tensor, tilings.all[tensor.tiling], whole)
-        if not whole or request.shard_bytes is None or sum(nbytes(t) for t in tensors if t.frozen) < MIN_FROZEN_BYTES:
+        if request.shard_bytes is None or sum(nbytes(t) for t in tensors if t.frozen) < MIN_FROZEN_BYTES:
             tensors = [tensor._replace(frozen=False) if tensor.frozen else tensor for tensor in tensors]
         sets.append(SetPlan(whole, tensors, [0] * len(tensors), [0] * len(tensors), []))
     if one_replica:
@@ -82,10 +110,10 @@ def make_global_plan(requests: Sequence[PlanRequest], world_size: int, *, one_re
     planner.choose(sets, [request.shard_bytes is None for request in requests])
     for each, request in zip(sets, requests, strict=True):
         if each.whole:
-            planner.group_whole_tensors(each, request.shard_bytes)
+            planner.group_whole_tensors(each, request.shard_bytes, chunk_bytes)
         elif request.shard_bytes is not None:
             planner.group_pieces(each, request.shard_bytes)
-    return GlobalPlan(tilings.all, sets)
+    return GlobalPlan(tilings.all, sets, chunk_bytes)
 
 
 def leave_in_pieces(plan: GlobalPlan, world_size: int) -> GlobalPlan:
@@ -108,12 +136,17 @@ def _check_loadable(tensor: PlannedTensor, tiling: Tiling, whole: bool) -> None:
             parse_tiling(tensor.name, list(tensor.shape), *tiling.corners.tolist())
 
 
+def _scattered(ranks: Integers) -> Integers:
+    """The first, the middle one, those at the quarters, and so on. Owners in this order are spread over the hosts."""
+    return ranks[sorted(range(len(ranks)), key=lambda position: f"{position:032b}"[::-1])]
+
+
 class _Planner:
     def __init__(self, tilings: list[Tiling], world_size: int) -> None:
         self._tilings, self._size = tilings, world_size
         self._elements = [tiling.elements() for tiling in tilings]
         self._turns = [0] * world_size
-        self._ranks = cache(lambda number: np.unique(tilings[number].holders))
+        self._ranks = cache(lambda number: _scattered(np.unique(tilings[number].holders)))
         self._holds_all = cache(lambda number, rank: bool((tilings[number].holders == rank).any(axis=0).all()))
         self._written = cache(self._count_written)
 
@@ -168,7 +201,7 @@ class _Planner:
                 self._add(loads, tensor, row)
         return loads
 
-    def group_whole_tensors(self, plan: SetPlan, limit: int | None) -> None:
+    def group_whole_tensors(self, plan: SetPlan, limit: int | None, chunk_bytes: int) -> None:
         """Group each owner's tensors into files within the size limit. A larger tensor has a file to itself."""
         owned: dict[tuple[int, bool], list[int]] = defaultdict(list, {(0, False): []} if limit is None else {})
         for number, (tensor, owner) in enumerate(zip(plan.tensors, plan.choices, strict=True)):
@@ -186,31 +219,41 @@ class _Planner:
                 turn = None
                 # Exchanged files go first: their senders are waiting, and local files keep the disk busy afterwards.
                 if not all(self._holds_all(plan.tensors[number].tiling, owner) for number in group):
-                    turn, self._turns[owner] = self._turns[owner], self._turns[owner] + -(-size // CHUNK_BYTES)
+                    turn, self._turns[owner] = self._turns[owner], self._turns[owner] + -(-size // chunk_bytes)
                 plan.files.append(FileSpec(owner, len(plan.files), size, frozen, turn))
 
     def group_pieces(self, plan: SetPlan, limit: int) -> None:
         """Group pieces into files. All ranks start a new file at the same tensor, which keeps the index small."""
-        filled, used, group = np.zeros(self._size, np.int64), np.zeros(self._size, bool), 0
+        for frozen in (False, True):
+            if numbers := [number for number, tensor in enumerate(plan.tensors) if tensor.frozen == frozen]:
+                self._group_pieces(plan, numbers, limit, frozen)
+        plan.files.sort()
+
+    def _group_pieces(self, plan: SetPlan, numbers: list[int], limit: int, frozen: bool) -> None:
+        filled, used = np.zeros(self._size, np.int64), np.zeros(self._size, bool)
+        group = plan.files[-1].group + 1 if plan.files else 0
 
         def close() -> None:
-            plan.files.extend(FileSpec(rank, group, int(filled[rank])) for rank in np.flatnonzero(used).tolist())
+            ranks = np.flatnonzero(used).tolist()
+            plan.files.extend(FileSpec(rank, group, int(filled[rank]), frozen) for rank in ranks)
             filled[:], used[:] = 0, False
 
-        kinds = Counter((t.tiling, t.dtype, row) for t, row in zip(plan.tensors, plan.choices, strict=True))
+        kinds = Counter((plan.tensors[n].tiling, plan.tensors[n].dtype, plan.choices[n]) for n in numbers)
         for (tiling, dtype, row), times in kinds.items():
             ranks, elements = self._written(tiling, row)
             filled[ranks] += elements * (DTYPES[dtype].itemsize * times)
             used[ranks] = True
-        if filled.max() > limit:
+        if filled.max() <= limit:
+            for number in numbers:
+                plan.groups[number] = group
+        else:
             filled[:], used[:] = 0, False
-            for number, (tensor, row) in enumerate(zip(plan.tensors, plan.choices, strict=True)):
-                ranks, elements = self._written(tensor.tiling, row)
-                more = elements * DTYPES[tensor.dtype].itemsize
+            for number in numbers:
+                ranks, elements = self._written(plan.tensors[number].tiling, plan.choices[number])
+                more = elements * DTYPES[plan.tensors[number].dtype].itemsize
                 if (used[ranks] & (filled[ranks] + more > limit)).any():
                     close()
                     group += 1
                 filled[ranks] += more
                 used[ranks], plan.groups[number] = True, group
         close()
-        plan.files.sort()

@@ -1,6 +1,5 @@
 """One rank's part of a plan: the files that it writes, and what it sends to those of others."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -12,7 +11,8 @@ from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.core.dtypes import DTYPES
 from booster.checkpoint_io.core.geometry import Box, Shape
 from booster.checkpoint_io.formats.filenames import piece_key
-from booster.checkpoint_io.planning.global_plan import GlobalPlan, SetPlan, nbytes
+from booster.checkpoint_io.planning.global_plan import GlobalPlan, SetPlan, group_members, nbytes
+from booster.checkpoint_io.storage.direct_io import ALIGNMENT
 
 T = TypeVar("T")
 
@@ -41,6 +41,8 @@ class FileEntry(NamedTuple):
 
 @dataclass(eq=False)
 class FilePlan:
+    """A file, or a stripe of one. The entries of a stripe count from its start, and may reach beyond its ends."""
+
     set_index: int
     number: int
     owner: int
@@ -49,6 +51,9 @@ class FilePlan:
     """Bytes of tensor data."""
     frozen: bool
     first_turn: int
+    chunk_bytes: int = CHUNK_BYTES
+    origin: int = 0
+    """Where a stripe starts in its file's data."""
     _derived: dict[object, Any] = field(default_factory=dict)
 
     def derive(self, function: "Callable[[FilePlan], T]") -> T:
@@ -64,7 +69,10 @@ class FilePlan:
 
     @property
     def chunks(self) -> int:
-        return -(-self.size // CHUNK_BYTES)
+        return -(-self.size // self.chunk_bytes)
+
+    def length_of(self, chunk: int) -> int:
+        return min(self.chunk_bytes, self.size - chunk * self.chunk_bytes)
 
     def supplied_by(self, rank: int) -> list[PieceKey]:
         return [
@@ -80,26 +88,31 @@ class RankPlan:
     """The files of other ranks, reduced to what this rank must send."""
 
     @cached_property
-    def needed(self) -> list[PieceKey]:
-        return [key for file in (*self.files_to_write, *self.files_to_send) for key in file.supplied_by(self.rank)]
+    def needed(self) -> dict[PieceKey, int]:
+        """The pieces that this rank supplies, each with where it starts in the data of its file."""
+        return {
+            (file.set_index, entry.name, box): entry.start + box.span(entry.box)[0] * DTYPES[entry.dtype].itemsize
+            for file in (*self.files_to_write, *self.files_to_send)
+            for entry in file.entries
+            for source, box in entry.sources
+            if source == self.rank
+        }
 
 
 def make_rank_plan(plan: GlobalPlan, rank: int) -> RankPlan:
     builder, rank_plan = _EntryBuilder(plan, rank), RankPlan(rank, [], [])
     exchanged = (file for each in plan.sets for file in each.files if file.owner == rank)
-    turn = sum(-(-file.size // CHUNK_BYTES) for file in exchanged if file.first_turn is not None)
+    turn = sum(-(-file.size // plan.chunk_bytes) for file in exchanged if file.first_turn is not None)
     for set_index, each in enumerate(plan.sets):
-        members: dict[int, list[int]] = defaultdict(list)
-        # safetensors allows no padding, so only this order keeps every element aligned.
-        for number in sorted(range(len(each.tensors)), key=lambda n: -DTYPES[each.tensors[n].dtype].itemsize):
-            members[each.groups[number]].append(number)
+        members = group_members(each)
         for number, (owner, group, size, frozen, first_turn) in enumerate(each.files):
             if owner != rank and first_turn is None:
                 continue
             entries = (
                 builder.wholes(each, members[group], owner) if each.whole else builder.pieces(each, members[group])
             )
-            file = FilePlan(set_index, number, owner, entries, size, frozen, turn if first_turn is None else first_turn)
+            own_turn = turn if first_turn is None else first_turn
+            file = FilePlan(set_index, number, owner, entries, size, frozen, own_turn, plan.chunk_bytes)
             if first_turn is None:
                 turn += file.chunks
             if owner == rank or entries:
@@ -116,10 +129,8 @@ class _EntryBuilder:
         self._row_of = cache(lambda tiling, owner: plan.tilings[tiling].row_of(owner))
         self._gathered = cache(self._find_sources)
 
-    def _find_sources(self, tiling: int, row: int) -> tuple[tuple[int, Box], ...]:
-        """Where each box comes from: this rank if it holds the box, and otherwise the holder in the given row."""
-        holders = self._tilings[tiling].holders
-        ranks = np.where((holders == self._rank).any(axis=0), self._rank, holders[row]).tolist()
+    def _find_sources(self, tiling: int) -> tuple[tuple[int, Box], ...]:
+        ranks = self._tilings[tiling].sources(self._rank).tolist()
         return tuple((rank, self._box(tiling, number)) for number, rank in enumerate(ranks))
 
     def wholes(self, plan: SetPlan, numbers: list[int], owner: int) -> list[FileEntry]:
@@ -128,7 +139,7 @@ class _EntryBuilder:
             name, dtype, shape, _, tiling = tensor = plan.tensors[number]
             row = self._row_of(tiling, owner)  # Owners are balanced, so the replicas that they are part of are too.
             if owner == self._rank:
-                sources = self._gathered(tiling, row)
+                sources = self._gathered(tiling)
             else:
                 lacking = (each for each in self._in_row(tiling, row) if owner not in self._holders(tiling, each))
                 sources = tuple((self._rank, self._box(tiling, each)) for each in lacking)
@@ -140,11 +151,16 @@ class _EntryBuilder:
         return entries
 
     def pieces(self, plan: SetPlan, numbers: list[int]) -> list[FileEntry]:
+        """Pieces of whole pages come first. Each then starts on a page, and can be read into place by direct I/O."""
+        own = [
+            (plan.tensors[number], self._box(plan.tensors[number].tiling, each))
+            for number in numbers
+            for each in self._in_row(plan.tensors[number].tiling, plan.choices[number])
+        ]
+        own.sort(key=lambda pair: pair[1].numel * DTYPES[pair[0].dtype].itemsize % ALIGNMENT != 0)
         entries, start = [], 0
-        for number in numbers:
-            name, dtype, shape, _, tiling = plan.tensors[number]
-            for box in (self._box(tiling, each) for each in self._in_row(tiling, plan.choices[number])):
-                sources = ((self._rank, box),) if all(shape) else ()
-                entries.append(FileEntry(piece_key(name, shape, box), name, dtype, shape, box, start, sources))
-                start += entries[-1].nbytes
+        for (name, dtype, shape, _, _), box in own:
+            sources = ((self._rank, box),) if all(shape) else ()
+            entries.append(FileEntry(piece_key(name, shape, box), name, dtype, shape, box, start, sources))
+            start += entries[-1].nbytes
         return entries

@@ -6,6 +6,7 @@ tensors share one list of specs, and tensors that are sharded alike share one ti
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +63,16 @@ class Tiling(NamedTuple):
     def row_of(self, rank: int) -> int:
         """The first replica of which this rank holds a part."""
         return int((self.holders == rank).any(axis=1).argmax())
+
+    def sources(self, owner: int) -> Integers:
+        """Which rank supplies each box of a tensor that is stored whole: its owner, or a rank of the same replica."""
+        return np.where((self.holders == owner).any(axis=0), owner, self.holders[self.row_of(owner)])
+
+    def spans(self, shape: Shape) -> Integers:
+        """`Box.span` of all boxes in a tensor of this shape: a row of the starts, and a row of the ends."""
+        strides = np.array([prod(shape[dim + 1 :]) for dim in range(len(shape))], np.int64)
+        offsets, sizes = self.corners[:, 0], self.corners[:, 1]
+        return np.stack([offsets @ strides, (offsets + sizes - 1) @ strides + 1])
 
     def elements(self) -> Integers:
         return np.asarray(self.corners[:, 1].prod(axis=1), np.int64)

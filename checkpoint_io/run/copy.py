@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from contextlib import closing, suppress
 from functools import partial
+from itertools import product
 
 from booster.checkpoint_io.commit.linking import link_if_intact
 from booster.checkpoint_io.commit.two_phase import TwoPhaseCommit
@@ -35,10 +36,10 @@ def copy_checkpoint(
     """
     manifest = Manifest.read(source)
     indexes = {
-        path: item_target(root / relative(path.parent, source), kind)
+        path: item_target(root / relative(path.parent, source), kind, in_pieces=in_pieces)
         for path in manifest.documents
-        for kind in KINDS
-        if path == item_target(path.parent, kind).entry and path.parent != source
+        for kind, in_pieces in product(KINDS, (False, True))
+        if path == item_target(path.parent, kind, in_pieces=in_pieces).entry and path.parent != source
     }
     groups = [[shard for shard in manifest.shards if shard.parent == index.parent] for index in indexes]
     shards = [shard for group in groups for shard in group]

@@ -20,6 +20,7 @@ from booster.checkpoint_io.formats.filenames import (
     KINDS,
     MANIFEST,
     METADATA,
+    PIECES,
     RUN_LOCK,
     FileNames,
     parse_step_folder,
@@ -297,4 +298,4 @@ def _new_lock(path: Location) -> FileLock | Lease:
 
 
 def _is_shard(path: Location) -> bool:
-    return any(FileNames(kind).is_shard(path.name) for kind in KINDS)
+    return any(FileNames(kind, prefix).is_shard(path.name) for kind in KINDS for prefix in (None, PIECES))

@@ -1,89 +1,74 @@
-"""Several ranks write one file: each its own aligned ranges, and the file's owner the rest and the header.
+"""Several ranks write one file: each its stripes, and then the file's owner the header.
 
-It takes two agreements. In the first, owners offer the files that they have created, and the coordinator picks the
-co-writers. In the second, the co-writers, whose ranges are durable by then, hand their checksums to the owners.
+It takes two agreements. In the first, owners offer the files that they have created. In the second, the writers, whose
+stripes are durable by then, hand their checksums to the owners.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.formats.safetensors_header import block_digests, block_size
-from booster.checkpoint_io.planning.interiors import Division, divide, range_of
+from booster.checkpoint_io.formats.safetensors_header import block_digests
 from booster.checkpoint_io.planning.rank_plan import FileKey, FilePlan
+from booster.checkpoint_io.planning.stripes import Grid
 from booster.checkpoint_io.save.non_finite import NonFiniteCheck
-from booster.checkpoint_io.storage.direct_io import ALIGNMENT, DirectReader, DirectWriter
-
-PARALLEL_FILE_SYSTEM = "BOOSTER_PARALLEL_FILE_SYSTEM"
-"""Set to 1, it says that several hosts may write to one file at once."""
-
-Digests = dict[int, bytes]
-"""The checksums of the blocks of some ranges, by where each range starts in the file's data."""
+from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.base import Receipts, SharedWriter, Ticket
+from booster.checkpoint_io.storage.direct_io import align
+from booster.checkpoint_io.storage.remote import Location
 
 
 class Offer(NamedTuple):
-    key: FileKey
+    """A file that its owner has created for others to write into."""
+
+    owner: int
     name: str
+    size: int
     data_start: int
-    writers: frozenset[int]
+    block: int
+    ticket: Ticket
+    trainable: frozenset[str]
+    """A writer may hold no part of these weights, and so not know that they are to be checked."""
+
+    @property
+    def grid(self) -> Grid:
+        """Stripes hold whole blocks, and start where the storage lets a writer start."""
+        unit = max(self.block, self.ticket.unit)
+        return Grid(min(-self.data_start % unit, self.size - self.data_start), unit)
+
+
+class Written(NamedTuple):
+    """What an owner must know of the stripes in its file."""
+
+    digests: dict[int, bytes]
+    """The checksums of each chunk's blocks, by where the chunk starts in the file's data."""
+    receipts: Receipts
 
 
 class CowrittenFile:
-    """Another rank's file, into which this one writes its ranges. The thread with the last makes them durable."""
+    """A file into which this rank writes stripes. The thread with the last chunk makes them durable."""
 
-    def __init__(self, plan: FilePlan, offer: Offer, path: Path, save_id: str, non_finite: NonFiniteCheck) -> None:
-        self.plan, self.non_finite = plan, non_finite
-        self._path, self._data_start, self._save_id = path, offer.data_start, save_id
-        self._block = block_size(plan.size)
-        self.division: Division = divide(plan, offer.writers, self._block)
-        self.digests: Digests = {}
-        self._chunks_left = len(self.division.interiors)
+    def __init__(self, offer: Offer, path: Location, stripes: Iterable[FilePlan]) -> None:
+        self.offer, self._path = offer, path
+        self.written = Written({}, {})
+        self._chunks_left = sum(stripe.chunks for stripe in stripes)
         self._lock = threading.Lock()
-        self._writer: DirectWriter | None = None
+        self._writer: SharedWriter | None = None
 
-    def _open(self) -> DirectWriter:
+    def write(self, start: int, length: int, chunk: memoryview) -> None:
         with self._lock:
             if self._writer is None:
-                writer = DirectWriter(self._path, self._data_start + self.plan.size, exists=True)
-                try:
-                    self._check_mark()
-                except BaseException:
-                    writer.close()
-                    raise
-                self._writer = writer
-            return self._writer
-
-    def _check_mark(self) -> None:
-        """A rank that outlives its job must not write into a later save's file of the same name."""
-        with closing(DirectReader(self._path)) as reader:
-            mark = Buffer(ALIGNMENT, pinned=False)
-            reader.read(0, len(self._save_id), mark.bytes, direct=True)
-        if mark.bytes[: len(self._save_id)] != self._save_id.encode():
-            raise CheckpointError(
-                f"{self._path} is not the file that rank {self.plan.owner} has created. Give each job its own folder, "
-                f"and set {PARALLEL_FILE_SYSTEM} only for a parallel file system."
-            )
-
-    def write(self, number: int, buffer: Buffer) -> None:
-        writer, origin = self._open(), number * CHUNK_BYTES
-        for start, stop in map(range_of, self.division.interiors[number]):
-            self.digests[origin + start] = block_digests(buffer.bytes[start:stop], self._block)
-            self.non_finite.check(number, buffer.bytes, start, stop)
-            writer.write(self._data_start + origin + start, buffer.bytes[start:stop])
+                self._writer = fs.backend(self._path).open_shared(self._path, self.offer.size, self.offer.ticket, {})
+            writer = self._writer
+        self.written.digests[start] = block_digests(chunk[:length], self.offer.block)
+        writer.write(self.offer.data_start + start, chunk[: align(length)])
         with self._lock:
             self._chunks_left -= 1
             if self._chunks_left:
                 return
-        writer.flush()
-        self.close()
-
-    def abandon(self) -> None:
-        """No thread waits for a range, so there is none to release."""
+        self.written.receipts.update(writer.flush())
+        self.close()  # A rank may write into more files than it has descriptors.
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -91,11 +76,30 @@ class CowrittenFile:
             writer.close()
 
 
-def hand_over_digests(comm: Communicator, files: Sequence[CowrittenFile]) -> Mapping[FileKey, Digests]:
-    """Returns the checksums of what others have written into this rank's files."""
-    by_writer = comm.gather([(file.plan.owner, file.plan.key, file.digests) for file in files])
-    replies: list[dict[FileKey, Digests]] = [{} for _ in by_writer]
-    for written in by_writer:
-        for owner, key, digests in written:
-            replies[owner].setdefault(key, {}).update(digests)
+class Stripe(NamedTuple):
+    plan: FilePlan
+    file: CowrittenFile
+    non_finite: NonFiniteCheck
+
+    def write(self, number: int, chunk: memoryview) -> None:
+        length = self.plan.length_of(number)
+        self.non_finite.check(number, chunk[:length])
+        self.file.write(self.plan.origin + number * self.plan.chunk_bytes, length, chunk)
+
+    def abandon(self) -> None:
+        """No thread waits for a stripe, so there is none to release."""
+
+    def close(self) -> None:
+        self.file.close()
+
+
+def hand_over(comm: Communicator, files: dict[FileKey, CowrittenFile]) -> dict[FileKey, Written]:
+    """Returns what all ranks have written into this rank's files."""
+    by_writer = comm.gather([(file.offer.owner, key, file.written) for key, file in files.items()])
+    replies: list[dict[FileKey, Written]] = [{} for _ in by_writer]
+    for reports in by_writer:
+        for owner, key, written in reports:
+            merged = replies[owner].setdefault(key, Written({}, {}))
+            merged.digests.update(written.digests)
+            merged.receipts.update(written.receipts)
     return comm.scatter(replies)

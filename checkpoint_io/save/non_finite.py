@@ -8,7 +8,6 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.core.dtypes import DTYPES
 from booster.checkpoint_io.planning.rank_plan import FileEntry, FilePlan
 
@@ -21,6 +20,7 @@ class NonFiniteCheck:
     def __init__(self, plan: FilePlan, names: Collection[str]) -> None:
         """It looks at the file's tensors that have these names."""
         self.found: set[str] = set()
+        self._chunk_bytes = plan.chunk_bytes
         self._runs: dict[int, list[list[FileEntry]]] = defaultdict(list)
         """For each chunk, the runs of adjacent tensors of one type that reach into it."""
 
@@ -30,15 +30,15 @@ class NonFiniteCheck:
         for dtype, entries in groupby(plan.entries if names else (), checked_type):
             if dtype is not None:
                 run = list(entries)
-                for number in range(run[0].start // CHUNK_BYTES, -(-(run[-1].start + run[-1].nbytes) // CHUNK_BYTES)):
+                start, stop = max(0, run[0].start), min(plan.size, run[-1].start + run[-1].nbytes)
+                for number in range(start // plan.chunk_bytes, -(-stop // plan.chunk_bytes)):
                     self._runs[number].append(run)
 
-    def check(self, number: int, chunk: memoryview, start: int, stop: int) -> None:
-        """Look at a range of a chunk's bytes."""
-        origin = number * CHUNK_BYTES
+    def check(self, number: int, chunk: memoryview) -> None:
+        origin = number * self._chunk_bytes
 
         def is_finite(first: FileEntry, last: FileEntry) -> bool:
-            data = chunk[max(start, first.start - origin) : max(start, min(stop, last.start + last.nbytes - origin))]
+            data = chunk[max(0, first.start - origin) : max(0, last.start + last.nbytes - origin)]
             return all(_finite_stretches(data, DTYPES[first.dtype].to_real()))
 
         for run in self._runs.get(number, ()):

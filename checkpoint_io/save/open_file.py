@@ -1,25 +1,22 @@
 """A file that its owner is writing: its chunks, their checksums, and its header."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from booster.checkpoint_io.core.buffers import CHUNK_BYTES, Buffer
+from booster.checkpoint_io.core.buffers import CHUNK_BYTES, pooled_buffer
 from booster.checkpoint_io.core.dtypes import PACKED_FP4
 from booster.checkpoint_io.errors import CheckpointError
 from booster.checkpoint_io.formats.checksummed_json import compact_json
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.formats.safetensors_header import DIGEST_BYTES, block_digests, block_size, build_header
-from booster.checkpoint_io.planning.fragments import fragments_of
-from booster.checkpoint_io.planning.interiors import Division, Range, divide, range_of, ranges_between
 from booster.checkpoint_io.planning.rank_plan import FilePlan
 from booster.checkpoint_io.save.non_finite import NonFiniteCheck
 from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import FileWriter
-from booster.checkpoint_io.storage.direct_io import ALIGNMENT, DirectWriter, align
+from booster.checkpoint_io.storage.direct_io import ALIGNMENT, align
 from booster.checkpoint_io.storage.remote import Location
 from booster.checkpoint_io.storage.sequential import WriteAborted
 
@@ -33,10 +30,9 @@ class FileTask:
     non_finite: NonFiniteCheck
     digests: bytes | None = None
     """The checksums of the data's blocks, if a pass before the write has computed them."""
-    created: Path | None = None
-    """The file, if it exists already, because it was offered to co-writers."""
-    cowriters: frozenset[int] = frozenset()
     smallest_block: int = ALIGNMENT
+    info: FileInfo | None = None
+    """Set once the file is durable."""
 
     @property
     def block(self) -> int:
@@ -53,110 +49,104 @@ class FileTask:
     def data_start(self) -> int:
         return len(self.header(bytes(self.digest_bytes))[0])
 
-    @cached_property
-    def division(self) -> Division:
-        if not self.cowriters:
-            return Division(fragments_of(self.plan), {})
-        return divide(self.plan, self.cowriters, self.block)
-
-    def own_ranges(self, number: int) -> list[Range]:
-        length = min(CHUNK_BYTES, self.plan.size - number * CHUNK_BYTES)
-        return ranges_between(self.division.interiors.get(number, []), length)
+    @property
+    def file_size(self) -> int:
+        return self.data_start + self.plan.size
 
 
 class HashedFile:
     """Computes a file's checksums without writing it."""
 
-    def __init__(self, task: FileTask) -> None:
-        self.task = task
+    def __init__(self, task: FileTask, plan: FilePlan | None = None) -> None:
+        """`plan` is for the chunks that this object gets. It starts where the file's data does."""
+        self.task, self.plan = task, plan or task.plan
         self._block = task.block
         self.digests = bytearray(task.digest_bytes)
 
-    def write(self, number: int, buffer: Buffer) -> None:
-        for start, stop in self.task.own_ranges(number):
-            self._note_digests(number * CHUNK_BYTES + start, block_digests(buffer.bytes[start:stop], self._block))
+    def write(self, number: int, chunk: memoryview) -> None:
+        digests = block_digests(chunk[: self.plan.length_of(number)], self._block)
+        self._note_digests(number * self.plan.chunk_bytes, digests)
 
     def _note_digests(self, start: int, digests: bytes) -> None:
         first = start // self._block * DIGEST_BYTES
         self.digests[first : first + len(digests)] = digests
 
     def abandon(self) -> None:
-        """Called when a chunk has failed, so that the file cannot be finished."""
+        """No thread waits for a chunk, so there is none to release."""
 
     def close(self) -> None:
-        """Called when all threads have ended."""
+        """Nothing is open."""
 
 
 class OpenFile(HashedFile):
     """A file that is being written. The thread that writes its last chunk makes it durable.
 
-    The header holds the data's checksums, so it is written last, unless an earlier pass has computed them. With
-    co-writers, that waits for `complete`.
+    The header holds the data's checksums, so it is written last, unless an earlier pass has computed them.
     """
 
-    def __init__(self, task: FileTask, *, sequential: bool) -> None:
-        super().__init__(task)
-        self._sequential = sequential
-        self._data_start = task.data_start
-        self._chunks_left = max(1, task.plan.chunks)
+    def __init__(
+        self,
+        task: FileTask,
+        plan: FilePlan | None = None,
+        *,
+        sequential: bool = False,
+        open_writer: Callable[[], FileWriter] | None = None,
+        digests_of_rest: Mapping[int, bytes] | None = None,
+    ) -> None:
+        """If the plan is only for the head, the rest has been written, and `open_writer` opens the existing file."""
+        super().__init__(task, plan)
+        self._sequential, self._digests_of_rest = sequential, digests_of_rest or {}
+        self._open_writer = open_writer or (lambda: fs.open_writer(task.path, task.file_size, sequential=sequential))
+        self._chunks_left = max(1, self.plan.chunks)
         self._lock = threading.Lock()
         self._writer: FileWriter | None = None
         self._abandoned = False
-        self.info: FileInfo | None = None
 
     def _open(self) -> FileWriter:
         with self._lock:
             if self._abandoned:
                 raise WriteAborted
             if self._writer is None:
-                size = self._data_start + self.task.plan.size
-                if self.task.created is None:
-                    self._writer = fs.open_writer(self.task.path, size, sequential=self._sequential)
-                else:
-                    self._writer = DirectWriter(self.task.created, size, exists=True)
+                self._writer = self._open_writer()
                 if self._sequential:
                     self._writer.write(0, memoryview(self.task.header(self.task.digests or b"")[0]))
             return self._writer
 
-    def write(self, number: int, buffer: Buffer) -> None:
-        writer = self._open()
-        super().write(number, buffer)
-        for start, stop in self.task.own_ranges(number):
-            self.task.non_finite.check(number, buffer.bytes, start, stop)
-            writer.write(self._data_start + number * CHUNK_BYTES + start, buffer.bytes[start : align(stop)])
+    def write(self, number: int, chunk: memoryview) -> None:
+        writer, length = self._open(), self.plan.length_of(number)
+        super().write(number, chunk)
+        if length:
+            self.task.non_finite.check(number, chunk[:length])
+            writer.write(self.task.data_start + number * self.plan.chunk_bytes, chunk[: align(length)])
         with self._lock:
             self._chunks_left -= 1
             if self._chunks_left:
                 return
-        if self.task.cowriters:
-            self.close()  # A rank may own more files than it has descriptors.
-        else:
-            self._finish(writer, buffer)
+        self._finish(writer)
 
-    def complete(self, others: Mapping[int, bytes], buffer: Buffer) -> None:
-        """Finish the file, given the checksums of the co-writers' ranges by their starts."""
-        interiors = self.task.division.interiors
-        starts = {number * CHUNK_BYTES + range_of(each)[0] for number in interiors for each in interiors[number]}
-        if others.keys() != starts:
-            raise CheckpointError(f"The ranks disagree about who writes which part of {self.task.path}.")
-        for start, digests in others.items():
-            self._note_digests(start, digests)
-        try:
-            self._finish(self._open(), buffer)
-        finally:
-            self.close()
-
-    def _finish(self, writer: FileWriter, buffer: Buffer) -> None:
+    def _finish(self, writer: FileWriter) -> None:
+        self._add_digests_of_rest()
         header, digest = self.task.header(bytes(self.digests))
         if self._sequential and bytes(self.digests) != self.task.digests:
             raise CheckpointError(f"A tensor of {self.task.path} changed while it was being saved.")
-        for at in range(0, 0 if self._sequential else len(header), CHUNK_BYTES):
-            part = header[at : at + CHUNK_BYTES]
-            buffer.bytes[: len(part)] = part
-            writer.write(at, buffer.bytes[: len(part)])
+        with pooled_buffer(pinned=False) as buffer:
+            for at in range(0, 0 if self._sequential else len(header), CHUNK_BYTES):
+                part = header[at : at + CHUNK_BYTES]
+                buffer.bytes[: len(part)] = part
+                writer.write(at, buffer.bytes[: len(part)])
         writer.finish()
         self.close()
-        self.info = FileInfo(self._data_start + self.task.plan.size, digest)
+        self.task.info = FileInfo(self.task.file_size, digest)
+
+    def _add_digests_of_rest(self) -> None:
+        end = self.plan.size
+        for start, digests in sorted(self._digests_of_rest.items()):
+            if start != end:
+                break
+            self._note_digests(start, digests)
+            end = min(self.task.plan.size, start + len(digests) // DIGEST_BYTES * self._block)
+        if end != self.task.plan.size:
+            raise CheckpointError(f"The ranks disagree about who writes which part of {self.task.path}.")
 
     def abandon(self) -> None:
         with self._lock:

@@ -108,7 +108,7 @@ class OverlappedSnapshot(StagedSnapshot):
         """On the training thread, copy what cannot wait, into a `stager` of its own. Agree on any warm-up."""
         self._freeze_mapped(self.pieces.values())
         if self._eager:
-            self.pieces |= stager.stage(self._eager, comm.on_progress, self._folder)
+            self.pieces |= stager.stage(self._eager, {}, comm.on_progress, self._folder)
             self._eager = {}
         self.holds_up_training = self.is_warmup = comm.broadcast(any(comm.gather(self.is_warmup)))
 
@@ -116,12 +116,12 @@ class OverlappedSnapshot(StagedSnapshot):
         self._fence.wait()
         return self._fence.on_copy_streams()
 
-    def stage(self, needed: list[PieceKey], on_progress: OnProgress) -> None:
+    def stage(self, needed: Mapping[PieceKey, int], on_progress: OnProgress) -> None:
         self.pieces = {key: self.pieces[key] for key in needed}
         # The small clones leave the device too, so that the write does not queue behind the training that follows.
         left = {key: piece for key, piece in self.pieces.items() if key in self._deferred or not piece.view.is_cpu}
         copies = self._stager.stage(
-            left if isinstance(self._stager, Stager) else self.pieces, on_progress, self._folder, self._fence
+            left if isinstance(self._stager, Stager) else self.pieces, needed, on_progress, self._folder, self._fence
         )
         self.pieces |= copies
         # Sampling the copies catches a change that is undone again before the next step.

@@ -22,15 +22,16 @@ from booster.checkpoint_io.formats.manifest import FINGERPRINTS, NON_FINITE
 from booster.checkpoint_io.formats.torch_file import repack
 from booster.checkpoint_io.planning.rank_plan import FileKey, PieceKey
 from booster.checkpoint_io.save.dedup import LinkedFiles, link_unchanged_files
+from booster.checkpoint_io.save.file_writing import FileWriting
 from booster.checkpoint_io.save.index_builder import build_index
 from booster.checkpoint_io.save.non_finite import NonFiniteCheck
 from booster.checkpoint_io.save.open_file import FileTask
 from booster.checkpoint_io.save.plan_exchange import PlanCache, SavePlan, exchange_plan
 from booster.checkpoint_io.save.request import SaveRequest
-from booster.checkpoint_io.save.sharing import share_files
 from booster.checkpoint_io.save.snapshot import Snapshot, StagedSnapshot
-from booster.checkpoint_io.save.writer import write_files
+from booster.checkpoint_io.save.writer import Writer
 from booster.checkpoint_io.storage import fs
+from booster.checkpoint_io.storage.io_workers import threads_for
 from booster.checkpoint_io.storage.remote import Location, relative
 
 _NAMED_WEIGHTS = 8
@@ -41,7 +42,7 @@ class MemoryStage(Protocol):
 
     save_id: str
 
-    def begin(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> list[PieceKey]: ...
+    def begin(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> dict[PieceKey, int]: ...
 
     def commit(self, comm: Communicator, request: SaveRequest, plan: SavePlan) -> int: ...
 
@@ -80,7 +81,7 @@ def save(
         save_id = memory.save_id if memory is not None else managed.save_id if managed is not None else ""
         commit = TwoPhaseCommit(comm, request.base, targets, has_manifest=request.root is not None, save_id=save_id)
         # The inner block makes all ranks stop writing before `close` removes the files of a failed save.
-        with closing(commit), comm.sharing_errors():
+        with closing(commit), ExitStack() as on_failure, comm.sharing_errors():
             with monitor.phase("begin"):
                 paths = _begin(comm, request, plan, commit)
 
@@ -92,13 +93,14 @@ def save(
                     monitor.reused_bytes = sum(linked.sizes.values())
 
             with monitor.phase("write"):
-                written, non_finite = _write(comm, request, plan, snapshot, paths, linked, commit, monitor)
+                written, non_finite = _write(comm, request, plan, snapshot, paths, linked, commit, monitor, on_failure)
                 snapshot.verify()
 
             with monitor.phase("commit"):
                 if memory is not None:
                     memory.wait_for_replicas(comm)
                 files = commit.collect(linked.own | written, non_finite)
+                on_failure.pop_all()
                 if commit.notes:
                     request.manifest[NON_FINITE] = commit.notes[:_NAMED_WEIGHTS]
                 if commit.notes and managed is not None:
@@ -176,13 +178,13 @@ def _write(
     linked: LinkedFiles,
     commit: TwoPhaseCommit,
     monitor: Monitor,
+    on_failure: ExitStack,
 ) -> tuple[dict[Location, FileInfo], list[str]]:
     """Returns this rank's files, and the names of some weights in them that are not finite.
 
     A file in torch's format is first written as safetensors, to a scratch file, and then repacked.
     """
     to_write = [file for file in plan.rank_plan.files_to_write if file.key not in linked.sizes]
-    to_send = [file for file in plan.rank_plan.files_to_send if file.key not in linked.sizes]
     with ExitStack() as cleanup:
         tasks, scratch_files = [], {}
         for file in to_write:
@@ -193,10 +195,12 @@ def _write(
             if target.shard_bytes is None:  # A single file has no index, so its header holds the content.
                 body = {"kind": target.kind, "content": plan.contents[file.set_index]}
             tasks.append(FileTask(file, path, body, NonFiniteCheck(file, request.sets[file.set_index].trainable)))
-        cowritten = share_files(comm, request, plan.global_plan, commit, tasks, to_send)
-        infos = write_files(
-            comm, tasks, to_send, snapshot.pieces, monitor, sequential=commit.sequential, cowritten=cowritten
+        are_copies = isinstance(snapshot, StagedSnapshot)
+        writing = FileWriting(comm, request, plan, commit, tasks, linked.sizes)
+        writing.run(
+            Writer(comm, snapshot.pieces, threads_for(request.base), monitor, are_copies=are_copies), on_failure
         )
+        infos = {task.path: task.info for task in tasks if task.info is not None}
         for task in tasks:
             if scratch := scratch_files.get(task.plan.key):
                 to_state_dict = request.sets[task.plan.set_index].to_state_dict
@@ -204,8 +208,7 @@ def _write(
                 on_progress = monitor.count_jobs(None, comm.on_progress)
                 infos[paths[task.plan.key]] = repack(scratch, paths[task.plan.key], arrange, on_progress)
                 fs.remove(scratch)
-    checks = [task.non_finite for task in tasks] + [file.non_finite for file in cowritten or ()]
-    non_finite = sorted(name for check in checks for name in check.found)
+    non_finite = sorted({name for check in writing.checks for name in check.found})
     return {paths[file.key]: infos[paths[file.key]] for file in to_write}, non_finite[:_NAMED_WEIGHTS]
 
 

@@ -20,6 +20,7 @@ from booster.checkpoint_io.planning.tilings import LocalPlan
 from booster.checkpoint_io.save.drift import ReplicaSamples, Summary, find_drift
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.storage.remote import Location, relative
+from booster.checkpoint_io.storage.tuning import window_bytes
 
 _CACHED_PLANS = 4
 """A script may save a model, an optimizer and a whole run in turn."""
@@ -68,7 +69,8 @@ def exchange_plan(
 ) -> SavePlan:
     """A cached plan serves again if names, shapes, types and placements are unchanged on all ranks."""
     local_plans = [each.local_plan() for each in request.sets]
-    key = (comm.rank, comm.size, *local_plans, *((each.whole, each.target.shard_bytes) for each in request.sets))
+    shapes = [(each.whole, each.target.shard_bytes) for each in request.sets]
+    key = (comm.rank, comm.size, window_bytes(), *local_plans, *shapes)
     cached = cache.pop(key, None)
     sends_content = cached.sends_content if cached else [comm.is_coordinator] * len(request.sets)
     samples = ReplicaSamples(request, pieces if comm.size > 1 else {})
@@ -201,4 +203,5 @@ def _make_new_plan(
         )
         for number, each in enumerate(request.sets)
     ]
-    return comm.broadcast((secrets.token_hex(8), make_global_plan(requests, comm.size, one_replica=one_replica)))
+    plan = make_global_plan(requests, comm.size, one_replica=one_replica, chunk_bytes=window_bytes())
+    return comm.broadcast((secrets.token_hex(8), plan))

@@ -97,6 +97,8 @@ class SaveRequest:
     """The names of each optimizer's parameters."""
     managed: ManagedStep | None = None
     """The checkpoint's place in a manager's run."""
+    gather_weights: bool = True
+    """False if models' weights stay in the pieces that ranks hold."""
     to_disk: bool = True
     """False if the state goes only to the memory tier."""
 

@@ -1,6 +1,6 @@
 """The tensors that a save writes: the live ones, or copies that let training go on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -42,11 +42,11 @@ class StagedSnapshot(Snapshot):
         self._stager, self._folder = stager, folder
         self._mapped_versions: dict[Piece, int] = {}
 
-    def stage(self, needed: list[PieceKey], on_progress: OnProgress) -> None:
-        """Copy the pieces that the plan needs from this rank."""
+    def stage(self, needed: Mapping[PieceKey, int], on_progress: OnProgress) -> None:
+        """Copy the pieces that the plan needs from this rank. Each comes with its offset in its file."""
         pieces = {key: self.pieces[key] for key in needed}
         self._freeze_mapped(pieces.values())
-        self.pieces = self._stager.stage(pieces, on_progress, self._folder)
+        self.pieces = self._stager.stage(pieces, needed, on_progress, self._folder)
 
     def verify_copies(self) -> None:
         """Raise if the staged copies may not have the values of the call."""

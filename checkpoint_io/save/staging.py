@@ -16,12 +16,15 @@ from booster.checkpoint_io.core.torch_internals import empty_host_cache
 from booster.checkpoint_io.layouts.pieces import Piece
 from booster.checkpoint_io.planning.rank_plan import PieceKey
 from booster.checkpoint_io.storage.base import OnProgress
+from booster.checkpoint_io.storage.direct_io import ALIGNMENT
 from booster.checkpoint_io.storage.io_workers import IOWorker, Job, run_jobs
 from booster.checkpoint_io.storage.mmap_file import MmapBacking, MmapFile, releasing_pages
 
 _SLAB = 1 << 30
 _STRIDE = 32 << 20
 """Bytes in one copy job, so that threads can share one large tensor."""
+_PADDED_FROM = 256 << 10
+"""A smaller tensor is not worth up to a page of padding."""
 
 
 class Stages(Protocol):
@@ -30,6 +33,7 @@ class Stages(Protocol):
     def stage(
         self,
         all_pieces: Mapping[PieceKey, Piece],
+        offsets: Mapping[PieceKey, int],
         on_progress: OnProgress,
         folder: Path | None,
         fence: Fence | None = None,
@@ -51,17 +55,22 @@ class Stager:
     def stage(
         self,
         all_pieces: Mapping[PieceKey, Piece],
+        offsets: Mapping[PieceKey, int],
         on_progress: OnProgress,
         folder: Path | None,
         fence: Fence | None = None,
     ) -> dict[PieceKey, Piece]:
         """Copy the pieces that are not memory-mapped, over the last copies. With a `folder`, they go to a file.
 
-        The copies follow `fence`, or without one, all that this thread has queued.
+        In memory, they are aligned as their `offsets` in the checkpoint's files are, so that direct I/O can write them
+        from there. The copies follow `fence`, or without one, all that this thread has queued.
         """
         pieces = {key: piece for key, piece in all_pieces.items() if piece.on_disk is None}
         tensors = [piece.view for piece in pieces.values()]
-        views, backing = (self._allocate(tensors), None) if folder is None else self._allocate_file(tensors, folder)
+        if folder is None:
+            views, backing = self._allocate(tensors, [offsets.get(key, 0) for key in pieces]), None
+        else:
+            views, backing = self._allocate_file(tensors, folder)
         copies = {
             key: replace(piece, view=view, on_disk=backing)
             for (key, piece), view in zip(pieces.items(), views, strict=True)
@@ -92,26 +101,34 @@ class Stager:
         views = [self._file.view(start, t.dtype, tuple(t.shape)) for start, t in zip(starts, tensors, strict=True)]
         return views, MmapBacking(self._file, lambda: None)
 
-    def _allocate(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _allocate(self, tensors: list[torch.Tensor], offsets: list[int]) -> list[torch.Tensor]:
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
         pinned = device is not None
         if pinned:
             self._slabs = [slab for slab in self._slabs if slab.pinned]
-        sizes = list(map(_aligned_size, tensors))
-        left, used, views = sum(sizes), [0] * len(self._slabs), []
-        for tensor, size in zip(tensors, sizes, strict=True):
-            number = next((n for n, slab in enumerate(self._slabs) if used[n] + size <= slab.size), len(used))
+        left, used, views = sum(map(_aligned_size, tensors)), [0] * len(self._slabs), []
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            size = tensor.nbytes
+            starts = [_next_start(end, tensor, offset) for end in (*used, 0)]
+            number = next((n for n, slab in enumerate(self._slabs) if starts[n] + size <= slab.size), len(used))
             if number == len(used):
                 # torch rounds pinned allocations up to a power of two, so all of that is put to use.
-                slab_size = 1 << (max(size, min(left, _SLAB), 4096) - 1).bit_length()
+                slab_size = 1 << (max(starts[number] + size, min(left, _SLAB), 4096) - 1).bit_length()
                 # Pinning opens a context on the current device.
                 with torch.accelerator.device_index(device.index if device else None):
                     self._slabs.append(Buffer(slab_size, pinned=pinned))
                 used.append(0)
-            views.append(self._slabs[number].view(used[number], tensor.dtype, tuple(tensor.shape)))
-            used[number] += size
-            left -= size
+            views.append(self._slabs[number].view(starts[number], tensor.dtype, tuple(tensor.shape)))
+            used[number] = starts[number] + size
+            left -= _aligned_size(tensor)
         return views
+
+
+def _next_start(end: int, tensor: torch.Tensor, offset: int) -> int:
+    """Where a tensor goes in a slab that is used up to `end`. Neighbours in a file become neighbours here."""
+    if offset % tensor.element_size():  # It is stored as a smaller type, and so is copied again anyway.
+        offset = 0
+    return end + (offset - end) % (ALIGNMENT if tensor.nbytes >= _PADDED_FROM else 64)
 
 
 def _aligned_size(tensor: torch.Tensor) -> int:

@@ -30,6 +30,23 @@ class FileWriter(Protocol):
         """Release it, finished or not."""
 
 
+class Ticket(NamedTuple):
+    """What lets a rank write into a file that another has created."""
+
+    id: str
+    unit: int
+    """Each writer's ranges start at multiples of this."""
+
+
+Receipts = dict[int, dict[str, str]]
+"""What the storage has replied to each part of a file, and wants to hear again when the file is finished."""
+
+
+class SharedWriter(FileWriter, Protocol):
+    def flush(self) -> Receipts:
+        """Make this rank's ranges durable, for another rank to `finish` the file."""
+
+
 class StorageBackend(ABC, Generic[P]):
     """Files under paths of the type `P`. Nothing is cached, and a read of a missing file reports damage."""
 
@@ -72,6 +89,21 @@ class StorageBackend(ABC, Generic[P]):
 
     @abstractmethod
     def open_writer(self, path: P, size: int, *, sequential: bool) -> FileWriter: ...
+
+    def may_share(self, size: int) -> bool:
+        """Whether several ranks might write a file with this much data. The answer is the same on all ranks."""
+        return False
+
+    def create_shared(self, path: P, size: int, save_id: str) -> Ticket | None:
+        """Create a file for several ranks to write. Returns None, with nothing created, if this one cannot be."""
+        return None
+
+    def open_shared(self, path: P, size: int, ticket: Ticket, receipts: Receipts) -> SharedWriter:
+        """`receipts` are those of all that has been written, if this writer is to finish the file."""
+        raise NotImplementedError
+
+    def abandon_shared(self, path: P, ticket: Ticket) -> None:
+        """Drop what removing the file would not."""
 
     @abstractmethod
     def needs_sequential_writes(self, probe: P) -> bool:

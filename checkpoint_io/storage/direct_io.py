@@ -14,6 +14,7 @@ import numpy as np
 
 from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.storage import posix
+from booster.checkpoint_io.storage.base import Receipts
 
 ALIGNMENT = 4096
 """Direct I/O wants offsets, lengths and addresses that are multiples of this."""
@@ -90,9 +91,10 @@ class DirectWriter(_File):
             os.ftruncate(self._buffered, self._size)
         self.flush()
 
-    def flush(self) -> None:
+    def flush(self) -> Receipts:
         with posix.with_filename(self.path):
             posix.flush(self._buffered)
+        return {}
 
 
 class DirectReader(_File):

@@ -3,13 +3,22 @@
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+from booster.checkpoint_io.core.buffers import Buffer
 from booster.checkpoint_io.errors import CheckpointError, damaged
 from booster.checkpoint_io.storage import posix
-from booster.checkpoint_io.storage.base import FileStat, FileWriter, OnProgress, StorageBackend
-from booster.checkpoint_io.storage.direct_io import DirectWriter
+from booster.checkpoint_io.storage.base import (
+    FileStat,
+    FileWriter,
+    OnProgress,
+    Receipts,
+    SharedWriter,
+    StorageBackend,
+    Ticket,
+)
+from booster.checkpoint_io.storage.direct_io import ALIGNMENT, DirectReader, DirectWriter
 from booster.checkpoint_io.storage.sequential import SequentialWriter
 
 
@@ -57,6 +66,35 @@ class LocalBackend(StorageBackend[Path]):
 
     def open_writer(self, path: Path, size: int, *, sequential: bool) -> FileWriter:
         return SequentialWriter(posix.appending(path), size) if sequential else DirectWriter(path, size)
+
+    def may_share(self, size: int) -> bool:
+        return True
+
+    def create_shared(self, path: Path, size: int, save_id: str) -> Ticket | None:
+        """It reserves the file's space. Until the header replaces it, the save's id marks the file."""
+        if posix.is_fuse(path.parent):
+            return None
+        mark = Buffer(ALIGNMENT, pinned=False)
+        mark.bytes[: len(save_id)] = save_id.encode()
+        with closing(DirectWriter(path, size)) as writer:
+            writer.write(0, mark.bytes)
+        return Ticket(save_id, ALIGNMENT)
+
+    def open_shared(self, path: Path, size: int, ticket: Ticket, receipts: Receipts) -> SharedWriter:
+        """A rank that outlives its job must not write into a later save's file of the same name."""
+        writer, mark = DirectWriter(path, size, exists=True), Buffer(ALIGNMENT, pinned=False)
+        try:
+            with closing(DirectReader(path)) as reader:
+                reader.read(0, len(ticket.id), mark.bytes, direct=True)
+            if mark.bytes[: len(ticket.id)] != ticket.id.encode():
+                raise CheckpointError(
+                    f"{path} is not the file that this save has created. Give each job its own folder, and set "
+                    "BOOSTER_PARALLEL_FILE_SYSTEM only for a parallel file system."
+                )
+        except BaseException:
+            writer.close()
+            raise
+        return writer
 
     def needs_sequential_writes(self, probe: Path) -> bool:
         """A mounted bucket refuses a write that leaves a gap. Each file system is tried once."""

@@ -7,8 +7,8 @@ from booster.checkpoint_io.errors import damaged
 from booster.checkpoint_io.storage import posix
 from booster.checkpoint_io.storage.remote import Url
 
-MAX_REQUEST_BYTES = 4 * CHUNK_BYTES
-"""The most bytes in one request. Each costs the client about as much work as 2 MB of data."""
+REQUEST_BYTES = 4 * CHUNK_BYTES
+"""The most bytes in one request, by default. Each costs the client about as much work as 2 MB of data."""
 GAP = 256 << 10
 """Ranges this close together are read in one request, which costs less than two."""
 

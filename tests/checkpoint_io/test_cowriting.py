@@ -1,4 +1,4 @@
-"""Ranks that share a host and a disk write their own ranges of one weights file."""
+"""Several ranks write one weights file, each its own stripes."""
 
 import contextlib
 import errno
@@ -8,49 +8,23 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from booster import Booster, CheckpointError
+from booster.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.distributed.communicator import Communicator
-from booster.checkpoint_io.planning import interiors
-from booster.checkpoint_io.planning.fragments import fragments_of
-from booster.checkpoint_io.save import sharing
+from booster.checkpoint_io.distributed.host_windows import HostWindows
+from booster.checkpoint_io.planning import stripes
 from booster.checkpoint_io.save.cowriting import CowrittenFile
-from booster.checkpoint_io.storage import posix
+from booster.checkpoint_io.save.exchange import ChunkExchange
+from booster.checkpoint_io.storage import fs, posix
 from tests import faults
 from tests.checkpoint_io.test_crashes import assert_old_then_new
-from tests.checkpoint_io.test_plan import jobs, plan_files, rank_plans
 from tests.ranks import run
 from tests.training import assert_same, rank, values_of
-
-
-@given(jobs, st.sampled_from([8, 32]), st.sets(st.integers(0, 4)))
-def test_writers_and_owner_divide_a_file_alike_and_cover_it_once(job, block, chosen):
-    def elements(fragments):
-        return sum(each.chunk_slice.part.numel for each in fragments)
-
-    with mock.patch.object(interiors, "MIN_PIECE_BYTES", 16):
-        own_views = {(r.rank, file.key): file for r in rank_plans(*job) for file in r.files_to_send}
-        for file in plan_files(*job):
-            writers = interiors.possible_writers(file) & chosen
-            edges, inner = (
-                each.get(0, empty) for each, empty in zip(interiors.divide(file, writers, block), ({}, []), strict=True)
-            )
-            for writer in writers:
-                theirs = interiors.divide(own_views[writer, file.key], {writer}, block)
-                assert theirs.edges.get(0, {}).get(writer) == edges.get(writer)
-                assert set(theirs.interiors.get(0, [])) <= set(inner)
-                whole = fragments_of(file)[0][writer]
-                assert elements(edges.get(writer, [])) + elements(theirs.interiors.get(0, [])) == elements(whole)
-            holes = list(map(interiors.range_of, inner))
-            assert all(bound % block == 0 for hole in holes for bound in hole)
-            ranges = sorted(holes + interiors.ranges_between(inner, file.size))
-            assert [at for start, stop in ranges for at in range(start, stop)] == list(range(file.size))
 
 
 def weights(seed=0):
@@ -63,8 +37,17 @@ def weights(seed=0):
 
 @contextlib.contextmanager
 def counting_sent_bytes():
-    sent, send = [], Communicator.send
-    with mock.patch.object(Communicator, "send", lambda *args: (sent.append(args[1].nbytes), send(*args))):
+    """Those that leave this rank in any way, and those of them that cross a socket."""
+    sent, send, transmit = ([], []), ChunkExchange.send, Communicator.send
+
+    def count(exchange, fragments, *args):
+        sent[0].extend(fragment.nbytes for fragment in fragments)
+        send(exchange, fragments, *args)
+
+    with (
+        mock.patch.object(ChunkExchange, "send", count),
+        mock.patch.object(Communicator, "send", lambda *args: (sent[1].append(args[1].nbytes), transmit(*args))),
+    ):
         yield sent
 
 
@@ -76,31 +59,36 @@ SAVES = {
 }
 
 
-def save_in_all_ways(folder, hosts=None, parallel=False, fuse=False):
+def save_in_all_ways(folder, hosts=None, parallel=False, fuse=False, sandboxed=False, **environment):
+    os.environ |= environment
     os.environ["BOOSTER_PARALLEL_FILE_SYSTEM"] = str(int(parallel))
     if hosts is not None:
         posix.host_id = lambda: hosts[rank()]
     if fuse:
         posix.is_fuse = lambda path: True
+    if sandboxed and rank() == 1:
+        HostWindows._map = lambda *args: None
     booster = Booster("cpu", plugin="zero3")
     model = booster.boost(weights())[0]
     with counting_sent_bytes() as sent:
         for name, options in SAVES.items():
             booster.save_model(model, folder / name, **options)
         booster.wait()
-    return sum(sent)
+    return list(map(sum, sent))
 
 
 def test_only_edges_travel_and_the_files_are_the_same(tmp_path):
     def sent(name, **options):
-        return sum(run(3, save_in_all_ways, tmp_path / name, **options))
+        return torch.tensor(run(3, save_in_all_ways, tmp_path / name, **options)).sum(0).tolist()
 
-    everything = sent("by owners", fuse=True)
+    everything, over_sockets = sent("by owners", fuse=True)
+    assert over_sockets < 0.02 * everything
+    assert 0.5 * everything < sent("sandboxed", fuse=True, sandboxed=True)[1] < 0.9 * everything
     assert everything > 2 * sum(parameter.nbytes for parameter in weights().parameters())
-    assert sent("one host") < 0.05 * everything
-    assert 0.4 * everything < sent("two hosts", hosts="aab") < 0.9 * everything
-    assert sent("parallel", hosts="abc", parallel=True) < 0.05 * everything
-    for name in ("one host", "two hosts", "parallel"):
+    assert sent("one host")[0] < 0.05 * everything
+    assert 0.4 * everything < sent("two hosts", hosts="aab", BOOSTER_IO_WINDOW_MIB="8")[1] < 0.9 * everything
+    assert sent("parallel", hosts="abc", parallel=True, BOOSTER_IO_THREADS="1")[0] < 0.05 * everything
+    for name in ("sandboxed", "one host", "two hosts", "parallel"):
         assert faults.files_in(tmp_path / name) == faults.files_in(tmp_path / "by owners")
     assert_same(load_file(tmp_path / "one host" / "single.safetensors"), dict(weights().state_dict()))
     Booster("cpu").load_model(loaded := weights(1), tmp_path / "one host" / "sharded")
@@ -125,14 +113,28 @@ def test_a_cowriter_finds_nan_weights(tmp_path):
     run(2, diverged, tmp_path)
 
 
+def diverged_in_one_stage(folder):
+    """Rank 1 writes a part of rank 0's stage, of whose weights it knows nothing."""
+    stage = nn.ModuleDict({f"{rank()}_{number}": nn.Linear(256, 1 if rank() else 512) for number in range(16)})
+    stage[f"{rank()}_15"].weight.detach()[-1, -1] = 0 if rank() else torch.nan
+    spy = mock.patch.object(CowrittenFile, "write", autospec=True, side_effect=CowrittenFile.write)
+    with spy as write, pytest.warns(UserWarning, match=r"NaN.*0_15") if rank() == 0 else contextlib.nullcontext():
+        CheckpointIO().save_model(stage, folder / "model.safetensors")
+    return write.call_count
+
+
+def test_so_does_one_that_holds_no_part_of_the_weight(tmp_path):
+    assert all(run(2, diverged_in_one_stage, tmp_path))
+
+
 def failures(folder):
     def is_data(descriptor, data, offset):
         return len(data) > CHUNK_BYTES // 8
 
     def another_jobs_file(path, size, save_id):
-        create(path, size, "0" * len(save_id))
+        return create(path, size, "0" * len(save_id))._replace(id=save_id)
 
-    booster, create = Booster("cpu", plugin="zero3", checkpoint_timeout=20), sharing._create
+    booster, create = Booster("cpu", plugin="zero3", checkpoint_timeout=20), fs.LOCAL.create_shared
     old, new = (booster.boost(weights(seed))[0] for seed in (0, 1))
     booster.save_model(old, folder / "model.safetensors")
     before = faults.files_in(folder)
@@ -142,7 +144,7 @@ def failures(folder):
         (1, faults.failing("pwrite", errno.EIO, is_data), r"Input/output.*on rank 1"),
         (1, faults.failing("fsync", errno.EIO), r"Input/output.*on rank 1"),
         (0, faults.failing("ftruncate", errno.EIO), "Input/output"),
-        (0, mock.patch.object(sharing, "_create", another_jobs_file), "is not the file that rank 0 has created"),
+        (0, mock.patch.object(fs.LOCAL, "create_shared", another_jobs_file), "is not the file that this save"),
     ]:
         with fault if rank() == who else contextlib.nullcontext(), pytest.raises(CheckpointError, match=words):
             booster.save_model(new, folder / "model.safetensors")
@@ -154,8 +156,8 @@ def test_a_failure_of_any_writer_fails_the_save_and_leaves_the_old_file(tmp_path
 
 
 def photographed(folder, album, options):
-    """Returns how many ranges this rank wrote for the other."""
-    interiors.MIN_PIECE_BYTES = 8 << 10
+    """Returns how many chunks of stripes this rank wrote."""
+    stripes.MIN_STRIPE_BYTES = 8 << 10
     booster = Booster("cpu", plugin="zero3")
     old, new = (booster.boost(gpt2(seed))[0] for seed in (1, 2))
     booster.save_model(old, folder, **options)
@@ -177,7 +179,7 @@ def gpt2(seed):
 def test_a_crash_at_any_operation_leaves_all_old_or_all_new(tmp_path, options):
     folder, album, booster, outcomes = tmp_path / "c", tmp_path / "album", Booster("cpu"), []
     folder.mkdir()
-    assert sum(run(2, photographed, folder, album, options))
+    assert all(run(2, photographed, folder, album, options))
     models, loaded = {seed: gpt2(seed) for seed in (1, 2)}, gpt2(3)
     for each in (*faults.photographs(album), folder):
         booster.load_model(loaded, each)
@@ -207,3 +209,31 @@ def test_cowriters_flush_before_the_header_is_written_and_flushed(tmp_path):
     log = (tmp_path / "log").read_text().splitlines()
     assert [line for line in log if line.startswith("1")][-2:] == ["1 pwrite", "1 fsync"]
     assert log[-2:] == ["0 header", "0 fsync"]
+
+
+def written_from(folder, use_async):
+    """Returns the share of the checkpoint's bytes that were copied once more on their way to the disk."""
+    booster = Booster("cpu", plugin="zero3")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(7, 5), nn.Linear(2048, 6000), nn.Linear(3, 3))
+    model, optimizer, *_ = booster.boost(model, torch.optim.SGD(model.parameters(), momentum=0.9))
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach() * 2
+    optimizer.step()
+    copied, assemble = [], ChunkExchange.assemble
+
+    def count(exchange, sources, *args):
+        copied.extend(fragment.nbytes for fragments in sources.values() for fragment in fragments)
+        return assemble(exchange, sources, *args)
+
+    with mock.patch.object(ChunkExchange, "assemble", count):
+        booster.save_checkpoint(folder, {"model": model, "optimizer": optimizer}, use_async=use_async)
+        booster.wait()
+    return sum(copied) / (2048 * 6000 * 4)
+
+
+def test_a_snapshot_is_written_from_where_it_lies(tmp_path):
+    assert min(run(2, written_from, tmp_path / "live", False)) > 0.99
+    assert max(run(2, written_from, tmp_path / "staged", True)) < 0.3
+    live, staged = (faults.files_in(tmp_path / name) for name in ("live", "staged"))
+    assert all(staged[name] == live[name] for name in live if name.endswith(".safetensors") and "_rng" not in name)

@@ -58,7 +58,9 @@ def write(folder):
     state["box"].value = {3: torch.arange(3), "text": b"x"}
     random.seed(rank())
     state |= {"typed": Box(TYPED), "packed": list(torch.arange(17))}
-    with CheckpointManager(booster, folder / "run", {**state, "own": PerRank(Box(rank()))}) as manager:
+    with CheckpointManager(
+        booster, folder / "run", {**state, "own": PerRank(Box(rank()))}, gather_weights=False
+    ) as manager:
         manager.save(1, METADATA, {"loss": 0.5})
     for suffix in ("safetensors", "pt"):
         booster.save_model(model, folder / f"m.{suffix}")

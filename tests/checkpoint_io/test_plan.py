@@ -22,11 +22,16 @@ class Asked(NamedTuple):
     shard_bytes: int | None
 
 
-def rank_plans(asked, ranks):
+def global_plan(asked, ranks, **options):
     specs = {}
     local_plans = [[make_local_plan(offers) for offers in each.offers] for each in asked]
     local_plans = [[h._replace(specs=specs.setdefault(h.specs, h.specs)) for h in each] for each in local_plans]
-    plan = make_global_plan([PlanRequest(own, *each[1:]) for own, each in zip(local_plans, asked, strict=True)], ranks)
+    requests = [PlanRequest(own, *each[1:]) for own, each in zip(local_plans, asked, strict=True)]
+    return make_global_plan(requests, ranks, **options)
+
+
+def rank_plans(asked, ranks):
+    plan = global_plan(asked, ranks)
     return [make_rank_plan(plan, rank) for rank in range(ranks)]
 
 

@@ -4,11 +4,14 @@ import json
 import logging
 import os
 import pickle
+import shutil
 import signal
 import sys
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +29,7 @@ from booster import (
 from booster.checkpoint_io.storage import lease
 from booster.checkpoint_io.storage.s3 import backend, multipart
 from booster.cli import main
+from tests import faults
 from tests.checkpoint_io.test_crashes import assert_old_then_new, reference, step_held_by, trained_alone
 from tests.checkpoint_io.test_huggingface import build, open_strictly
 from tests.ranks import run
@@ -267,6 +271,63 @@ def test_the_next_save_aborts_the_uploads_of_a_killed_one(bucket):
     assert bucket.uploads
     Booster("cpu").save_model(torch.nn.Linear(2, 2), bucket.url, shard=True, storage_options=bucket.options)
     assert not bucket.uploads
+
+
+def save_sharded(url, options, seed, fails=None):
+    """Returns how many parts this rank has uploaded."""
+    booster = Booster("cpu", plugin="zero3", storage_options=options)
+    model = booster.boost(large(seed, 3300))[0]
+    spy = mock.patch.object(multipart.Upload, "send", autospec=True, side_effect=multipart.Upload.send)
+    with spy as send, pytest.raises(CheckpointError, match=fails) if fails else nullcontext():
+        booster.save_model(model, url, shard=True)
+    return send.call_count
+
+
+def test_ranks_upload_the_parts_of_one_file_and_a_kill_or_a_failure_leaves_the_old_one(bucket, tmp_path):
+    def seed_held_by(files):
+        shutil.rmtree(tmp_path / "m", ignore_errors=True)
+        (tmp_path / "m").mkdir()
+        for name, data in files.items():
+            (tmp_path / "m" / name).write_bytes(data)
+        Booster("cpu").load_model(loaded := large(0, 3300), tmp_path / "m")
+        return next(seed for seed in (1, 2) if loaded.weight.equal(large(seed, 3300).weight))
+
+    assert run(2, save_sharded, bucket.url, bucket.options, 1) == [2, 2]
+    parts = {int(each.query["partNumber"][0]): each.size for each in bucket.log if "partNumber" in each.query}
+    assert [parts[1], parts[2], parts[3], len(parts)] == [8 * MIB] * 3 + [4]
+    before = bucket.files()
+    for number, rank in ("3", 1), ("1", 0):
+        bucket.rule = lambda r, n=number: (400, "QuotaExceeded") if r.query.get("partNumber") == [n] else None
+        run(2, save_sharded, bucket.url, bucket.options, 2, f"QuotaExceeded.*on rank {rank}")
+        assert bucket.files() == before and not bucket.uploads
+    moments = []
+    bucket.rule = lambda request: moments.append(bucket.files()) if request.changes else None
+    run(2, save_sharded, bucket.url, bucket.options, 2)
+    assert_old_then_new([seed_held_by(files) for files in (*moments, bucket.files())], 1, 2)
+
+
+def resume_large(url, options, seed, full_disk=False):
+    """Returns the weights and the momentum. The first run saves them."""
+    booster = Booster("cpu", plugin="ddp", storage_options=options)
+    model = large(seed)
+    model, optimizer, *_ = booster.boost(model, torch.optim.SGD(model.parameters(), momentum=0.9))
+    with CheckpointManager(booster, url, {"model": model, "optimizer": optimizer}) as manager:
+        with faults.failing("pwrite") if full_disk else nullcontext():
+            step = manager.resume()
+        if not step:
+            booster.backward(model(torch.ones(2048)).sum(), optimizer)
+            optimizer.step()
+            manager.save(1)
+    return values_of(model, optimizer)
+
+
+def test_a_host_downloads_each_byte_once_to_verify_and_resume(bucket):
+    saved = run(2, resume_large, bucket.url, bucket.options, 1)[0]
+    size = sum(len(data) for name, data in bucket.files().items() if name.endswith(".safetensors"))
+    for full_disk, downloads in (False, 1), (True, 1.5):
+        bucket.log.clear()
+        assert_same(run(2, resume_large, bucket.url, bucket.options, 2, full_disk), [saved] * 2)
+        assert sum(fetched(bucket, ".safetensors")) == pytest.approx(downloads * size, rel=0.03)
 
 
 def refused(url, options, bad_options):

@@ -7,11 +7,12 @@ from typing import Any
 from booster.checkpoint_io.core.thread_pool import parallel_map
 from booster.checkpoint_io.errors import AccessDeniedError, CheckpointError
 from booster.checkpoint_io.storage import posix
-from booster.checkpoint_io.storage.base import FileStat, FileWriter, OnProgress
+from booster.checkpoint_io.storage.base import FileStat, FileWriter, OnProgress, Receipts, SharedWriter, Ticket
 from booster.checkpoint_io.storage.parsed_url import ParsedUrl
 from booster.checkpoint_io.storage.remote import RemoteBackend, Url
 from booster.checkpoint_io.storage.s3.client import S3Client, S3Error
-from booster.checkpoint_io.storage.s3.multipart import MultipartWriter, Upload, part_size
+from booster.checkpoint_io.storage.s3.multipart import PART, MultipartWriter, Upload, part_size
+from booster.checkpoint_io.storage.tuning import window_bytes
 
 COPY_PART = 64 << 20
 
@@ -109,7 +110,22 @@ class S3Backend(RemoteBackend):
                 self.write_bytes(path, data)  # Some stores have no conditional writes.
 
     def open_writer(self, path: Url, size: int, *, sequential: bool) -> FileWriter:
-        return MultipartWriter(self._client, path, size)
+        return MultipartWriter(self._client, path, size, part_size(size, window_bytes(PART)))
+
+    def may_share(self, size: int) -> bool:
+        return size > PART
+
+    def create_shared(self, path: Url, size: int, save_id: str) -> Ticket | None:
+        part = part_size(size, window_bytes(PART))
+        return Ticket(Upload(self._client, path, size).begin(), part) if size > part else None
+
+    def open_shared(self, path: Url, size: int, ticket: Ticket, receipts: Receipts) -> SharedWriter:
+        upload = Upload(self._client, path, size, upload_id=ticket.id)
+        upload.receipts.update(receipts)
+        return MultipartWriter(self._client, path, size, ticket.unit, upload)
+
+    def abandon_shared(self, path: Url, ticket: Ticket) -> None:
+        Upload(self._client, path, 0, upload_id=ticket.id).abort()
 
     def copy(self, source: Url, target: Url, on_progress: OnProgress) -> None:
         size = self._get(source, 0, 1, lambda count: memoryview(bytearray(count)))[1]

@@ -4,8 +4,9 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.errors import CheckpointError
-from booster.checkpoint_io.storage.base import FileStat
+from booster.checkpoint_io.storage.base import FileStat, Receipts
 from booster.checkpoint_io.storage.remote import Url
 from booster.checkpoint_io.storage.s3.client import S3Client, S3Error
 
@@ -15,8 +16,8 @@ PART = 8 << 20
 
 
 def part_size(size: int, preferred: int) -> int:
-    """One size for all parts but the last, as some stores insist."""
-    part = max(preferred, MIN_PART, -(-size // MAX_PARTS))
+    """One size for all parts but the last, as some stores insist. It is a multiple of any checksum's block."""
+    part = -(-max(preferred, MIN_PART, -(-size // MAX_PARTS)) // CHUNK_BYTES) * CHUNK_BYTES
     if part > MAX_PART:
         raise CheckpointError(f"A file of {size} bytes is beyond S3's limit. Save with shard=True.")
     return part
@@ -30,30 +31,40 @@ def _receipt(reply: dict[str, Any]) -> dict[str, str]:
 class Upload:
     """One multipart upload. Sending the first part creates it."""
 
-    def __init__(self, client: S3Client, url: Url, size: int, replaces: FileStat | None = None) -> None:
-        """`replaces` is the existing object under this name, which must not be mistaken for the new one."""
+    def __init__(
+        self, client: S3Client, url: Url, size: int, replaces: FileStat | None = None, upload_id: str | None = None
+    ) -> None:
+        """`replaces` is the existing object under this name, which must not be mistaken for the new one.
+
+        With an `upload_id`, this object adds parts to an upload that exists.
+        """
         self._client, self._url, self._size, self._replaces = client, url, size, replaces
         self._key = "/".join(url.parts)
-        self._id: str | None = None
-        self._parts: dict[int, dict[str, str]] = {}
+        self._id = upload_id
+        self.receipts: Receipts = {}
         self._lock = threading.Lock()
 
-    def _call(self, method: str, **arguments: Any) -> Any:
+    def begin(self) -> str:
+        """Returns the upload's id."""
         with self._lock:
-            self._id = self._id or self._client.call("create_multipart_upload", self._url, Key=self._key)["UploadId"]
-        return self._client.call(method, self._url, Key=self._key, UploadId=self._id, **arguments)
+            if self._id is None:
+                self._id = str(self._client.call("create_multipart_upload", self._url, Key=self._key)["UploadId"])
+            return self._id
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self._client.call(method, self._url, Key=self._key, UploadId=self.begin(), **arguments)
 
     def send(self, number: int, data: bytearray) -> None:
-        self._parts[number] = _receipt(self._call("upload_part", PartNumber=number + 1, Body=data))
+        self.receipts[number] = _receipt(self._call("upload_part", PartNumber=number + 1, Body=data))
 
     def copy(self, number: int, start: int, stop: int, source: dict[str, Any]) -> None:
         reply = self._call(
             "upload_part_copy", PartNumber=number + 1, CopySourceRange=f"bytes={start}-{stop - 1}", **source
         )
-        self._parts[number] = _receipt(reply["CopyPartResult"])
+        self.receipts[number] = _receipt(reply["CopyPartResult"])
 
     def complete(self) -> None:
-        parts = [{"PartNumber": number + 1, **receipt} for number, receipt in sorted(self._parts.items())]
+        parts = [{"PartNumber": number + 1, **receipt} for number, receipt in sorted(self.receipts.items())]
         try:
             self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except S3Error as error:
@@ -81,10 +92,11 @@ class MultipartWriter:
     waits for the header.
     """
 
-    def __init__(self, client: S3Client, url: Url, size: int) -> None:
-        self._client, self._url, self._size = client, url, size
-        self._part = part_size(size, PART)
-        self._upload = Upload(client, url, size) if size > self._part else None
+    def __init__(self, client: S3Client, url: Url, size: int, part: int, shared: Upload | None = None) -> None:
+        """Other ranks send parts of a `shared` upload too, so closing this writer does not abort it."""
+        self._client, self._url, self._size, self._part = client, url, size, part
+        self._upload = shared or (Upload(client, url, size) if size > part else None)
+        self._is_shared = shared is not None
         self._parts: dict[int, bytearray] = {}
         self._spare: list[bytearray] = []
         self._filled: dict[int, int] = {}
@@ -110,8 +122,16 @@ class MultipartWriter:
                     self._spare.append(part)
             offset, data = offset + count, data[count:]
 
+    def flush(self) -> Receipts:
+        """Each part was sent when it was full, and is durable since."""
+        return {} if self._upload is None else self._upload.receipts
+
     def finish(self) -> None:
-        if sum(self._filled.values()) != self._size:
+        if self._upload is None:
+            is_full = sum(self._filled.values()) == self._size
+        else:
+            is_full = self._upload.receipts.keys() == set(range(-(-self._size // self._part)))
+        if not is_full:
             raise CheckpointError(f"{self._url} was not written in full, so it is not stored.")
         if self._upload is None:
             self._client.call("put_object", self._url, Key="/".join(self._url.parts), Body=self._parts.pop(0, b""))
@@ -121,5 +141,5 @@ class MultipartWriter:
     def close(self) -> None:
         self._parts.clear()
         self._spare.clear()
-        if self._upload is not None:
+        if self._upload is not None and not self._is_shared:
             self._upload.abort()

@@ -1,0 +1,112 @@
+"""Reading as a host: of the ranks that want the same bytes, one reads and verifies them, and the others copy them.
+
+Under `ddp`, every rank wants all of a checkpoint. Storage then still delivers it once to each host.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from itertools import chain
+
+import torch
+from xxhash import xxh3_64_intdigest
+
+from booster.checkpoint_io.core.deferred_errors import DeferredErrors
+from booster.checkpoint_io.distributed.communicator import Communicator
+from booster.checkpoint_io.distributed.host_windows import HostWindows
+from booster.checkpoint_io.formats.stored import ReadMode
+from booster.checkpoint_io.formats.window_read import WindowRead
+from booster.checkpoint_io.storage.base import OnProgress
+from booster.checkpoint_io.storage.io_workers import IOWorker, Job, run_jobs
+
+_Key = tuple[int, int, int]
+"""A hash of the file, the number of the window in it, and a hash of what is wanted from the window."""
+
+
+def read_as_a_host(
+    comm: Communicator,
+    neighbours: Sequence[int],
+    jobs: Sequence[Job],
+    tensors: Iterable[torch.Tensor],
+    on_progress: OnProgress,
+    threads: int,
+) -> None:
+    """Run a rank's jobs. Its `neighbours` call this too, with nothing that could fail since the last agreement.
+
+    All ranks take the windows that they share in one order. The reader of the earliest unfinished one, and all who
+    wait for it, are therefore always at work on it, and they cannot deadlock.
+    """
+    reads = _by_key(jobs) if neighbours else {}
+    comm.link(neighbours)
+    windows = HostWindows(comm, neighbours, threads, max((read.size for read in reads.values()), default=1))
+    if not windows.peers:
+        run_jobs([jobs], tensors, on_progress, threads)
+        return
+    for read in reads.values():
+        if read.mode is ReadMode.SHARED:
+            read.mode = ReadMode.ALONE  # The page cache is no longer needed to spare the disk.
+    errors, lending, borrowing, shared = DeferredErrors(), list[Job](), list[Job](), set[Job]()
+    for tag, (key, ranks) in enumerate(_wanted_by(comm, windows, list(reads))):
+        if comm.rank not in ranks or len(ranks) == 1:
+            continue
+        read, reader = reads[key], ranks[(key[0] + key[1]) % len(ranks)]
+        if not read.mode.fills:
+            if reader != comm.rank:  # It is only verified, which the reader does for all.
+                shared.add(read)
+        elif reader == comm.rank:
+            shared.add(read)
+            lending.append(partial(_lend, windows, errors, read, [rank for rank in ranks if rank != reader], tag))
+        else:
+            shared.add(read)
+            borrowing.append(partial(_borrow, windows, errors, read, reader, tag))
+    alone = [partial(_attempt, errors, job) for job in jobs if job not in shared]
+    run_jobs([[*lending, *alone], borrowing], tensors, on_progress, threads, comm.disconnect)
+    errors.raise_first()
+
+
+def _by_key(jobs: Sequence[Job]) -> dict[_Key, WindowRead]:
+    """If a rank wants the same window twice, only one of those jobs is shared."""
+    # Another library's file has no checksums of its data, so only its path tells it from one with the same header.
+    file_hash = cache(lambda source, checksum: _hash((str(source.resolve()), checksum)))
+    reads = {}
+    for job in jobs:
+        if isinstance(job, WindowRead):
+            file = file_hash(job.file.source, job.file.header.checksum)
+            reads[file, job.origin // job.size, _hash((job.origin, job.runs, job.mode.fills))] = job
+    return reads
+
+
+def _hash(value: object) -> int:
+    return xxh3_64_intdigest(ascii(value).encode()) >> 1
+
+
+def _wanted_by(comm: Communicator, windows: HostWindows, own: list[_Key]) -> list[tuple[_Key, list[int]]]:
+    """Each window that any rank of this host wants, with the ranks that do. All of them get the same list."""
+    ranks: dict[_Key, list[int]] = defaultdict(list)
+    numbers = list(chain.from_iterable(own))
+    for rank in sorted({comm.rank, *windows.peers}):
+        theirs = numbers if rank == comm.rank else windows.exchange(rank, numbers)
+        for key in zip(theirs[::3], theirs[1::3], theirs[2::3], strict=True):
+            ranks[key].append(rank)
+    return sorted(ranks.items())
+
+
+def _attempt(errors: DeferredErrors, job: Job, worker: IOWorker) -> None:
+    errors.attempt(partial(job, worker))
+
+
+def _lend(
+    windows: HostWindows, errors: DeferredErrors, read: WindowRead, ranks: list[int], tag: int, worker: IOWorker
+) -> None:
+    with windows.window() as window:
+        is_fetched = errors.attempt(partial(read.fetch, window.buffer, worker))
+        errors.attempt(partial(read.deliver, window.buffer, worker))
+        windows.lend(window if is_fetched else None, ranks, tag)
+
+
+def _borrow(
+    windows: HostWindows, errors: DeferredErrors, read: WindowRead, reader: int, tag: int, worker: IOWorker
+) -> None:
+    with windows.borrow(reader, tag) as buffer:
+        if buffer is not None:
+            errors.attempt(partial(read.deliver, buffer, worker))
