@@ -93,14 +93,20 @@ class WindowRead:
     def deliver(self, buffer: Buffer, worker: IOWorker) -> None:
         """Copy the items out of a buffer that `fetch` has filled. For a device, they go through pinned memory."""
         if worker.is_pinned and not buffer.pinned:
-            shared, buffer = buffer, worker.window(self.size)
-            for start, stop in self.runs:
-                ctypes.memmove(buffer.address + start, shared.address + start, stop - start)
+            self.copy_runs(pinned := worker.window(self.size), buffer)
+            buffer = pinned
         _deliver(self._items, buffer, worker)
+
+    def copy_runs(self, target: Buffer, source: Buffer) -> None:
+        for start, stop in self.runs:
+            ctypes.memmove(target.address + start, source.address + start, stop - start)
+
+    def is_cached(self, reader: DirectReader) -> bool:
+        return reader.is_cached(self.file.header.data_start + self.origin + self.runs[0][0])
 
     def _is_direct(self, reader: DirectReader) -> bool:
         if self.mode is ReadMode.ALONE:
-            return not reader.is_cached(self.file.header.data_start + self.origin + self.runs[0][0])
+            return not self.is_cached(reader)
         return self.mode is ReadMode.SCAN
 
     def _read(self, reader: DirectReader, runs: Iterable[Range], buffer: Buffer, direct: bool) -> None:

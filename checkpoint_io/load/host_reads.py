@@ -5,8 +5,10 @@ Under `ddp`, every rank wants all of a checkpoint. Storage then still delivers i
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from itertools import chain
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, groupby
+from pathlib import Path
 
 import torch
 from xxhash import xxh3_64_intdigest
@@ -16,8 +18,11 @@ from booster.checkpoint_io.distributed.communicator import Communicator
 from booster.checkpoint_io.distributed.host_windows import HostWindows
 from booster.checkpoint_io.formats.stored import ReadMode
 from booster.checkpoint_io.formats.window_read import WindowRead
+from booster.checkpoint_io.storage import fs
 from booster.checkpoint_io.storage.base import OnProgress
+from booster.checkpoint_io.storage.direct_io import DirectReader
 from booster.checkpoint_io.storage.io_workers import IOWorker, Job, run_jobs
+from booster.checkpoint_io.storage.remote import Location
 
 _Key = tuple[int, int, int]
 """A hash of the file, the number of the window in it, and a hash of what is wanted from the window."""
@@ -36,13 +41,14 @@ def read_as_a_host(
     All ranks take the windows that they share in one order. The reader of the earliest unfinished one, and all who
     wait for it, are therefore always at work on it, and they cannot deadlock.
     """
-    reads = _by_key(jobs) if neighbours else {}
+    window_reads = [job for job in jobs if isinstance(job, WindowRead)]
+    reads = _by_key(window_reads) if neighbours else {}
     comm.link(neighbours)
     windows = HostWindows(comm, neighbours, threads, max((read.size for read in reads.values()), default=1))
     if not windows.peers:
         run_jobs([jobs], tensors, on_progress, threads)
         return
-    for read in reads.values():
+    for read in window_reads:
         if read.mode is ReadMode.SHARED:
             read.mode = ReadMode.ALONE  # The page cache is no longer needed to spare the disk.
     errors, lending, borrowing, shared = DeferredErrors(), list[Job](), list[Job](), set[Job]()
@@ -64,15 +70,22 @@ def read_as_a_host(
     errors.raise_first()
 
 
-def _by_key(jobs: Sequence[Job]) -> dict[_Key, WindowRead]:
-    """If a rank wants the same window twice, only one of those jobs is shared."""
-    # Another library's file has no checksums of its data, so only its path tells it from one with the same header.
-    file_hash = cache(lambda source, checksum: _hash((str(source.resolve()), checksum)))
-    reads = {}
-    for job in jobs:
-        if isinstance(job, WindowRead):
-            file = file_hash(job.file.source, job.file.header.checksum)
-            reads[file, job.origin // job.size, _hash((job.origin, job.runs, job.mode.fills))] = job
+def _by_key(reads: Sequence[WindowRead]) -> dict[_Key, WindowRead]:
+    """The reads that are worth sharing. If a rank wants the same window twice, only one of those jobs is."""
+    by_key = {}
+    for file, own in groupby(reads, lambda read: read.file):
+        # Another library's file has no checksums of its data, so only its path tells it from one with the same header.
+        name = _hash((str(file.source.resolve()), file.header.checksum))
+        for read in _not_cached(file.source, list(own)):
+            by_key[name, read.origin // read.size, _hash((read.origin, read.runs, read.mode.fills))] = read
+    return by_key
+
+
+def _not_cached(source: Location, reads: list[WindowRead]) -> list[WindowRead]:
+    """Copying from the page cache and hashing once more takes a rank less time than waiting for a neighbour."""
+    if isinstance(source, Path):
+        with suppress(*fs.FAILURES), closing(DirectReader(source)) as reader:
+            return [read for read in reads if not read.is_cached(reader)]
     return reads
 
 
@@ -98,9 +111,12 @@ def _attempt(errors: DeferredErrors, job: Job, worker: IOWorker) -> None:
 def _lend(
     windows: HostWindows, errors: DeferredErrors, read: WindowRead, ranks: list[int], tag: int, worker: IOWorker
 ) -> None:
+    """It reads into the worker's buffer, as direct I/O into shared memory's small pages measured 6 times as slow."""
     with windows.window() as window:
-        is_fetched = errors.attempt(partial(read.fetch, window.buffer, worker))
-        errors.attempt(partial(read.deliver, window.buffer, worker))
+        is_fetched = errors.attempt(lambda: read.fetch(worker.window(read.size), worker))
+        if is_fetched:
+            read.copy_runs(window.buffer, worker.window(read.size))
+            errors.attempt(lambda: read.deliver(worker.window(read.size), worker))
         windows.lend(window if is_fetched else None, ranks, tag)
 
 

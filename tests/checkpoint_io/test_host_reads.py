@@ -46,6 +46,7 @@ def load(folder, plugin, hosts="aaa", sandboxed=None, **environment):
     """Returns how many times this rank read the checkpoint's size, and what it loaded."""
     posix.host_id = lambda: hosts[rank()]
     os.environ |= environment
+    DirectReader.is_cached = lambda *args: False
     if rank() == sandboxed:
         HostWindows._map = lambda *args: None
     booster, state = boosted(plugin, 1)
@@ -71,6 +72,7 @@ def test_a_host_reads_and_verifies_each_byte_once(saved, plugin, options, reads)
 
 def load_different_copies(folder):
     """The two files have the same header, and no checksums."""
+    DirectReader.is_cached = lambda *args: False
     model = nn.Linear(1024, 1024, bias=False)
     save_file({"weight": torch.full((1024, 1024), float(rank()))}, folder / f"{rank()}.safetensors")
     booster = Booster("cpu", plugin="ddp")
@@ -90,6 +92,7 @@ def flip_for_all(file, position):
 
 
 def meet_faults(folder):
+    DirectReader.is_cached = lambda *args: False
     booster, state = boosted("ddp", 1)
     before, files = (
         values_of(**state),
