@@ -31,15 +31,22 @@ def make_stripe_plan(
 ) -> StripePlan:
     rank, builder = rank_plan.rank, _StripeBuilder(plan, rank_plan.rank)
     known = {file.key: file for file in (*rank_plan.files_to_write, *rank_plan.files_to_send)}
-    bodies, heads = _Turns(rank, plan.chunk_bytes), _Turns(rank, plan.chunk_bytes)
-    # Exchanged files go first: their senders are waiting, and local files keep the disk busy afterwards.
-    for file in sorted(planned_files(plan), key=lambda file: file.spec.first_turn is None):
+    bodies, heads, visits = _Turns(rank, plan.chunk_bytes), _Turns(rank, plan.chunk_bytes), []
+    for file in planned_files(plan):
         if file.key in divided:
             parts, (bounds, writers) = builder.parts(file, divided[file.key]), divided[file.key]
             for number, (writer, size) in enumerate(zip(writers.tolist(), np.diff(bounds).tolist(), strict=True)):
-                (bodies if number else heads).add(writer, size, parts.get(number))
+                if number == 0:
+                    heads.add(writer, size, parts.get(number))
+                else:
+                    visits.append(((int(file.spec.owner < writer), file.spec.owner), writer, size, parts.get(number)))
         elif file.key not in skipped:
-            bodies.add(file.spec.owner, file.spec.size, known.get(file.key))
+            order = (2, 0) if file.spec.first_turn is None else (0, 0)
+            visits.append((order, file.spec.owner, file.spec.size, known.get(file.key)))
+    # Each writer starts at its own files, as some file systems let only one at a time into a file. Files to which
+    # nobody sends go last, and keep the disk busy while others finish.
+    for _, writer, size, part in sorted(visits, key=lambda visit: visit[0]):
+        bodies.add(writer, size, part)
     return StripePlan(bodies.rank_plan, heads.rank_plan)
 
 
