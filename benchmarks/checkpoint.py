@@ -1,6 +1,6 @@
-"""Durable save, cold load, warm load and extra memory: Booster and its peers, interleaved in one run."""
+"""Durable save, three kinds of load, and extra memory: Booster and its peers, interleaved in one run."""
 
-import argparse
+import gc
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import harness
-from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.contenders import CONTENDERS, Contender, Disk
 from benchmarks.harness import Sample, Subject, measure, scratch
 
-PHASES = ("save", "cold load", "warm load")
+LOADS = {"next": "next load", "warm": "warm load", "cold": "cold load"}
+"""The next load follows the contender's own save, with whatever that has left in the page cache."""
+PHASES = ("save", *reversed(LOADS.values()))
 
 
 def set_cache(folder: Path, *, warm: bool) -> None:
@@ -44,13 +46,16 @@ def checked_load(contender: Contender, folder: Any, *, trim: bool) -> Sample:
     return sample
 
 
-def one_round(contender: Contender, parent: Path, *, trim: bool, warm: bool) -> dict[str, Sample]:
+def one_round(contender: Contender, parent: Path, *, trim: bool, loads: list[str]) -> dict[str, Sample]:
     with scratch(parent) as folder:
         samples = {"save": measure(lambda: contender.save(folder), trim=trim)}
         # Cold comes last, so that it starts from just-evicted pages for every contender. A virtual machine refills
         # those faster than long-idle ones, which would otherwise favour whoever writes through the page cache.
-        for phase in ("warm load", "cold load")[not warm :]:
-            set_cache(folder, warm=phase == "warm load")
+        for kind, phase in LOADS.items():
+            if kind not in loads or (isinstance(contender, Disk) and kind != "cold"):
+                continue
+            if kind != "next":
+                set_cache(folder, warm=kind == "warm")
             samples[phase] = checked_load(contender, folder, trim=trim)
     return samples
 
@@ -68,7 +73,7 @@ def report(plugin: str, subject: Subject, samples: dict[str, dict[str, list[Samp
         return f"{text} ({harness.ratio(seconds(name, phase), seconds('booster', phase)):.2f}x)"
 
     def memory(name: str, *phases: str) -> str:
-        return f"{max(sample.extra_mib for phase in phases for sample in samples[name][phase]):.0f}"
+        return f"{max((sample.extra_mib for phase in phases for sample in samples[name][phase]), default=0):.0f}"
 
     harness.print_table(
         f"{plugin}, {dist.get_world_size()} ranks, {subject.nbytes / 1e9:.2f} GB on {subject.booster.device.type}. "
@@ -79,13 +84,13 @@ def report(plugin: str, subject: Subject, samples: dict[str, dict[str, list[Samp
 
 
 def main() -> None:
-    parser = harness.make_parser(__doc__, rounds=5)
+    parser = harness.make_parser(__doc__, rounds=7)
     harness.add_state_options(parser)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument(
         "--small-tensors", type=int, help="a state of this many tensors of 4 KiB, in place of --gigabytes"
     )
-    parser.add_argument("--warm", action=argparse.BooleanOptionalAction, default=True, help="also load from the cache")
+    parser.add_argument("--loads", nargs="*", choices=LOADS, default=list(LOADS), help="the kinds to measure")
     others = ["deepspeed:stage=2", "deepspeed:stage=3", "gemini:offload_disk_frac=1"]
     parser.set_defaults(plugins=["ddp", "zero3", *others, "hybrid:tp_size=2", "hybrid:pp_size=2", "moe:ep_size=2"])
     args = parser.parse_args()
@@ -98,10 +103,13 @@ def main() -> None:
         results[plugin] = samples = {contender.name: defaultdict(list) for contender in contenders}
         for turn in range(args.rounds + 1):
             for contender in harness.rotated(contenders, turn):
-                for phase, sample in one_round(contender, args.folder, trim=turn == 0, warm=args.warm).items():
+                for phase, sample in one_round(contender, args.folder, trim=turn == 0, loads=args.loads).items():
                     samples[contender.name][phase].append(sample)
+            gc.freeze()  # This shortens the collection before each measurement.
+        gc.unfreeze()
         report(plugin, subject, samples)
         del model, subject, contenders, contender
+        gc.collect()
     harness.write_json(args.json, results)
 
 

@@ -1,5 +1,6 @@
 """The ways to save and load a training state that are compared. Every save is durable when it returns."""
 
+import ctypes
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
+from xxhash import xxh3_64_digest
 
 from benchmarks.harness import Subject, Transformer, local, tensors_of
 from booster.plugins import DeepSpeedPlugin
@@ -81,6 +83,12 @@ class Disk(Contender):
     def tensors(self) -> list[torch.Tensor]:
         return []
 
+    def _write(self, descriptor: int, buffer: mmap.mmap, offset: int) -> None:
+        os.pwritev(descriptor, [buffer], offset)
+
+    def _read(self, descriptor: int, buffer: mmap.mmap, offset: int) -> None:
+        os.preadv(descriptor, [buffer], offset)
+
     def _transfer(self, folder: Path, *, writing: bool) -> None:
         path, flags = folder / f"rank{dist.get_rank()}", os.O_RDWR | os.O_CREAT
         try:
@@ -93,7 +101,7 @@ class Disk(Contender):
 
         def work(buffer: mmap.mmap) -> None:
             for offset in offsets:
-                (os.pwritev if writing else os.preadv)(descriptor, [buffer], offset)
+                (self._write if writing else self._read)(descriptor, buffer, offset)
 
         with ThreadPoolExecutor(self.THREADS) as pool:
             list(pool.map(work, self._buffers))
@@ -107,6 +115,26 @@ class Disk(Contender):
 
     def load(self, folder: Path) -> None:
         self._transfer(folder, writing=False)
+
+
+class BareLoop(Disk):
+    """The bare disk with the work that checksums need: it copies and hashes each chunk of one block of memory."""
+
+    name = "loop"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._memory = torch.rand(self._size // 4)
+
+    def _write(self, descriptor: int, buffer: mmap.mmap, offset: int) -> None:
+        ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(buffer)), self._memory.data_ptr() + offset, self.CHUNK)
+        xxh3_64_digest(buffer)
+        super()._write(descriptor, buffer, offset)
+
+    def _read(self, descriptor: int, buffer: mmap.mmap, offset: int) -> None:
+        super()._read(descriptor, buffer, offset)
+        xxh3_64_digest(buffer)
+        ctypes.memmove(self._memory.data_ptr() + offset, ctypes.byref(ctypes.c_char.from_buffer(buffer)), self.CHUNK)
 
 
 class DCP(Contender):
@@ -155,6 +183,36 @@ class ConsolidatedDCP(DCP):
         dcp.load(state["model"], storage_reader=dcp.HuggingFaceStorageReader(str(folder / "model")))
         dcp.load({"optimizer": state["optimizer"]}, checkpoint_id=folder / "optimizer")
         self.install(state)
+
+
+class TorchCheckpointing(DCP):
+    """Meta's `torch-checkpointing`, with blocking saves. Every rank writes all that it holds.
+
+    Its resharding is off, as that needs CUDA. So is its direct I/O, with which a save fails on ext4.
+    """
+
+    name = "torch-checkpointing"
+
+    def applies(self) -> bool:
+        return super().applies() and find_spec("torch_checkpointing") is not None
+
+    @cached_property
+    def manager(self) -> Any:
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.config import SyncCheckpointSaverConfig
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        return CheckpointManager.Config(
+            save=SyncCheckpointSaverConfig(),
+            storage_config=LocalFileSystemStorageConfig(use_direct_io=False),
+        ).build()
+
+    def save(self, folder: Path) -> None:
+        self.manager.save(str(folder / "step"), self.state())
+        sync_all(folder, "**/*")
+
+    def load(self, folder: Path) -> None:
+        self.install(dict(self.manager.load(folder / "step", into=self.state())))
 
 
 class DeepSpeed(Contender):
@@ -346,5 +404,17 @@ class Safetensors(FilePerRank):
 
 CONTENDERS = {
     kind.name: kind
-    for kind in (Ours, Disk, DCP, ConsolidatedDCP, DeepSpeed, ColossalAI, Accelerate, TorchSave, Safetensors)
+    for kind in (
+        Ours,
+        Disk,
+        BareLoop,
+        DCP,
+        ConsolidatedDCP,
+        TorchCheckpointing,
+        DeepSpeed,
+        ColossalAI,
+        Accelerate,
+        TorchSave,
+        Safetensors,
+    )
 }

@@ -34,7 +34,7 @@ def compare(subject: Subject, parent: Path, rounds: int) -> dict[str, list[float
     seconds = defaultdict(list)
     for turn in range(rounds + 1):
         for contender in harness.rotated([Ours(subject), DCP(subject)], turn):
-            for phase, sample in checkpoint.one_round(contender, parent, trim=False, warm=False).items():
+            for phase, sample in checkpoint.one_round(contender, parent, trim=False, loads=["cold"]).items():
                 seconds[f"{contender.name} {phase}"].append(sample.seconds)
         for name in harness.rotated(list(starts), turn):
             seconds[f"{name} stall"].append(stall(starts[name], parent))

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from benchmarks import harness
 from benchmarks.simulated_network import SimulatedJob
+from booster.checkpoint_io.core.buffers import CHUNK_BYTES
 from booster.checkpoint_io.core.geometry import Box, Shape, chunk_box
 from booster.checkpoint_io.distributed.topology import PathIdentity, StorageTopology
 from booster.checkpoint_io.formats.contents import RankInfo
@@ -31,12 +32,19 @@ from booster.checkpoint_io.formats.filenames import FileNames
 from booster.checkpoint_io.formats.index import FileInfo
 from booster.checkpoint_io.formats.json_codec import encode
 from booster.checkpoint_io.formats.open import open_index
+from booster.checkpoint_io.formats.safetensors_header import block_size, build_header
 from booster.checkpoint_io.planning import tilings
-from booster.checkpoint_io.planning.global_plan import GlobalPlan, PlanRequest, make_global_plan, nbytes
-from booster.checkpoint_io.planning.rank_plan import make_rank_plan
+from booster.checkpoint_io.planning.global_plan import GlobalPlan, PlanRequest, make_global_plan, planned_files
+from booster.checkpoint_io.planning.rank_plan import FileKey, make_rank_plan
+from booster.checkpoint_io.planning.stripe_plan import make_stripe_plan
+from booster.checkpoint_io.planning.stripes import MIN_STRIPE_BYTES, Stripes, divide_files
 from booster.checkpoint_io.planning.tilings import LocalPlan, make_local_plan
 from booster.checkpoint_io.save import plan_exchange
+from booster.checkpoint_io.save.cowriting import Offer, Written
 from booster.checkpoint_io.save.index_builder import build_index
+from booster.checkpoint_io.storage.base import Ticket
+from booster.checkpoint_io.storage.direct_io import ALIGNMENT
+from booster.checkpoint_io.storage.s3.multipart import PART as S3_PART
 
 MOMENTS = ("/exp_avg", "/exp_avg_sq")
 
@@ -106,10 +114,34 @@ def probe_of(rank: int, contents: dict[str, Any]) -> plan_exchange.PlanProbe:
     return plan_exchange.PlanProbe(entries, {}, folder, f"{0:016x}", digests, own, {bytes(8): bytes(8)})
 
 
+def offers_of(plan: GlobalPlan, unit: int) -> dict[FileKey, Offer]:
+    """Those of all files with pieces of several ranks, on storage where writers start at multiples of `unit`."""
+    offers = {}
+    for key, (owner, _, size, _, first_turn), tensors in planned_files(plan):
+        if first_turn is not None and size > max(unit, MIN_STRIPE_BYTES):
+            start, name = len(build_header("", size, {}, bytes(-(-size // block_size(size)) * 8))[0]), f"{key[1]:032d}"
+            trainable = frozenset(tensor.name for tensor, _ in tensors)
+            offers[key] = Offer(owner, name, start + size, start, block_size(size), Ticket(name * 4, unit), trainable)
+    return offers
+
+
+def stripes_of(plan: GlobalPlan, offers: dict[FileKey, Offer], places: list[int]) -> dict[FileKey, Stripes]:
+    return divide_files(plan, {key: offer.grid for key, offer in offers.items()}, places)
+
+
+def balance(plan: GlobalPlan, ranks: int, divided: dict[FileKey, Stripes]) -> float:
+    """The bytes that the busiest rank writes, over the mean."""
+    loads = np.zeros(ranks)
+    for file in planned_files(plan):
+        bounds, writers = divided.get(file.key) or ([0, file.spec.size], [file.spec.owner])
+        np.add.at(loads, writers, np.diff(bounds))
+    return loads.max() / loads.mean()
+
+
 def messages(
     sets: dict[str, list[LocalPlan]], plan: GlobalPlan, contents: dict[str, Any], files: dict, *, is_first: bool
 ) -> dict[str, float]:
-    """The agreements of a blocking save to a shared disk, with messages like those of `save/pipeline.py`."""
+    """The agreements of a blocking save to S3, with messages like those of `save/pipeline.py`."""
     ranks = len(sets["model"])
     job, own_files = SimulatedJob(ranks), [{} for _ in range(ranks)]
     for kind, each in zip(sets, plan.sets, strict=True):
@@ -131,8 +163,19 @@ def messages(
             [plan] * ranks,
         )
     job.agree(lambda rank: None, [(f"{0:016x}", False, list(own), []) for own in own_files])
-    for _ in range(2):  # The agreements between the writers of one file, without their lists of ranks and checksums.
-        job.agree(lambda rank: [], [{} for _ in own_files])
+    offers, reports, replies = offers_of(plan, S3_PART), [[] for _ in own_files], [{} for _ in own_files]
+    own_offers = [{} for _ in own_files]
+    for key, (bounds, writers) in stripes_of(plan, offers, [0] * ranks).items():
+        offer = own_offers[offers[key].owner][key] = offers[key]
+        replies[offer.owner][key] = all_written = Written({}, {})
+        for start, stop, writer in zip(bounds[1:].tolist(), bounds[2:].tolist(), writers[1:].tolist(), strict=False):
+            digests = {at: bytes(8 * CHUNK_BYTES // offer.block) for at in range(start, stop, CHUNK_BYTES)}
+            receipts = {at // S3_PART: {"ETag": f'"{at:032x}"'} for at in range(start, stop, S3_PART)}
+            reports[writer].append((offer.owner, key, Written(digests, receipts)))
+            all_written.digests.update(digests)
+            all_written.receipts.update(receipts)
+    job.agree(lambda rank: own_offers[rank], [(offers, (0,) * ranks)] * ranks)
+    job.agree(lambda rank: reports[rank], replies)
     job.agree(lambda rank: (own_files[rank], []), [1 << 40] * ranks)
     job.agree(lambda rank: None, [None] * ranks)
     return job.totals()
@@ -144,7 +187,10 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
     before = harness.status("VmRSS")
     requests = [PlanRequest(each, kind == "model", 1 << 30) for kind, each in sets.items()]
     plan, planning_time = timed(lambda: make_global_plan(requests, ranks))
-    _, rank_plan_time = timed(lambda: make_rank_plan(plan, 0))
+    offers, everyone = offers_of(plan, S3_PART), [0] * ranks
+    _, rank_plan_time = timed(
+        lambda: make_stripe_plan(plan, make_rank_plan(plan, 0), stripes_of(plan, offers, everyone))
+    )
     state = {"step": {"value": encode(torch.tensor(1000.0), "")}}
     parameters = {
         name: {"shape": shape, "dtype": "float32", "state": state | {m[1:]: {"elementwise": name + m} for m in MOMENTS}}
@@ -173,9 +219,8 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
         for item in model.write_items(0, ranks, tp, MOMENTS):
             stored.tensors[item.name].overlapping(item.box)
 
-    loads = np.zeros(ranks)
-    for file in (file for each in plan.sets for file in each.files):
-        loads[file.owner] += file.size
+    on_disk = offers_of(plan, ALIGNMENT)
+    in_pieces = make_global_plan([request._replace(whole=False) for request in requests], ranks)
     first, later = (messages(sets, plan, contents, files, is_first=is_first) for is_first in (True, False))
     probes = [probe_of(0, contents)] * ranks
     return {
@@ -186,9 +231,11 @@ def ours(model: Llama, ranks: int, tp: int) -> dict[str, float]:
         "index_bytes": sum(map(len, indexes)),
         **{f"first_{name}": value for name, value in first.items()},
         **{f"later_{name}": value for name, value in later.items()},
-        "planned_bytes": loads.sum(),
-        "balance": loads.max() / loads.mean(),
-        "least_balance": max(1, max(map(nbytes, plan.sets[0].tensors)) / loads.mean()),
+        "planned_bytes": sum(file.size for each in plan.sets for file in each.files),
+        "balance": balance(plan, ranks, stripes_of(plan, offers, everyone)),
+        "balance, parallel": balance(plan, ranks, stripes_of(plan, on_disk, everyone)),
+        "balance, NFS": balance(plan, ranks, stripes_of(plan, on_disk, [rank // 8 for rank in range(ranks)])),
+        "balance, pieces": balance(in_pieces, ranks, {}),
     }
 
 
@@ -249,7 +296,7 @@ def main() -> None:
             *(f"{each[key]:.2f} s" for key in ("plan_seconds", "index_seconds", "open_seconds")),
             f"{each['coordinator_mib']:.0f} MiB",
             *(f"{each[key] / 1e6:.1f} MB" for key in ("index_bytes", "first_bytes", "later_bytes")),
-            f"{each['balance']:.2f}" + (f" ({each['least_balance']:.2f})" if each.get("least_balance", 1) > 1 else ""),
+            ", ".join(f"{value:.2f}" for key, value in each.items() if key.startswith("balance")),
         ]
         for name, each in results.items()
     ]
@@ -262,7 +309,7 @@ def main() -> None:
         "index",
         "first save's messages",
         "later",
-        "busiest / mean (least)",
+        "busiest / mean: S3, parallel, NFS, pieces",
     ]
     harness.print_table("Simulated.", header, rows)
     rows = [

@@ -47,8 +47,10 @@ def row(text, name):
 
 def assert_every_phase_is_measured(samples, text):
     for name, phases in samples.items():
-        assert list(phases) == ["save", "warm load", "cold load"]
-        assert all(len(each) == 2 and all(seconds > 0 for seconds, _ in each) for each in phases.values())
+        assert [phase for phase in phases if phases[phase]] == (
+            ["save", "cold load"] if name in ("disk", "loop") else ["save", "next load", "warm load", "cold load"]
+        )
+        assert all(len(each) == 2 and all(seconds > 0 for seconds, _ in each) for each in filter(None, phases.values()))
         assert row(text, name)[0].startswith(f"{phases['save'][1][0]:.2f} s")  # the round after the warm-up
 
 
@@ -63,7 +65,7 @@ def test_the_comparison_with_all_peers_makes_a_chart(benchmark, tmp_path):
     assert_every_phase_is_measured(results["ddp"], text)
     chart.draw({"disk": results}, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text()
-    assert all(name in drawn for name in ("Accelerate", "DCP + Hugging Face", "safetensors"))
+    assert all(name in drawn for name in ("Accelerate", "DCP + Hugging Face", "torch-checkpointing", "safetensors"))
 
 
 def test_activations(benchmark):

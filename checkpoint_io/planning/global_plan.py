@@ -192,7 +192,9 @@ class _Planner:
             tensor = each.tensors[number]
             if each.whole:
                 ranks = self._ranks(tensor.tiling)
-                each.choices[number] = owner = int(ranks[loads[ranks].argmin()])
+                # For a sharded tensor, nearly equal loads count as equal, so that its owner comes in scattered order.
+                step = 1 if len(self._elements[tensor.tiling]) == 1 else max(1, nbytes(tensor) // 8)
+                each.choices[number] = owner = int(ranks[((loads[ranks] - loads[ranks].min()) // step).argmin()])
                 loads[owner] += nbytes(tensor)
             else:
                 sizes = self._elements[tensor.tiling] * DTYPES[tensor.dtype].itemsize
