@@ -110,9 +110,11 @@ class CheckpointGroup:
 
     def disconnect(self) -> None:
         """Leave the round, so that ranks that are waiting for this one fail at once."""
-        self._transfers = None
+        transfers, self._transfers = self._transfers, None
         if self._joined is not None:
             self._joined.network.announce(Notice(self._round, _ABORTED))
+        if transfers is not None:
+            transfers.close()
 
     @property
     def transfers(self) -> Transfers:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from xxhash import xxh3_64_intdigest
 
-from booster.checkpoint_io.distributed.gloo import lazy_gloo
+from booster.checkpoint_io.distributed.gloo import close_gloo, lazy_gloo
 from booster.checkpoint_io.storage import posix
 
 _GREETING_TAG = (1 << 31) - 1
@@ -49,6 +49,10 @@ class Transfers:
 
     def receive(self, data: torch.Tensor, rank: int, tag: int, timeout: float) -> None:
         self._backend.recv([data], rank, tag).wait(timedelta(seconds=timeout))
+
+    def close(self) -> None:
+        """Make this rank's waits fail, and its peers' waits for it. A thread that waits keeps the object alive."""
+        close_gloo(self._backend, self._linked)
 
     def receive_any(self, data: torch.Tensor, tag: int) -> None:
         """Receive from whichever rank sends first, however long that takes. All ranks must be linked."""

@@ -1,6 +1,9 @@
 """What a load reads, and how often: once for each host, and into new memory in place."""
 
 import os
+import signal
+import threading
+import time
 from unittest import mock
 
 import pytest
@@ -143,3 +146,27 @@ def bad_setting(folder, name, value):
 def test_a_bad_setting_of_one_rank_is_refused_on_all(tmp_path, name, value):
     run(2, bad_setting, tmp_path, name, value)
     assert not os.listdir(tmp_path)
+
+
+def interrupted_load(folder):
+    """Rank 1 is interrupted while it waits for one neighbour, and the other waits for it."""
+    os.environ |= {"BOOSTER_IO_THREADS": "4" if rank() == 1 else "1"}
+    DirectReader.is_cached = lambda *args: False
+    booster, state = boosted("ddp", 1)
+    booster.checkpoint_io.timeout, borrow, first = 10**6, HostWindows.borrow, threading.Lock()
+
+    def interrupting(*args):
+        if rank() == 1 and first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.3)
+        return borrow(*args)
+
+    expected = KeyboardInterrupt if rank() == 1 else CheckpointError
+    with mock.patch.object(HostWindows, "borrow", interrupting), pytest.raises(expected):
+        booster.load_checkpoint(folder, state)
+    booster.load_checkpoint(folder, state)
+    return values_of(**state)
+
+
+def test_an_interrupt_releases_the_neighbours_and_the_next_load_works(saved):
+    assert_same(run(3, interrupted_load, saved[0]), [saved[1]] * 3)
