@@ -67,6 +67,12 @@ def overlaps(use_async: Async) -> bool:
     return use_async == "overlap"
 
 
+def check_flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r:.40}.")
+    return bool(value)
+
+
 def choose_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
     if value is None:
         return None

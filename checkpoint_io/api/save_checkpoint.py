@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from booster.checkpoint_io.api import arguments
 from booster.checkpoint_io.api.arguments import Async
 from booster.checkpoint_io.api.session import Session
 from booster.checkpoint_io.errors import join_truncated
@@ -44,7 +45,7 @@ def save_checkpoint(
     to_disk = memory is None or memory.to_disk
     call = "save_checkpoint" if to_disk else "saving to memory"
     with saving_run(session, call, path, metadata, use_async, options, memory) as (context, request, items):
-        request.managed, request.gather_weights = managed, gather_weights
+        request.managed, request.gather_weights = managed, arguments.check_flag("gather_weights", gather_weights)
         items |= add_items(context, request, FlatState(state))
         if to_disk and context.comm.is_coordinator and (archive := sources.read(context.path)) is not None:
             request.documents[context.path / SOURCES] = archive

@@ -239,7 +239,7 @@ class Session:
 def _plan_load(context: Context, prepare: PrepareLoad[T], verify_first: bool) -> tuple[LoadPlan, T]:
     with _gc_paused(), context.comm.sharing_errors():
         requests, result = prepare(context)
-        return plan_load(context.comm, requests, verify_first=verify_first), result
+        return plan_load(context.comm, requests, context, verify_first=verify_first), result
 
 
 @contextmanager

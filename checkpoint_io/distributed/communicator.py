@@ -59,7 +59,7 @@ class Communicator:
 
     def connect(self, call: str) -> None:
         """Wait for the other ranks, and check that they describe their `call` in the same words."""
-        with self._network_errors():
+        with self.network_errors():
             self._group.connect(call, self.timeout)
 
     def disconnect(self) -> None:
@@ -90,7 +90,7 @@ class Communicator:
         """Returns every rank's value on the coordinator. The others wait for its reply, and get an empty list."""
         if self._gathered:
             raise RuntimeError("gather() was called twice without a reply in between.")
-        with self._lock, self._network_errors():
+        with self._lock, self.network_errors():
             messages = self._exchange(value)
             failures = {rank: each for rank, each in enumerate(messages) if isinstance(each, _Failure)}
             if failures:
@@ -116,7 +116,7 @@ class Communicator:
         """Give each rank its element of the coordinator's `values`."""
         if not self._gathered:
             self.gather(None)
-        with self._lock, self._network_errors():
+        with self._lock, self.network_errors():
             reply: T = self._group.scatter(values, self.timeout) if self.is_coordinator else self._reply
             self._gathered, self._reply, self._made_progress = False, None, False
         return reply
@@ -130,27 +130,27 @@ class Communicator:
 
     def link(self, peers: Iterable[int]) -> None:
         """Call it before several threads `send` to these ranks or `receive` from them. Each must name this one."""
-        with self._network_errors():
+        with self.network_errors():
             # gloo blocks all of a rank's threads while one connects. In ascending order, that cannot deadlock.
             for peer in sorted(set(peers) - {self.rank}):
                 self._group.transfers.link(peer, self.timeout)
 
     def is_on_this_host(self, linked_rank: int) -> bool:
-        with self._network_errors():
+        with self.network_errors():
             return linked_rank in self._group.transfers.neighbours
 
     def swap(self, own: torch.Tensor, theirs: torch.Tensor, rank: int, tag: int) -> torch.Tensor:
         """Send one tensor to a rank that makes the same call, and fill the other with its. Returns that one."""
-        with self._network_errors():
+        with self.network_errors():
             self._group.transfers.swap(own, theirs, rank, tag, self.timeout)
         return theirs
 
     def send(self, data: torch.Tensor, rank: int, tag: int) -> None:
-        with self._network_errors():
+        with self.network_errors():
             self._group.transfers.send(data, rank, tag, self.timeout)
 
     def receive(self, data: torch.Tensor, rank: int, tag: int) -> None:
-        with self._network_errors():
+        with self.network_errors():
             self._group.transfers.receive(data, rank, tag, self.timeout)
 
     def receive_any(self, data: torch.Tensor, tag: int) -> None:
@@ -204,7 +204,7 @@ class Communicator:
     def _send_heartbeats(self, done: threading.Event) -> None:
         with suppress(CheckpointError):  # The next agreement reports a lost connection.
             while not done.wait(self.timeout / 4) and self._inside_block:
-                with self._lock, self._network_errors():
+                with self._lock, self.network_errors():
                     if self._failed or not (self._made_progress or self._keeping_alive):
                         continue
                     self._made_progress = False
@@ -245,7 +245,8 @@ class Communicator:
         return failure
 
     @contextmanager
-    def _network_errors(self) -> Iterator[None]:
+    def network_errors(self) -> Iterator[None]:
+        """A transport's RuntimeError within it means that a rank is lost."""
         try:
             yield
         except CheckpointError:

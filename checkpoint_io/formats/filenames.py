@@ -13,7 +13,7 @@ MANIFEST = "checkpoint.json"
 METADATA = "running_states.json"
 SOURCES = "source.zip"
 RNG = "_rng"
-PIECES = "pieces"
+PIECES = "booster-pieces"
 """The prefix of a model's files if its weights stay in pieces."""
 TENSORS_SUFFIX, RANKS_SUFFIX = ".tensors", ".ranks"
 RUN_LOCK = ".booster-lock"
@@ -87,8 +87,6 @@ class SaveTarget(NamedTuple):
     torch_format: bool = False
     first_generation: int = 1
     """transformers' `save_pretrained` removes the shards of generation 1 that it finds in its folder, and no others."""
-    replaces: FileNames | None = None
-    """Other names under which an earlier save may have stored the same object."""
 
     @property
     def folder(self) -> Location:
@@ -96,7 +94,9 @@ class SaveTarget(NamedTuple):
 
     @property
     def all_file_names(self) -> list[FileNames]:
-        return [each for each in (self.file_names, self.replaces) if each is not None]
+        """The names of the files that this save replaces. Whole weights and weights in pieces replace each other."""
+        alike = [FileNames("model"), FileNames("model", PIECES)]
+        return alike if self.file_names in alike else [self.file_names] if self.file_names else []
 
     @classmethod
     def sharded(
@@ -131,9 +131,7 @@ def item_target(path: Location, kind: str, *, in_pieces: bool = False) -> SaveTa
 
     Weights `in_pieces` get other names, since `from_pretrained` would take them for a model with no matching key.
     """
-    whole, pieces = FileNames(kind), FileNames(kind, PIECES)
-    own, other = (pieces, whole) if in_pieces else (whole, pieces)
-    return SaveTarget.sharded(path, own)._replace(replaces=other if kind == "model" else None)
+    return SaveTarget.sharded(path, FileNames(kind, PIECES if in_pieces else None))
 
 
 def temp_path(path: Location, save_id: str) -> Location:

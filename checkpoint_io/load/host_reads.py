@@ -3,11 +3,12 @@
 Under `ddp`, every rank wants all of a checkpoint. Storage then still delivers it once to each host.
 """
 
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -26,33 +27,32 @@ from booster.checkpoint_io.storage.remote import Location
 
 _Key = tuple[int, int, int]
 """A hash of the file, the number of the window in it, and a hash of what is wanted from the window."""
+_KEY = struct.Struct("QQQ")
 
 
 def read_as_a_host(
     comm: Communicator,
-    neighbours: Sequence[int],
+    windows: HostWindows,
     jobs: Sequence[Job],
     tensors: Iterable[torch.Tensor],
     on_progress: OnProgress,
     threads: int,
 ) -> None:
-    """Run a rank's jobs. Its `neighbours` call this too, with nothing that could fail since the last agreement.
+    """Run a rank's jobs. Its neighbours call this too, with nothing that could fail since the last agreement.
 
     All ranks take the windows that they share in one order. The reader of the earliest unfinished one, and all who
     wait for it, are therefore always at work on it, and they cannot deadlock.
     """
-    window_reads = [job for job in jobs if isinstance(job, WindowRead)]
-    reads = _by_key(window_reads) if neighbours else {}
-    comm.link(neighbours)
-    windows = HostWindows(comm, neighbours, threads, max((read.size for read in reads.values()), default=1))
     if not windows.peers:
         run_jobs([jobs], tensors, on_progress, threads)
         return
+    window_reads = [job for job in jobs if isinstance(job, WindowRead)]
+    reads = _by_key(window_reads)
     for read in window_reads:
         if read.mode is ReadMode.SHARED:
             read.mode = ReadMode.ALONE  # The page cache is no longer needed to spare the disk.
     errors, lending, borrowing, shared = DeferredErrors(), list[Job](), list[Job](), set[Job]()
-    for tag, (key, ranks) in enumerate(_wanted_by(comm, windows, list(reads))):
+    for tag, (key, ranks) in enumerate(_wanted_by(windows, list(reads))):
         if comm.rank not in ranks or len(ranks) == 1:
             continue
         read, reader = reads[key], ranks[(key[0] + key[1]) % len(ranks)]
@@ -66,7 +66,7 @@ def read_as_a_host(
             shared.add(read)
             borrowing.append(partial(_borrow, windows, errors, read, reader, tag))
     alone = [partial(_attempt, errors, job) for job in jobs if job not in shared]
-    run_jobs([[*lending, *alone], borrowing], tensors, on_progress, threads, comm.disconnect)
+    run_jobs([[*lending, *alone], borrowing], tensors, on_progress, threads, windows.leave)
     errors.raise_first()
 
 
@@ -90,16 +90,14 @@ def _not_cached(source: Location, reads: list[WindowRead]) -> list[WindowRead]:
 
 
 def _hash(value: object) -> int:
-    return xxh3_64_intdigest(ascii(value).encode()) >> 1
+    return xxh3_64_intdigest(ascii(value).encode())
 
 
-def _wanted_by(comm: Communicator, windows: HostWindows, own: list[_Key]) -> list[tuple[_Key, list[int]]]:
+def _wanted_by(windows: HostWindows, own: list[_Key]) -> list[tuple[_Key, list[int]]]:
     """Each window that any rank of this host wants, with the ranks that do. All of them get the same list."""
     ranks: dict[_Key, list[int]] = defaultdict(list)
-    numbers = list(chain.from_iterable(own))
-    for rank in sorted({comm.rank, *windows.peers}):
-        theirs = numbers if rank == comm.rank else windows.exchange(rank, numbers)
-        for key in zip(theirs[::3], theirs[1::3], theirs[2::3], strict=True):
+    for rank, keys in windows.all_gather(b"".join(_KEY.pack(*key) for key in own)).items():
+        for key in _KEY.iter_unpack(keys):
             ranks[key].append(rank)
     return sorted(ranks.items())
 

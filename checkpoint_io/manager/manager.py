@@ -14,7 +14,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, ClassVar, Protocol
 
-from booster.checkpoint_io.api.arguments import Async, overlaps
+from booster.checkpoint_io.api.arguments import Async, check_flag, overlaps
 from booster.checkpoint_io.api.checkpoint_io import CheckpointIO
 from booster.checkpoint_io.api.load_checkpoint import load_checkpoint
 from booster.checkpoint_io.api.process import PROCESS
@@ -110,6 +110,7 @@ class CheckpointManager:
         options.check_mirror(mirror, mirror_every, mirror_keep_last)
         options.check_memory(memory_every, memory_replicas)
         overlaps(use_async)
+        check_flag("gather_weights", gather_weights)
         io = getattr(booster, "checkpoint_io", booster)
         if not isinstance(io, CheckpointIO):
             raise TypeError(f"CheckpointManager takes a Booster(...) or a CheckpointIO() first, not {booster!r:.80}.")

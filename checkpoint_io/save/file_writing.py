@@ -1,6 +1,5 @@
 """Writing a save's files, and deciding which of them several ranks write."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -20,9 +19,7 @@ from booster.checkpoint_io.save.plan_exchange import SavePlan
 from booster.checkpoint_io.save.request import SaveRequest
 from booster.checkpoint_io.save.writer import Writer
 from booster.checkpoint_io.storage import fs
-
-PARALLEL_FILE_SYSTEM = "BOOSTER_PARALLEL_FILE_SYSTEM"
-"""Set to 1, it says that several hosts may write to one file at once."""
+from booster.checkpoint_io.storage.tuning import hosts_may_share_files
 
 _last_stripe_plans: WeakKeyDictionary[RankPlan, tuple[object, StripePlan]] = WeakKeyDictionary()
 """For each cached plan, its last division into stripes, with all else that the division depended on."""
@@ -101,8 +98,7 @@ class FileWriting:
         own = {task.plan.key: offer for task, offer in zip(tasks, created, strict=True) if offer is not None}
         offers = {key: offer for each in self._comm.gather(own) for key, offer in each.items()}
         topology = self._commit.topology
-        across_hosts = os.environ.get(PARALLEL_FILE_SYSTEM) == "1"
-        places = topology.leaders if across_hosts else leaders_by_file_id(topology.identities)
+        places = topology.leaders if hosts_may_share_files() else leaders_by_file_id(topology.identities)
         return self._comm.broadcast((offers, tuple(places)))
 
     def _offer(self, on_failure: ExitStack, task: FileTask) -> Offer | None:

@@ -1,7 +1,7 @@
 """Writing one rank's files and stripes, chunk by chunk, while it sends other ranks the pieces that they need."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Protocol
 
@@ -63,20 +63,17 @@ class Writer:
         if not plans:
             return
         peers = {rank for _, _, sources in chunks for rank in sources} | {owner for _, owner, _ in messages}
+        peers.discard(comm.rank)
         comm.link(peers)
-        windows = HostWindows(comm, peers, self._threads, plans[0].chunk_bytes)
-        exchange = ChunkExchange(comm, self._pieces, windows, errors, plans[0].chunk_bytes)
-        writes: list[Job] = [partial(self._write, exchange, errors, *chunk) for chunk in chunks]
-        sends: list[Job] = [partial(exchange.send, fragments, owner, turn) for turn, owner, fragments in messages]
-        advance = self._monitor.count_jobs(len(writes) + len(sends), comm.on_progress)
-        pieces = self._pieces.values()
-        try:
+        with HostWindows(comm, self._threads, plans[0].chunk_bytes) as windows, _closing_all(destinations):
+            windows.start_over_links(peers)
+            exchange = ChunkExchange(comm, self._pieces, windows, errors, plans[0].chunk_bytes)
+            writes: list[Job] = [partial(self._write, exchange, errors, *chunk) for chunk in chunks]
+            sends: list[Job] = [partial(exchange.send, fragments, owner, turn) for turn, owner, fragments in messages]
+            advance = self._monitor.count_jobs(len(writes) + len(sends), comm.on_progress)
+            pieces = self._pieces.values()
             with releasing_pages((piece.on_disk for piece in pieces), advance) as on_progress:
-                run_jobs([writes, sends], (piece.view for piece in pieces), on_progress, self._threads, comm.disconnect)
-        finally:
-            for each in destinations:
-                with suppress(OSError):
-                    each.close()
+                run_jobs([writes, sends], (piece.view for piece in pieces), on_progress, self._threads, windows.leave)
         errors.raise_first()
 
     def _write(
@@ -100,3 +97,13 @@ class Writer:
         finally:
             if errors.errors:
                 destination.abandon()
+
+
+@contextmanager
+def _closing_all(destinations: Sequence[Destination]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for each in destinations:
+            with suppress(OSError):
+                each.close()

@@ -20,6 +20,7 @@ from booster.checkpoint_io.storage.base import (
 )
 from booster.checkpoint_io.storage.direct_io import ALIGNMENT, DirectReader, DirectWriter
 from booster.checkpoint_io.storage.sequential import SequentialWriter
+from booster.checkpoint_io.storage.tuning import PARALLEL_FILE_SYSTEM
 
 
 class LocalBackend(StorageBackend[Path]):
@@ -89,7 +90,7 @@ class LocalBackend(StorageBackend[Path]):
             if mark.bytes[: len(ticket.id)] != ticket.id.encode():
                 raise CheckpointError(
                     f"{path} is not the file that this save has created. Give each job its own folder, and set "
-                    "BOOSTER_PARALLEL_FILE_SYSTEM only for a parallel file system."
+                    f"{PARALLEL_FILE_SYSTEM} only for a parallel file system."
                 )
         except BaseException:
             writer.close()

@@ -1,4 +1,4 @@
-"""How many threads a rank reads and writes with, and how much each moves at a time."""
+"""The environment's settings for the storage: threads, windows, and whether hosts may share a file."""
 
 import os
 
@@ -7,6 +7,7 @@ from booster.checkpoint_io.errors import CheckpointError
 
 THREADS = "BOOSTER_IO_THREADS"
 WINDOW = "BOOSTER_IO_WINDOW_MIB"
+PARALLEL_FILE_SYSTEM = "BOOSTER_PARALLEL_FILE_SYSTEM"
 MAX_THREADS = 32
 
 _WINDOWS_MIB = (4, 8, 16, 32, 64)
@@ -27,10 +28,15 @@ def window_bytes(default: int = CHUNK_BYTES) -> int:
     return default if mebibytes is None else mebibytes << 20
 
 
+def hosts_may_share_files() -> bool:
+    return bool(_setting(PARALLEL_FILE_SYSTEM, (0, 1), "0 or 1"))
+
+
 def check_settings() -> None:
     """Raise for a bad value before ranks depend on each other's transfers."""
     io_threads()
     window_bytes()
+    hosts_may_share_files()
 
 
 def _setting(name: str, allowed: range | tuple[int, ...], expected: str) -> int | None:

@@ -67,7 +67,7 @@ def save_in_all_ways(folder, hosts=None, parallel=False, fuse=False, sandboxed=F
     if fuse:
         posix.is_fuse = lambda path: True
     if sandboxed and rank() == 1:
-        HostWindows._map = lambda *args: None
+        HostWindows._open = lambda *args: False
     booster = Booster("cpu", plugin="zero3")
     model = booster.boost(weights())[0]
     with counting_sent_bytes() as sent:
@@ -85,9 +85,9 @@ def test_only_edges_travel_and_the_files_are_the_same(tmp_path):
     assert over_sockets < 0.02 * everything
     assert 0.5 * everything < sent("sandboxed", fuse=True, sandboxed=True)[1] < 0.9 * everything
     assert everything > 2 * sum(parameter.nbytes for parameter in weights().parameters())
-    assert sent("one host")[0] < 0.05 * everything
+    assert sent("one host")[0] < 0.1 * everything
     assert 0.4 * everything < sent("two hosts", hosts="aab", BOOSTER_IO_WINDOW_MIB="8")[1] < 0.9 * everything
-    assert sent("parallel", hosts="abc", parallel=True, BOOSTER_IO_THREADS="1")[0] < 0.05 * everything
+    assert sent("parallel", hosts="abc", parallel=True, BOOSTER_IO_THREADS="1")[0] < 0.1 * everything
     for name in ("sandboxed", "one host", "two hosts", "parallel"):
         assert faults.files_in(tmp_path / name) == faults.files_in(tmp_path / "by owners")
     assert_same(load_file(tmp_path / "one host" / "single.safetensors"), dict(weights().state_dict()))

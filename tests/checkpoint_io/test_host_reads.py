@@ -51,7 +51,7 @@ def load(folder, plugin, hosts="aaa", sandboxed=None, **environment):
     os.environ |= environment
     DirectReader.is_cached = lambda *args: False
     if rank() == sandboxed:
-        HostWindows._map = lambda *args: None
+        HostWindows._open = lambda *args: False
     booster, state = boosted(plugin, 1)
     with counting_reads() as read:
         booster.load_checkpoint(folder, state)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from booster import Booster, CheckpointManager, read_tensors
+from booster import Booster, CheckpointError, CheckpointManager, read_tensors
 from booster.checkpoint_io.save.exchange import ChunkExchange
 from booster.cli import main
 from tests import faults
@@ -42,6 +42,16 @@ def test_nothing_is_sent_and_only_transformers_needs_a_conversion(tmp_path, plug
         assert main(list(map(str, command))) == 0
     exported, expected = (AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path / "hf", whole / "modeling"))
     assert_same(values_of(exported), values_of(expected))
+
+
+def test_whole_weights_that_are_saved_over_pieces_replace_them(tmp_path):
+    booster, (old, new, loaded) = Booster("cpu"), (nn.Linear(2, 2) for _ in range(3))
+    with pytest.raises(CheckpointError, match="must be True or False"):
+        booster.save_checkpoint(tmp_path, {"model": old}, gather_weights=None)
+    booster.save_checkpoint(tmp_path, {"model": old}, gather_weights=False)
+    booster.save_model(new, tmp_path / "modeling", shard=True)
+    booster.load_model(loaded, tmp_path / "modeling")
+    assert loaded.weight.equal(new.weight) and not list(tmp_path.rglob("*pieces*"))
 
 
 def managed(folder, steps):

@@ -312,7 +312,7 @@ def resume_large(url, options, seed, full_disk=False):
     model = large(seed)
     model, optimizer, *_ = booster.boost(model, torch.optim.SGD(model.parameters(), momentum=0.9))
     with CheckpointManager(booster, url, {"model": model, "optimizer": optimizer}) as manager:
-        with faults.failing("pwrite") if full_disk else nullcontext():
+        with faults.failing("pwrite", when=lambda _, data, at: len(data) > 4096) if full_disk else nullcontext():
             step = manager.resume()
         if not step:
             booster.backward(model(torch.ones(2048)).sum(), optimizer)
