@@ -86,7 +86,7 @@ class WindowRead:
         if self.spool is None or not self.spool.restore(key, self.runs, buffer.bytes):
             fetch_ranges(source, [(base + start, base + stop) for start, stop in self.runs], base, buffer.bytes)
         for start, stop in self.runs:
-            self._verify(start, buffer.bytes[start:stop])
+            self._verify(start, self._digests(buffer.bytes[start:stop]))
         if self.spool is not None and self.mode is ReadMode.VERIFY:
             self.spool.keep(key, self.runs, buffer.bytes)
 
@@ -117,10 +117,12 @@ class WindowRead:
         """The disk gets one large request. The page cache is read in steps."""
         base = self.file.header.data_start + self.origin + start
         step = length if direct else max(_STEP, self.file.header.block)
+        digests = b""
         for at in range(0, length, step):
             count = min(step, length - at)
             reader.read(base + at, count, memory[at:], direct=direct)
-            self._verify(start + at, memory[at : at + count])
+            digests += self._digests(memory[at : at + count])
+        self._verify(start, digests)
 
     def _read_in_place(self, reader: DirectReader, item: Span | Copy, direct: bool) -> list[Span | Copy]:
         """Read the whole blocks of a span into their target, without a copy. Returns the rest of the span."""
@@ -132,12 +134,14 @@ class WindowRead:
         edges = (Span(item.start, first, item.address), Span(last, item.stop, item.address + last - item.start))
         return [edge for edge in edges if edge.start < edge.stop]
 
-    def _verify(self, start: int, data: memoryview) -> None:
+    def _digests(self, data: memoryview) -> bytes:
+        """Another library's file has none to compare them with."""
+        return b"" if self.file.header.body is None else block_digests(data, self.file.header.block)
+
+    def _verify(self, start: int, digests: bytes) -> None:
         """Compare the checksums of the blocks from byte `start` of the window on with the header's."""
         header, block = self.file.header, self.file.header.block
-        if header.body is None:
-            return
-        start, digests = self.origin + start, block_digests(data, block)
+        start += self.origin
         first = start // block * DIGEST_BYTES
         expected = header.digests[first : first + len(digests)]
         if digests != expected:

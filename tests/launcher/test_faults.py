@@ -189,7 +189,7 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130), ("SIGHUP", 129), ("SIGTERM", 75)])
 def test_no_process_outlives_the_launcher(tmp_path, launch, name, status):
     write(tmp_path / "train.py", PRELUDE, ENDLESS)
-    job = launch("--nproc-per-node=2", "--shutdown-timeout=1000", "train.py")
+    job = launch("--nproc-per-node=2", "train.py", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1000")
     until(lambda: job.output.count("training") == 2)
     processes = job.descendants()
     assert len(processes) == 6  # Two workers, their children, the fork server and the janitor.
