@@ -4,6 +4,7 @@ import os
 import select
 import struct
 import threading
+import weakref
 from contextlib import suppress
 
 _MESSAGE = struct.Struct("qqq")
@@ -19,6 +20,8 @@ class Inbox:
         self._rank = rank
         self.descriptor, own_end = os.pipe()
         self._pipes = {rank: own_end}
+        self._close_pipes = weakref.finalize(self, _close_all, self.descriptor, self._pipes)
+        self._close_pipes.atexit = False  # A background save may still be using them then.
         self._mail: dict[tuple[int, int], int] = {}
         self._gone: set[int] = set()
         self._arrival = threading.Condition()
@@ -74,8 +77,14 @@ class Inbox:
                 self.send(rank, _LEFT, 0)
 
     def close(self) -> None:
+        """If this is interrupted after its first line, the listener still ends, and collection closes the pipes."""
+        os.write(self._pipes[self._rank], _MESSAGE.pack(self._rank, _LEFT, 0))
         self.leave()
         if self._listener.is_alive():
             self._listener.join()
-        for descriptor in (self.descriptor, *self._pipes.values()):
-            os.close(descriptor)
+        self._close_pipes()
+
+
+def _close_all(own: int, pipes: dict[int, int]) -> None:
+    for descriptor in (own, *pipes.values()):
+        os.close(descriptor)

@@ -37,6 +37,7 @@ def job(folder, plugin, steps, *, fails=True, hosts="a" * 8, own_disks=False, be
     with warnings.catch_warnings(record=True) as caught, suppress(Failure):
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "find_unused_parameters")
+        warnings.filterwarnings("ignore", category=FutureWarning)  # DeepSpeed calls what torch has deprecated.
         with CheckpointManager(trained.booster, root, trained.state, **{"memory_every": 1, **options}) as manager:
             trained.step = resumed = manager.resume()
             at_resume = trained.values() if resumed else None
