@@ -56,14 +56,12 @@ def read_as_a_host(
         if comm.rank not in ranks or len(ranks) == 1:
             continue
         read, reader = reads[key], ranks[(key[0] + key[1]) % len(ranks)]
-        if not read.mode.fills:
-            if reader != comm.rank:  # It is only verified, which the reader does for all.
-                shared.add(read)
-        elif reader == comm.rank:
-            shared.add(read)
+        if not read.mode.fills and reader == comm.rank:
+            continue  # It is only verified, which the reader does for all, as a job of its own.
+        shared.add(read)
+        if read.mode.fills and reader == comm.rank:
             lending.append(partial(_lend, windows, errors, read, [rank for rank in ranks if rank != reader], tag))
-        else:
-            shared.add(read)
+        elif read.mode.fills:
             borrowing.append(partial(_borrow, windows, errors, read, reader, tag))
     alone = [partial(_attempt, errors, job) for job in jobs if job not in shared]
     run_jobs([[*lending, *alone], borrowing], tensors, on_progress, threads, windows.leave)

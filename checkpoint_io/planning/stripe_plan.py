@@ -18,6 +18,9 @@ from booster.checkpoint_io.planning.global_plan import GlobalPlan, PlannedFile, 
 from booster.checkpoint_io.planning.rank_plan import FileEntry, FileKey, FilePlan, RankPlan
 from booster.checkpoint_io.planning.stripes import Stripes
 
+_FIRST, _WRAPPED, _LAST = range(3)
+"""A writer goes from its own files through those of the higher ranks, wraps around, and ends with its local files."""
+
 
 class StripePlan(NamedTuple):
     bodies: RankPlan
@@ -39,9 +42,10 @@ def make_stripe_plan(
                 if number == 0:
                     heads.add(writer, size, parts.get(number))
                 else:
-                    visits.append(((int(file.spec.owner < writer), file.spec.owner), writer, size, parts.get(number)))
+                    order = (_WRAPPED if file.spec.owner < writer else _FIRST, file.spec.owner)
+                    visits.append((order, writer, size, parts.get(number)))
         elif file.key not in skipped:
-            order = (2, 0) if file.spec.first_turn is None else (0, 0)
+            order = (_LAST if file.spec.first_turn is None else _FIRST, 0)
             visits.append((order, file.spec.owner, file.spec.size, known.get(file.key)))
     # Each writer starts at its own files, as some file systems let only one at a time into a file. Files to which
     # nobody sends go last, and keep the disk busy while others finish.

@@ -69,8 +69,8 @@ def exchange_plan(
 ) -> SavePlan:
     """A cached plan serves again if names, shapes, types and placements are unchanged on all ranks."""
     local_plans = [each.local_plan() for each in request.sets]
-    shapes = [(each.whole, each.target.shard_bytes) for each in request.sets]
-    key = (comm.rank, comm.size, window_bytes(), *local_plans, *shapes)
+    forms = [(each.whole, each.target.shard_bytes) for each in request.sets]
+    key = (comm.rank, comm.size, window_bytes(), *local_plans, *forms)
     cached = cache.pop(key, None)
     sends_content = cached.sends_content if cached else [comm.is_coordinator] * len(request.sets)
     samples = ReplicaSamples(request, pieces if comm.size > 1 else {})
