@@ -5,6 +5,7 @@ messages that reach and leave the coordinator.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import pickle
@@ -40,7 +41,7 @@ from booster.checkpoint_io.planning.stripe_plan import make_stripe_plan
 from booster.checkpoint_io.planning.stripes import MIN_STRIPE_BYTES, Stripes, divide_files
 from booster.checkpoint_io.planning.tilings import LocalPlan, make_local_plan
 from booster.checkpoint_io.save import plan_exchange
-from booster.checkpoint_io.save.cowriting import Offer, Written
+from booster.checkpoint_io.save.cowriting import Offer, Written, merge_reports, pack_reports, sort_reports_by_owner
 from booster.checkpoint_io.save.index_builder import build_index
 from booster.checkpoint_io.storage.base import Ticket
 from booster.checkpoint_io.storage.direct_io import ALIGNMENT
@@ -163,19 +164,20 @@ def messages(
             [plan] * ranks,
         )
     job.agree(lambda rank: None, [(f"{0:016x}", False, list(own), []) for own in own_files])
-    offers, reports, replies = offers_of(plan, S3_PART), [[] for _ in own_files], [{} for _ in own_files]
-    own_offers = [{} for _ in own_files]
+    offers, own_offers, written = offers_of(plan, S3_PART), [{} for _ in own_files], [{} for _ in own_files]
     for key, (bounds, writers) in stripes_of(plan, offers, [0] * ranks).items():
         offer = own_offers[offers[key].owner][key] = offers[key]
-        replies[offer.owner][key] = all_written = Written({}, {})
         for start, stop, writer in zip(bounds[1:].tolist(), bounds[2:].tolist(), writers[1:].tolist(), strict=False):
-            digests = {at: bytes(8 * CHUNK_BYTES // offer.block) for at in range(start, stop, CHUNK_BYTES)}
-            receipts = {at // S3_PART: {"ETag": f'"{at:032x}"'} for at in range(start, stop, S3_PART)}
-            reports[writer].append((offer.owner, key, Written(digests, receipts)))
-            all_written.digests.update(digests)
-            all_written.receipts.update(receipts)
+            digests, receipts = written[writer].setdefault(key, Written({}, {}))
+            digests.update({at: bytes(8 * CHUNK_BYTES // offer.block) for at in range(start, stop, CHUNK_BYTES)})
+            receipts.update({at // S3_PART: {"ETag": f'"{at:032x}"'} for at in range(start, stop, S3_PART)})
     job.agree(lambda rank: own_offers[rank], [(offers, (0,) * ranks)] * ranks)
-    job.agree(lambda rank: reports[rank], replies)
+    gc.freeze()  # A real rank's garbage collector does not have to walk the objects of all the others.
+    job.agree(
+        lambda rank: pack_reports((offers[key].owner, key, each) for key, each in written[rank].items()),
+        sort_reports_by_owner,
+        merge_reports,
+    )
     job.agree(lambda rank: (own_files[rank], []), [1 << 40] * ranks)
     job.agree(lambda rank: None, [None] * ranks)
     return job.totals()

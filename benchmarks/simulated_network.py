@@ -52,18 +52,32 @@ class SimulatedJob:
         self.messages = self.coordinator_bytes = 0
 
     def _turn(self, rank: int, method: Callable[..., Any], *args: Any) -> Any:
+        return self._compute(rank, method, self._networks[rank], Round("simulated", 1), *args, 0, ())
+
+    def _compute(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
         port = self.ports[rank]
         port.turn_began = time.process_time()
-        result = method(self._networks[rank], Round("simulated", 1), *args, 0, ())
+        result = function(*args)
         port.clock += time.process_time() - port.turn_began
         return result
 
-    def agree(self, message_of: Callable[[int], object], replies: Sequence[object]) -> list[Any]:
-        """One agreement, as `CheckpointGroup` makes it. Returns what the coordinator has gathered."""
+    def agree(
+        self,
+        message_of: Callable[[int], object],
+        replies: Sequence[object] | Callable[[list[Any]], Sequence[object]],
+        on_reply: Callable[[Any], object] = lambda reply: None,
+    ) -> list[Any]:
+        """One agreement, as `CheckpointGroup` makes it. Returns what the coordinator has gathered.
+
+        `replies` may be a function of that. The time of all three functions counts.
+        """
+        messages = [self._compute(rank, message_of, rank) for rank in range(len(self.ports))]
         for rank in reversed(range(len(self.ports))):  # Children have higher ranks than their parent.
-            gathered = self._turn(rank, Network.reduce, [message_of(rank)], operator.add)
+            gathered = self._turn(rank, Network.reduce, [messages.pop()], operator.add)
+        if callable(replies):
+            replies = self._compute(0, replies, gathered)
         for rank in range(len(self.ports)):
-            self._turn(rank, Network.scatter, replies if rank == 0 else ())
+            self._compute(rank, on_reply, self._turn(rank, Network.scatter, replies if rank == 0 else ()))
         return gathered
 
     def totals(self) -> dict[str, float]:

@@ -4,8 +4,10 @@ It takes two agreements. In the first, owners offer the files that they have cre
 stripes are durable by then, hand their checksums to the owners.
 """
 
+import pickle
 import threading
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from booster.checkpoint_io.distributed.communicator import Communicator
@@ -94,12 +96,36 @@ class Stripe(NamedTuple):
 
 
 def hand_over(comm: Communicator, files: dict[FileKey, CowrittenFile]) -> dict[FileKey, Written]:
-    """Returns what all ranks have written into this rank's files."""
-    by_writer = comm.gather([(file.offer.owner, key, file.written) for key, file in files.items()])
-    replies: list[dict[FileKey, Written]] = [{} for _ in by_writer]
-    for reports in by_writer:
-        for owner, key, written in reports:
-            merged = replies[owner].setdefault(key, Written({}, {}))
-            merged.digests.update(written.digests)
-            merged.receipts.update(written.receipts)
-    return comm.scatter(replies)
+    """Returns what all ranks have written into this rank's files.
+
+    If each of 500 ranks writes into each of 1,000 files, the reports hold millions of objects. They therefore travel
+    as one string of bytes for each rank, which the ranks along the tree pass on without parsing.
+    """
+    by_writer = comm.gather(pack_reports((file.offer.owner, key, file.written) for key, file in files.items()))
+    return merge_reports(comm.scatter(sort_reports_by_owner(by_writer)))
+
+
+def pack_reports(reports: Iterable[tuple[int, FileKey, Written]]) -> bytes:
+    """Each report is a file's owner, its key, and what this rank has written into it."""
+    by_owner = defaultdict(list)
+    for owner, key, (digests, receipts) in reports:
+        by_owner[owner].append((key, digests, receipts))
+    return pickle.dumps({owner: pickle.dumps(each) for owner, each in by_owner.items()})
+
+
+def sort_reports_by_owner(by_writer: Sequence[bytes]) -> list[bytes]:
+    by_owner: list[list[bytes]] = [[] for _ in by_writer]
+    for packed in by_writer:
+        for owner, reports in pickle.loads(packed).items():
+            by_owner[owner].append(reports)
+    return [pickle.dumps(each) for each in by_owner]
+
+
+def merge_reports(packed: bytes) -> dict[FileKey, Written]:
+    merged: dict[FileKey, Written] = {}
+    for of_one_writer in pickle.loads(packed):
+        for key, digests, receipts in pickle.loads(of_one_writer):
+            written = merged.setdefault(key, Written({}, {}))
+            written.digests.update(digests)
+            written.receipts.update(receipts)
+    return merged
