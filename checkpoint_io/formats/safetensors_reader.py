@@ -45,7 +45,7 @@ class SafetensorsFile(TensorReader):
         return {key: StoredTensor.whole(DTYPES[entry.dtype], entry.shape, self, key) for key, entry in entries.items()}
 
     def jobs(self, reads: Sequence[ReadItem], mode: ReadMode) -> list[Job]:
-        window = window_bytes(REQUEST_BYTES if self.is_remote else CHUNK_BYTES)
+        window = self._window
         items: dict[int, list[Span | Copy]] = defaultdict(list)
         for read in reads:
             entry = self.header.entries.get(read.key)
@@ -56,17 +56,22 @@ class SafetensorsFile(TensorReader):
         return [WindowRead(self._opened, origin, window, items[origin], mode) for origin in sorted(items)]
 
     def checks(self, mode: ReadMode = ReadMode.SCAN) -> list[Job]:
-        """Jobs that verify the whole file, one chunk each."""
-        return [self._chunk(origin, mode) for origin in range(0, self.header.data_size, CHUNK_BYTES)]
+        """Jobs that verify the whole file, one window each."""
+        window = self._window
+        return [self._read_all(origin, window, mode) for origin in range(0, self.header.data_size, window)]
 
     def read_chunk(self, origin: int, worker: IOWorker) -> memoryview:
         """The verified data from this byte on, in the worker's buffer."""
-        self._chunk(origin, ReadMode.SCAN).fetch(worker.buffer, worker)
+        self._read_all(origin, CHUNK_BYTES, ReadMode.SCAN).fetch(worker.buffer, worker)
         return worker.buffer.bytes[: min(CHUNK_BYTES, self.header.data_size - origin)]
 
-    def _chunk(self, origin: int, mode: ReadMode) -> WindowRead:
-        length = min(CHUNK_BYTES, self.header.data_size - origin)
-        return WindowRead(self._opened, origin, CHUNK_BYTES, [Span(0, length, 0)], mode)
+    def _read_all(self, origin: int, window: int, mode: ReadMode) -> WindowRead:
+        length = min(window, self.header.data_size - origin)
+        return WindowRead(self._opened, origin, window, [Span(0, length, 0)], mode)
+
+    @property
+    def _window(self) -> int:
+        return window_bytes(REQUEST_BYTES if self.is_remote else CHUNK_BYTES)
 
     @property
     def _opened(self) -> OpenedFile:

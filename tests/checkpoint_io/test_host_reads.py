@@ -16,6 +16,7 @@ from booster import Booster, CheckpointDamagedError, CheckpointError, Checkpoint
 from booster.checkpoint_io.distributed.host_windows import HostWindows
 from booster.checkpoint_io.storage import posix
 from booster.checkpoint_io.storage.direct_io import DirectReader
+from booster.cli import main
 from tests import faults
 from tests.ranks import run
 from tests.training import assert_same, flip, rank, values_of
@@ -132,6 +133,16 @@ def test_resume_reads_new_optimizer_state_once_and_in_place(saved):
     in_place = sum(length for length, at in addresses if 0 <= at - momentum.data_ptr() < WEIGHT_BYTES)
     assert 0.95 * WEIGHT_BYTES < in_place <= sum(length for length, _ in reads) < 1.01 * WEIGHT_BYTES
     momentum.untyped_storage().resize_(0)  # Offloading code does this, so it must be torch's own kind of memory.
+
+
+@pytest.mark.parametrize("mebibytes", [4, 16])
+def test_verify_reads_in_windows_of_the_size_that_is_set(saved, monkeypatch, mebibytes):
+    monkeypatch.setenv("BOOSTER_IO_WINDOW_MIB", str(mebibytes))
+    with counting_reads() as read:
+        assert main(["verify", str(saved[0])]) == 0
+    assert max(call.args[2] for call in read.call_args_list) == mebibytes << 20
+    flip(next((saved[0] / "modeling").glob("*.safetensors")), -1)
+    assert main(["verify", str(saved[0])]) == 1
 
 
 def bad_setting(folder, name, value):
