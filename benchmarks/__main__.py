@@ -21,8 +21,7 @@ USUAL = {
     "tmpfs": "checkpoint --contenders booster disk loop --loads --folder=/dev/shm --gigabytes=0.6",
     "background": "background --rounds=3",
     "frozen": "frozen --rounds=3",
-    "memory": "memory --plugins ddp zero3 hybrid:tp_size=2",
-    **{name: name for name in ("startup", "activations")},
+    "startup": "startup",
 }
 LONG = {
     "colossalai": "checkpoint --plugins=ddp --contenders booster colossalai --rounds=3",
@@ -31,7 +30,8 @@ LONG = {
     "small": "checkpoint --plugins ddp zero3 --contenders booster dcp --loads cold --small-tensors=20000 --rounds=1",
     "bucket": "bucket --gigabytes=0.6 --plugins=zero3",
     "offload": "offload --rounds=3",
-    **{name: name for name in ("scaling", "reshard", "hosts", "control", "recovery")},
+    "memory": "memory --plugins ddp zero3 hybrid:tp_size=2",
+    **{name: name for name in ("activations", "scaling", "reshard", "hosts", "control", "recovery")},
 }
 RUNS = USUAL | LONG
 ENVIRONMENTS = {"large": {"MALLOC_MMAP_THRESHOLD_": "131072"}}  # else glibc's heap doubles while the state is built

@@ -101,7 +101,7 @@ def _read_chosen(
         matches = [pattern] if pattern in tensors else [name for name in tensors if fnmatchcase(name, pattern)]
         if not matches and names is not None:
             raise CheckpointMismatchError(
-                f"{contents.path} has no tensor {pattern!r}. It has: {join_truncated(tensors, 10)}."
+                f"{contents.path} has no tensor {pattern!r}. It has: {join_truncated(tensors, 10) or 'none'}."
             )
         chosen += matches
     return {name: read_box(tensors[name]) for name in dict.fromkeys(chosen)}
