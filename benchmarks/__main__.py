@@ -19,19 +19,19 @@ USUAL = {
     "plugins": f"checkpoint --plugins {OTHER_PLUGINS} --contenders booster disk --loads cold",
     "peers": f"checkpoint --plugins ddp zero3 {DEEPSPEED} --contenders booster {PEERS} --rounds=3",
     "tmpfs": "checkpoint --contenders booster disk loop --loads --folder=/dev/shm --gigabytes=0.6",
-    "background": "background --rounds=3",
     "frozen": "frozen --rounds=3",
     "startup": "startup",
 }
 LONG = {
     "colossalai": "checkpoint --plugins=ddp --contenders booster colossalai --rounds=3",
+    "background": "background --rounds=3",
     "step": "step --rounds=30",
     "large": "checkpoint --plugins=zero3 --contenders booster disk --loads cold --gigabytes=12",
     "small": "checkpoint --plugins ddp zero3 --contenders booster dcp --loads cold --small-tensors=20000 --rounds=1",
     "bucket": "bucket --gigabytes=0.6 --plugins=zero3",
     "offload": "offload --rounds=3",
     "memory": "memory --plugins ddp zero3 hybrid:tp_size=2",
-    **{name: name for name in ("activations", "scaling", "reshard", "hosts", "control", "recovery")},
+    **{name: name for name in ("activations", "scaling", "reshard", "hosts", "control", "recovery", "tools")},
 }
 RUNS = USUAL | LONG
 ENVIRONMENTS = {"large": {"MALLOC_MMAP_THRESHOLD_": "131072"}}  # else glibc's heap doubles while the state is built

@@ -127,6 +127,13 @@ def test_memory(benchmark):
     assert row(text, "zero3")[1:5] == [f"{ours / bare:.2f}", f"{ours:.3f} s", f"{bare:.3f} s", f"{blocked:.3f} s"]
 
 
+def test_tools(benchmark):
+    results, text = benchmark("tools", *SMALL)
+    (samples,) = results["zero3"]
+    assert list(samples) == ["save_pretrained", "verify", "convert", "diff", "average"]
+    assert all(seconds > 0 and row(text, name) == [f"{mib:.0f}"] for name, (seconds, mib) in samples.items())
+
+
 def test_recovery(benchmark, tmp_path):
     size = ["--kills=1", "--interval=3", "--megabytes=5", "--batch-size=1", "--plain-steps=2"]
     results, text = benchmark("recovery.__main__", "--contenders", "booster", "dlrover", *size, ranks=1)
