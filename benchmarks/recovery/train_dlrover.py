@@ -42,6 +42,8 @@ def main() -> None:
         if to_disk or to_memory:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             checkpointer.save_checkpoint(step, state, storage_type=StorageType.DISK if to_disk else StorageType.MEMORY)
+    # If DDP outlived the group, it would join gloo's threads while it holds the GIL, for which they may be waiting.
+    del model
     dist.destroy_process_group()
 
 
