@@ -161,6 +161,7 @@ def test_a_bad_setting_of_one_rank_is_refused_on_all(tmp_path, name, value):
 
 def interrupted_load(folder):
     """Rank 1 is interrupted while it waits for one neighbour, and the other waits for it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     os.environ |= {"BOOSTER_IO_THREADS": "4" if rank() == 1 else "1"}
     DirectReader.is_cached = lambda *args: False
     booster, state = boosted("ddp", 1)
