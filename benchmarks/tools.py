@@ -12,7 +12,7 @@ from booster import cli
 
 
 def run_command(arguments: list[str]) -> harness.Sample:
-    """It runs in a new process, and leaves out the imports."""
+    """Call it in a new process. It imports the commands first, so that their modules do not count as extra memory."""
     import booster.cli.commands  # noqa: F401
 
     Path("/proc/self/clear_refs").write_text("5")

@@ -58,14 +58,14 @@ class SafetensorsFile(TensorReader):
     def checks(self, mode: ReadMode = ReadMode.SCAN) -> list[Job]:
         """Jobs that verify the whole file, one window each."""
         window = self._window
-        return [self._read_all(origin, window, mode) for origin in range(0, self.header.data_size, window)]
+        return [self._whole_window(origin, window, mode) for origin in range(0, self.header.data_size, window)]
 
     def read_chunk(self, origin: int, worker: IOWorker) -> memoryview:
         """The verified data from this byte on, in the worker's buffer."""
-        self._read_all(origin, CHUNK_BYTES, ReadMode.SCAN).fetch(worker.buffer, worker)
+        self._whole_window(origin, CHUNK_BYTES, ReadMode.SCAN).fetch(worker.buffer, worker)
         return worker.buffer.bytes[: min(CHUNK_BYTES, self.header.data_size - origin)]
 
-    def _read_all(self, origin: int, window: int, mode: ReadMode) -> WindowRead:
+    def _whole_window(self, origin: int, window: int, mode: ReadMode) -> WindowRead:
         length = min(window, self.header.data_size - origin)
         return WindowRead(self._opened, origin, window, [Span(0, length, 0)], mode)
 
